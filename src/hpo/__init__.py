@@ -1,0 +1,29 @@
+"""hpo finds the best image classifier that a compute budget allows."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpo import models
+    from hpo.domain.errors import HpoError
+    from hpo.results.classifier import load_model
+    from hpo.results.sweep import open_sweep
+    from hpo.sweep.run import run
+
+__all__ = ["HpoError", "load_model", "models", "open_sweep", "run"]
+
+# Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
+_HOMES = {
+    "HpoError": "hpo.domain.errors",
+    "load_model": "hpo.results.classifier",
+    "open_sweep": "hpo.results.sweep",
+    "run": "hpo.sweep.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return import_module("hpo.models")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'hpo' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The words that every other package shares. Nothing here imports torch."""

@@ -1,0 +1,47 @@
+"""The errors that users see, each with its exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HpoError(Exception):
+    """A problem that is shown as a message, without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(HpoError, ValueError):
+    """Bad input or unusable resources."""
+
+    exit_code = 2
+
+
+class StorageError(InputError):
+    """The sweep folder cannot take a write, most often because the disk is full."""
+
+    @classmethod
+    def at(cls, path: object, cause: object) -> "StorageError":
+        return cls(
+            f"{path} cannot be written: {cause}. Every finished epoch is safe. "
+            "Free some disk space or mend the cause, then run the same command again."
+        )
+
+
+class NoResultError(HpoError):
+    """The sweep has no winner to give."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the sweep, which can be continued."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them all."""
+    options = sorted(known)
+    if nearest := get_close_matches(str(word).lower().replace("-", "_"), options, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(options)}."
+
+
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(f"{purpose} needs the '{extra}' extra. In the checkout, run: pip install '.[{extra}]'")

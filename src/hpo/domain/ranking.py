@@ -1,0 +1,84 @@
+"""Who leads, who wins and whose weights are worth keeping."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from hpo.domain.metric import Metric
+from hpo.domain.trial import RESUMABLE, Trial, TrialState
+
+
+@dataclass(frozen=True)
+class Ranking:
+    trials: Sequence[Trial]
+    metric: Metric
+    confirm_top: int = 0
+    confirm_seeds: int = 0
+
+    @cached_property
+    def leaderboard(self) -> list[Trial]:
+        """The searched trials, best first. Those outside the current space come last."""
+        return sorted(
+            (trial for trial in self.trials if trial.replica_of is None),
+            key=lambda trial: (not trial.in_space, self._loss(trial), -trial.epochs_done, trial.number),
+        )
+
+    @cached_property
+    def contenders(self) -> list[Trial]:
+        """The trials that could win, best first."""
+        return [trial for trial in self.leaderboard if trial.in_space and trial.state is TrialState.COMPLETED]
+
+    @property
+    def finalists(self) -> list[Trial]:
+        return self.contenders[: self.confirm_top]
+
+    def replicas(self, trial: Trial) -> list[Trial]:
+        return [replica for replica in self.trials if replica.replica_of == trial.number]
+
+    @cached_property
+    def confirmed(self) -> bool:
+        """Whether every finalist has been retrained on all of its fresh seeds."""
+        return bool(self.finalists) and all(
+            sum(replica.state not in RESUMABLE for replica in self.replicas(trial)) >= self.confirm_seeds
+            for trial in self.finalists
+        )
+
+    def replica_scores(self, trial: Trial) -> list[float]:
+        completed = [replica for replica in self.replicas(trial) if replica.state is TrialState.COMPLETED]
+        return [score for replica in completed if (score := self.metric.score(replica)) is not None]
+
+    @cached_property
+    def winner(self) -> Trial | None:
+        if self.confirmed:
+            return min(self.finalists, key=self._confirmed_loss)
+        return self.contenders[0] if self.contenders else None
+
+    @property
+    def leader(self) -> Trial | None:
+        """The winner, or until there is one, the provisional best."""
+        scored = (
+            trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None
+        )
+        return self.winner or next(scored, None)
+
+    def keepers(self, count: int) -> list[Trial]:
+        """The `count` trials whose weights are kept: the winner, then completed trials, then the rest."""
+        scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
+        return sorted(
+            scored,
+            key=lambda trial: (
+                trial is not self.winner,
+                trial.state is not TrialState.COMPLETED,
+                self._loss(trial),
+            ),
+        )[:count]
+
+    def _loss(self, trial: Trial) -> float:
+        return self.metric.loss(self.metric.score(trial))
+
+    def _confirmed_loss(self, trial: Trial) -> tuple[int, float]:
+        # The original score is left out of the mean: it was chosen for being high. A configuration
+        # that broke on some seeds ranks below those that never did.
+        scores = self.replica_scores(trial)
+        return max(0, self.confirm_seeds - len(scores)), self.metric.loss(fmean(scores) if scores else None)

@@ -1,0 +1,115 @@
+"""Users' own builders: `nets.py:build` and `package.module:build`."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from hpo.domain.assets import Assets, builder_file
+from hpo.domain.errors import InputError, suggest
+from hpo.domain.hyperparameter import BUILDERS_OWN, REQUIRED, Config, Declarations, Hyperparameter, declare
+from hpo.domain.recipe import OPTIMIZERS, TRAINING
+
+_SUPPLIED = {"image_size", "channels", "num_classes", "lr", "weight_decay", *TRAINING}
+"""Every trial has a value for these, so a builder that names one does not declare it."""
+_OPTIMIZERS_ONLY = {name for declared in OPTIMIZERS.values() for name in declared} - _SUPPLIED
+_PLAIN = (int, float, bool, str, list)
+
+
+def load(model: str, assets: Assets) -> Callable[..., nn.Module]:
+    location, _, name = model.rpartition(":")
+    sys.path.extend(folder for folder in assets.search_path if folder not in sys.path)
+    file = builder_file(model)
+    try:
+        module = _execute(file.name, assets.sources[file.name]) if file else importlib.import_module(location)
+    except Exception as error:
+        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}") from error
+    builder: Callable[..., nn.Module] | None = getattr(module, name, None)
+    if not callable(builder):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined)}")
+    return builder
+
+
+def build(model: str, assets: Assets, arguments: Config) -> nn.Module:
+    """Calls the builder with those of `arguments` that its signature names."""
+    builder = load(model, assets)
+    network = builder(**{name: arguments[name] for name in _named(builder) if name in arguments})
+    if not isinstance(network, nn.Module):
+        raise TypeError(f"{model} returned {type(network).__name__}; it must return a torch.nn.Module.")
+    return network
+
+
+def declarations_of(model: str, assets: Assets) -> Declarations:
+    """The builder's arguments, typed by their annotations or else by their defaults."""
+    builder = load(model, assets)
+    if shared := [name for name in _named(builder) if name in _OPTIMIZERS_ONLY]:
+        raise InputError(
+            f"{model} takes '{shared[0]}', which is the name of an optimizer's setting. Rename it."
+        )
+    namespace = vars(sys.modules[builder.__module__]) if builder.__module__ in sys.modules else {}
+    return declare(
+        *(
+            _declare(argument, namespace)
+            for name, argument in _named(builder).items()
+            if name not in _SUPPLIED
+        )
+    )
+
+
+def _named(builder: Callable[..., nn.Module]) -> dict[str, inspect.Parameter]:
+    return {
+        name: argument
+        for name, argument in inspect.signature(builder).parameters.items()
+        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+    }
+
+
+def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperparameter:
+    hint = argument.annotation
+    if isinstance(hint, str):  # `from __future__ import annotations`
+        try:
+            hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"hint": hint}), namespace)[
+                "hint"
+            ]
+        except NameError:  # Imported for type checkers only, so not one of the plain types.
+            hint = argument.empty
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    members = typing.get_args(hint) if is_union else (hint,)
+    hint, *others = (member for member in members if member is not types.NoneType)
+    kind = typing.get_origin(hint) or hint
+    if hint is argument.empty and isinstance(argument.default, float | bool):
+        # An integer default says little: `dropout=0` is as likely as `depth=2`.
+        kind = type(argument.default)
+    if argument.default is argument.empty:
+        default = REQUIRED
+    else:
+        default = (
+            argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else BUILDERS_OWN
+        )
+    return Hyperparameter(
+        argument.name,
+        kind if kind in _PLAIN and not others else None,
+        default,
+        choices=typing.get_args(hint) if kind is typing.Literal else (),
+        optional=types.NoneType in members,
+    )
+
+
+def _execute(file_name: str, source: bytes) -> types.ModuleType:
+    name = f"hpo_builder_{hashlib.sha256(source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = file_name
+        try:
+            exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

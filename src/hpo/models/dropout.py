@@ -1,0 +1,36 @@
+"""Dropping activations, and whole residual branches."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LEVELS = 2**16
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Training-time dropout. On a CPU, `rate` is rounded to a multiple of 1/65536."""
+    if rate == 0:
+        return x
+    if x.device.type != "cpu":
+        return F.dropout(x, rate)
+    # torch's CPU kernel draws a double for each element, which costs a quarter of a small ViT's
+    # step. One 64-bit draw serves four elements here.
+    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+    dropped = round(rate * _LEVELS)
+    kept = draws.ge_(dropped - _LEVELS // 2).to(x.dtype)
+    return (x * kept).mul_(_LEVELS / (_LEVELS - dropped))
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+class DropPath(nn.Dropout):
+    """Stochastic depth: silences a residual branch for some images of the batch."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return input
+        return input * F.dropout(input.new_ones(len(input), 1, 1), self.p)

@@ -1,0 +1,121 @@
+"""The Vision Transformer (Dosovitskiy et al., 2021)."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from hpo.domain.architectures import ImageSize, default_patch_size, sides
+from hpo.models.dropout import Dropout
+from hpo.models.transformer import Attention, Block, Encoder, layer_norm
+
+_STEM_CHANNELS = 16
+
+
+def patchify(images: Tensor, size: int) -> Tensor:
+    """Cuts images into contiguous squares, row by row."""
+    return rearrange(images, "b c (row ph) (col pw) -> b (row col) (c ph pw)", ph=size, pw=size)
+
+
+class ViT(nn.Module):
+    """The settings and their defaults are declared in `hpo.domain.architectures`."""
+
+    def __init__(
+        self,
+        *,
+        image_size: ImageSize,
+        channels: int,
+        num_classes: int,
+        dim: int,
+        depth: int,
+        heads: int,
+        dim_head: int | None,
+        patch_size: int | None,
+        mlp_ratio: float,
+        mlp_dim: int | None,
+        qkv_bias: bool,
+        dropout: float,
+        attention_dropout: float,
+        projection_dropout: float | None,
+        embedding_dropout: float | None,
+        drop_path: float,
+        norm: str,
+        pool: str,
+        conv_stem: bool,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.patch_size = patch_size or default_patch_size(image_size)
+        height, width = sides(image_size)
+        tokens = (height // self.patch_size) * (width // self.patch_size) + (pool == "cls")
+
+        self.stem = _conv_stem(channels) if conv_stem else nn.Identity()
+        self.embed = nn.Linear((_STEM_CHANNELS if conv_stem else channels) * self.patch_size**2, dim)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, dim)) if pool == "cls" else None
+        self.position = nn.Parameter(nn.init.normal_(torch.empty(1, tokens, dim), std=0.02))
+        self.embedding_dropout = Dropout(dropout if embedding_dropout is None else embedding_dropout)
+
+        def block(index: int) -> Block:
+            attention = Attention(
+                dim=dim,
+                heads=heads,
+                dim_head=dim_head or dim // heads,
+                qkv_bias=qkv_bias,
+                dropout=attention_dropout,
+                projection_dropout=dropout if projection_dropout is None else projection_dropout,
+            )
+            return Block(
+                attention,
+                dim=dim,
+                mlp_dim=mlp_dim or max(1, round(dim * mlp_ratio)),
+                dropout=dropout,
+                drop_path=drop_path * (index + 1) / depth,
+                pre_norm=norm == "pre",
+            )
+
+        if encoder is None:
+            encoder = Encoder(
+                [block(i) for i in range(depth)], first_only=pool == "cls" and bool(num_classes)
+            )
+        self.encoder = encoder
+        # A post-norm block already ends in a LayerNorm.
+        self.norm = layer_norm(dim) if norm == "pre" else nn.Identity()
+        self.head = nn.Linear(dim, num_classes) if num_classes else None
+
+    def forward(self, images: Tensor, may_attend: Tensor | None = None) -> Tensor:
+        """Returns logits, or without a head all tokens, the class token first.
+
+        `may_attend` is True for what can be looked at: (batch, patch) hides whole patches, and
+        (batch, query patch, key patch) hides pairs.
+        """
+        x: Tensor = self.embed(patchify(self.stem(images), self.patch_size))
+        if self.class_token is not None:
+            x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
+        x = self.embedding_dropout(x + self.position)
+        x = self.encoder(x) if may_attend is None else self.encoder(x, self._token_mask(may_attend))
+        x = self.norm(x)
+        if self.head is None:
+            return x
+        logits: Tensor = self.head(self._pool(x, may_attend))
+        return logits
+
+    def _token_mask(self, may_attend: Tensor) -> Tensor:
+        pairs = may_attend.ndim == 3
+        mask = may_attend if pairs else rearrange(may_attend, "b k -> b 1 k")
+        return mask if self.class_token is None else F.pad(mask, (1, 0, int(pairs), 0), value=True)
+
+    def _pool(self, tokens: Tensor, may_attend: Tensor | None) -> Tensor:
+        if self.class_token is not None:
+            return tokens[:, 0]
+        if may_attend is None or may_attend.ndim == 3:
+            return tokens.mean(dim=1)
+        visible = rearrange(may_attend, "b n -> b n 1")
+        return (tokens * visible).sum(dim=1) / visible.sum(dim=1).clamp(min=1)
+
+
+def _conv_stem(channels: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(channels, _STEM_CHANNELS, 3, padding=1, bias=False),
+        nn.BatchNorm2d(_STEM_CHANNELS),
+        nn.ReLU(inplace=True),
+    )

@@ -1,0 +1,61 @@
+"""From a source to a split image set."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hpo.data.image_set import SPLITS, ImageSet, Rows
+from hpo.data.named import read_named
+from hpo.data.own_images import read_own_images
+from hpo.data.source import Labelled, Source, Track, digest, untracked
+from hpo.data.splitting import complete_splits
+
+_PIXELS_FOR_STATISTICS = 2_000_000
+
+
+def load(source: Source, track: Track = untracked) -> ImageSet:
+    if source.path is not None:
+        name, labelled = source.path.name, read_own_images(source.path, source, track)
+    else:
+        assert source.dataset is not None
+        name, labelled = source.dataset, read_named(source.dataset, source, track)
+    splits = complete_splits(
+        labelled.splits,
+        labelled.labels,
+        labelled.classes,
+        fractions={"test": source.test_fraction, "val": source.val_fraction},
+        seed=source.seed,
+        groups=labelled.groups,
+    )
+    mean, std = _statistics(labelled, splits["train"])
+    fingerprint = digest(
+        labelled.content_digest,
+        [int(size) for size in labelled.pixels.shape],
+        labelled.classes,
+        labelled.labels.tolist(),
+        [splits[split].tolist() for split in SPLITS],
+    )
+    warnings = (*labelled.warnings, *_leaks(labelled, splits))
+    return ImageSet(
+        name, labelled.pixels, labelled.labels, splits, labelled.classes, mean, std, fingerprint, warnings
+    )
+
+
+def _statistics(labelled: Labelled, train: Rows) -> tuple[list[float], list[float]]:
+    _, height, width, channels = labelled.pixels.shape
+    images = max(100, _PIXELS_FOR_STATISTICS // (height * width))
+    sample = labelled.pixels[train[:: max(1, len(train) // images)]].reshape(-1, channels)
+    sample = sample[:: max(1, len(sample) // _PIXELS_FOR_STATISTICS)] / 255
+    return sample.mean(axis=0).round(4).tolist(), sample.std(axis=0).clip(min=0.01).round(4).tolist()
+
+
+def _leaks(labelled: Labelled, splits: dict[str, Rows]) -> Iterator[str]:
+    split_of = np.empty(len(labelled.labels), dtype=object)
+    for split, rows in splits.items():
+        split_of[rows] = split
+    by_split = ({split_of[row]: file for row, file in twins.items()} for twins in labelled.twins)
+    if leaks := [files for files in by_split if len(files) > 1]:
+        examples = "; ".join(
+            " = ".join(f"{file} ({split})" for split, file in leak.items()) for leak in leaks[:3]
+        )
+        yield f"{len(leaks)} identical image(s) are in more than one split, which flatters the scores: {examples}."

@@ -1,0 +1,149 @@
+"""Decodes the user's images, once, into the cache."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from hpo.data.cache import Index, cached_pixels
+from hpo.data.decoding import UnreadableImageError, is_grey, opened, to_pixels
+from hpo.data.folders import list_folder
+from hpo.data.image_set import SPLITS
+from hpo.data.listing import Listing, clean
+from hpo.data.source import Labelled, Source, Track, digest
+from hpo.data.tables import list_table
+from hpo.domain.errors import InputError
+
+T = TypeVar("T")
+_LARGEST_DEFAULT_SIZE = 224
+_FILES_IN_FLIGHT = 256
+
+
+def list_images(path: Path, source: Source) -> Listing:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a folder of class folders, or a CSV file.")
+    listing = list_folder(path) if path.is_dir() else list_table(path, source.columns)
+    # Neither the order of a table's rows nor that of a disk's entries should change the split.
+    listing.entries.sort(key=lambda entry: clean(entry.path))
+    return listing
+
+
+def read_own_images(path: Path, source: Source, track: Track) -> Labelled:
+    listing = list_images(path, source)
+    files = [
+        f"{listing.root}/{entry.path}" if entry.path[0] != "/" else entry.path for entry in listing.entries
+    ]
+    _require_classes(path, sorted({entry.label for entry in listing.entries}))
+    pixels, index = cached_pixels(
+        digest(str(path.resolve()), source.image_size, source.channels),
+        digest(files, list(map(_stamp, files))),
+        lambda sink: _decode_all(files, source, sink, track),
+    )
+    unreadable = dict(index["unreadable"])
+    entries = [entry for position, entry in enumerate(listing.entries) if position not in unreadable]
+    classes = sorted({entry.label for entry in entries})
+    _require_classes(path, classes)
+    numbers = {name: number for number, name in enumerate(classes)}
+    has_groups = any(entry.group for entry in entries)
+    return Labelled(
+        pixels,
+        np.array([numbers[entry.label] for entry in entries], dtype=np.int64),
+        classes,
+        {split: np.flatnonzero([entry.split == split for entry in entries]) for split in SPLITS},
+        index["digest"],
+        groups=[entry.group or row for row, entry in enumerate(entries)] if has_groups else None,
+        warnings=[
+            *listing.warnings,
+            *(f"{reason} It is left out." for reason in unreadable.values()),
+            *_case_warnings(classes),
+        ],
+        twins=[{row: entries[row].path for row in rows} for rows in index["twins"]],
+    )
+
+
+def natural_shape(files: Sequence[str], track: Track) -> tuple[int, int]:
+    """The (image size, channels) that suit these files, from their headers alone."""
+    results = list(track(_in_parallel(_header, files), len(files), "Reading headers"))
+    headers = [header for header in results if not isinstance(header, UnreadableImageError)]
+    if not headers:
+        raise InputError(f"None of the {len(files)} images can be read. The first: {results[0]}")
+    sides = [side for side, _ in headers]
+    size = statistics.median_low(sides)
+    if len(set(sides)) > 1:
+        size = max(16, size // 16 * 16)  # So that the usual patch sizes tile it.
+    return min(size, _LARGEST_DEFAULT_SIZE), 1 if all(grey for _, grey in headers) else 3
+
+
+def _decode_all(files: list[str], source: Source, sink: IO[bytes], track: Track) -> Index:
+    natural_size, natural_channels = natural_shape(files, track)
+    size, channels = source.image_size or natural_size, source.channels or natural_channels
+
+    def decode(file: str) -> tuple[str, bytes]:
+        with opened(file) as image:
+            content = Path(file).read_bytes()
+            return digest(content), to_pixels(image, size, channels).tobytes()
+
+    originals: list[str] = []
+    unreadable = []
+    rows_by_look: dict[str, list[int]] = defaultdict(list)
+    for position, decoded in enumerate(track(_in_parallel(decode, files), len(files), "Decoding images")):
+        if isinstance(decoded, UnreadableImageError):
+            unreadable.append((position, str(decoded)))
+        else:
+            original, pixels = decoded
+            rows_by_look[digest(pixels)].append(len(originals))
+            originals.append(original)
+            sink.write(pixels)
+    return {
+        "shape": [len(originals), size, size, channels],
+        "digest": digest(originals),
+        "unreadable": unreadable,
+        "twins": [rows for rows in rows_by_look.values() if len(rows) > 1],
+    }
+
+
+def _header(file: str) -> tuple[int, bool]:
+    with opened(file) as image:
+        return min(image.size), is_grey(image)
+
+
+def _in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator[T | UnreadableImageError]:
+    def attempt(file: str) -> T | UnreadableImageError:
+        try:
+            return read(file)
+        except UnreadableImageError as error:
+            return error
+
+    Image.init()
+    # Pillow decodes outside the interpreter lock, so threads use every core.
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(files), _FILES_IN_FLIGHT):
+            yield from pool.map(attempt, files[start : start + _FILES_IN_FLIGHT])
+
+
+def _stamp(file: str) -> tuple[int, int, int] | None:
+    try:
+        status = Path(file).stat()
+    except (OSError, ValueError):
+        return None
+    # The change time also moves when a copy keeps the modification time, or permissions are mended.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _require_classes(path: Path, classes: list[str]) -> None:
+    if len(classes) < 2:
+        found = f"only one class, '{classes[0]}'" if classes else "no readable image"
+        raise InputError(f"{path} has {found}. A classifier needs images of at least two classes.")
+
+
+def _case_warnings(classes: list[str]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for name in classes:
+        if (other := first.setdefault(name.casefold(), name)) != name:
+            yield f"'{other}' and '{name}' differ only in letter case, and count as two classes."

@@ -1,0 +1,109 @@
+"""Lists a CSV of image paths and labels, as spreadsheets save it."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from hpo.data.listing import SPLIT_NAMES, Entry, Listing, clean
+from hpo.domain.errors import InputError
+
+_HEADERS = {
+    "path": ("path", "file", "filename", "filepath", "image", "imagepath", "imagefile", "imagename", "img"),
+    "label": ("label", "labels", "class", "classname", "category", "target"),
+    "split": ("split", "set", "subset", "partition"),
+    "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid"),
+}
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_ROWS = 50
+
+_Rows = Iterator[tuple[int, list[str]]]
+
+
+def list_table(file: Path, columns: Mapping[str, str]) -> Listing:
+    """`columns` names the header of path, label, split or group where the usual names do not."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    header, places, rows = _find_header(file, text, columns)
+
+    entries: dict[str, tuple[int, Entry]] = {}
+    group_splits: dict[str, str] = {}
+    for line, row in rows:
+        if not any(row) or list(map(_key, row)) == list(map(_key, header)):
+            continue
+        if any(row[len(header) :]):
+            raise InputError(
+                f"{file}:{line}: there are more cells than headers. Quote cells that hold the separator."
+            )
+        entry = _entry(f"{file}:{line}", {role: row[i] if i < len(row) else "" for role, i in places.items()})
+        first_line, first = entries.setdefault(entry.path, (line, entry))
+        if first != entry:
+            raise InputError(
+                f"{file}:{line}: line {first_line} says otherwise about {entry.path}. Remove one."
+            )
+        if entry.group and group_splits.setdefault(entry.group, entry.split) != entry.split:
+            raise InputError(
+                f"{file}:{line}: group '{entry.group}' is in both {group_splits[entry.group]} and {entry.split}. "
+                "Keep it in one split, or remove the split column."
+            )
+    if not entries:
+        raise InputError(f"{file} has a header but no rows. Add a row for each image.")
+    return Listing(file.parent, [entry for _, entry in entries.values()], [])
+
+
+def _entry(place: str, cells: dict[str, str]) -> Entry:
+    for role in ("path", "label"):
+        if not cells[role]:
+            raise InputError(f"{place}: the {role} is empty. Fill it in, or remove the row.")
+    split = cells.get("split", "train")
+    if split.lower() not in SPLIT_NAMES:
+        raise InputError(f"{place}: the split is '{split}'. Write train, val or test.")
+    path = os.path.normpath(cells["path"].replace("\\", "/"))
+    return Entry(
+        path, clean(cells["label"]), SPLIT_NAMES[split.lower()], clean(cells.get("group", "")) or None
+    )
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\W_]+", "", clean(header).casefold())
+
+
+def _rows(file: Path, text: str, separator: str) -> _Rows:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            yield reader.line_num, [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise InputError(f"{file}:{reader.line_num}: {error}. Look for a quote that is not closed.") from None
+
+
+def _find_header(
+    file: Path, text: str, columns: Mapping[str, str]
+) -> tuple[list[str], dict[str, int], _Rows]:
+    """The header is the first row that names a path and a label, and it settles the separator."""
+    names = {role: (_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
+    for separator in _SEPARATORS:
+        rows = _rows(file, text, separator)
+        for line, row in rows:
+            found = {role: [i for i, cell in enumerate(row) if _key(cell) in names[role]] for role in names}
+            if found["path"] and found["label"]:
+                for role, places in found.items():
+                    if len(places) > 1:
+                        raise InputError(
+                            f"{file}:{line}: both '{row[places[0]]}' and '{row[places[1]]}' could be the {role}. "
+                            f"Rename one, or choose with data.columns.{role}."
+                        )
+                    if role in columns and not places:
+                        raise InputError(f"{file}:{line}: there is no column '{columns[role]}' among {row}.")
+                return row, {role: places[0] for role, places in found.items() if places}, rows
+            if line > _HEADER_WITHIN_ROWS:
+                break
+    raise InputError(
+        f"{file} has no header that names a '{columns.get('path', 'path')}' and a "
+        f"'{columns.get('label', 'label')}' column. Add one, or name yours in the sweep file: "
+        "data: {columns: {path: ..., label: ...}}."
+    )

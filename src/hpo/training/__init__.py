@@ -1,0 +1,1 @@
+"""One trial, in a plain process: no Ray, Optuna or MLflow."""

@@ -1,0 +1,126 @@
+"""The search: one decision at a time, from the trials so far."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hpo.domain.metric import METRICS
+from hpo.domain.ranking import Ranking
+from hpo.domain.trial import Trial, TrialState
+from hpo.search.decisions import Continue, Decision, Evaluate, Start
+from hpo.search.halving import Ladder, rung_epochs, shares_of
+from hpo.search.proposer import Proposer
+from hpo.search.timing import epoch_seconds, outlook
+from hpo.spec.schema import Settings
+from hpo.spec.space import Point, Space
+
+
+class Strategy:
+    """Holds no state but caches, so a restart decides exactly as the process before it would have."""
+
+    def __init__(self, settings: Settings, space: Space) -> None:
+        self.settings = settings
+        self.metric = METRICS[settings.metric]
+        self.shares = shares_of(settings.search.early_stopping)
+        self.proposer = Proposer(space, settings.search.sampler, settings.search.seed)
+
+    def decide(
+        self, trials: Sequence[Trial], *, seconds_left: float | None = None, workers: int = 1
+    ) -> Decision | None:
+        """None means "wait" while trials are running, and "finished" when none is."""
+        confirm = self.settings.confirm
+        ranking = Ranking(trials, self.metric, *((confirm.top, confirm.seeds) if confirm else ()))
+        searching = self._search(ranking, seconds_left, workers)
+        if searching or any(t.state is TrialState.RUNNING and t.replica_of is None for t in trials):
+            return searching
+        if (seconds_left is None or seconds_left > 0) and (confirming := _confirm(ranking)):
+            return replace(confirming, seconds=seconds_left)
+        if ranking.winner is None or any(trial.state is TrialState.RUNNING for trial in trials):
+            return None
+        replicas = ranking.replicas(ranking.winner) if ranking.confirmed else []
+        untested = (
+            t for t in (ranking.winner, *replicas) if t.state is TrialState.COMPLETED and t.test is None
+        )
+        return next((Evaluate(trial.number) for trial in untested), None)
+
+    def evictions(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The paused trials beyond `max_paused`: those outside the space, then the furthest behind."""
+        # One that was cut short is as good as running: counting it would let a kill change the search.
+        paused = [
+            t
+            for t in trials
+            if t.state is TrialState.PAUSED
+            and t.history
+            and (t.epochs_done >= t.target_epoch or not t.in_space)
+        ]
+        if len(paused) <= self.settings.search.max_paused:
+            return []
+        ladder = self._ladder(trials)
+        paused.sort(
+            key=lambda t: (
+                not t.in_space,
+                ladder.share_ahead(t),
+                -ladder.standing(t)[0],
+                self.metric.loss(self.metric.score(t)),
+            )
+        )
+        return paused[self.settings.search.max_paused :]
+
+    def _ladder(self, trials: Sequence[Trial]) -> Ladder:
+        return Ladder([t for t in trials if t.in_space and t.uses_budget], self.metric, self.shares)
+
+    def _search(self, ranking: Ranking, seconds_left: float | None, workers: int) -> Start | Continue | None:
+        ladder = self._ladder(ranking.trials)
+        if seconds_left is None:
+            return self._explore(ranking, ladder)
+        seconds_left -= self._confirmation_seconds(ranking, workers)
+        if seconds_left <= 0 and any(t.history or t.state is TrialState.RUNNING for t in ladder.trials):
+            return None
+        ahead = outlook(ladder, self.metric, ranking.contenders, seconds_left)
+        if ahead.exploring_seconds > 0 or seconds_left <= 0:
+            decision = self._explore(ranking, ladder)
+            return decision and replace(decision, seconds=ahead.exploring_seconds)
+        waiting = (trial for trial in ahead.to_finish if trial.state is TrialState.PAUSED)
+        return next((Continue(trial.number, trial.epochs, seconds_left) for trial in waiting), None)
+
+    def _explore(self, ranking: Ranking, ladder: Ladder) -> Start | Continue | None:
+        paused = [trial for trial in ladder.trials if trial.state is TrialState.PAUSED]
+        if cut_short := next((trial for trial in paused if trial.epochs_done < trial.target_epoch), None):
+            return Continue(cut_short.number, cut_short.target_epoch)
+        if promoted := next(ladder.promotable(last_call=False), None):
+            return Continue(promoted.number, ladder.next_stop(promoted))
+        limit = self.settings.trial_limit
+        has_budget = limit is None or sum(trial.uses_budget for trial in ranking.trials) < limit
+        if has_budget and (point := self.proposer.propose(ranking.trials, ladder)):
+            return Start(point, rung_epochs(self.shares, point.config["epochs"])[0])
+        if promoted := next(ladder.promotable(last_call=True), None):
+            return Continue(promoted.number, ladder.next_stop(promoted))
+        if not paused or any(trial.state is TrialState.RUNNING for trial in ladder.trials):
+            return None
+        # The sweep ends with its leader trained in full, and with as many finalists as it is to confirm.
+        best = next(
+            trial for trial in ranking.leaderboard if trial.in_space and trial.state is TrialState.PAUSED
+        )
+        if best is ranking.leaderboard[0] or len(ranking.contenders) < max(1, ranking.confirm_top):
+            return Continue(best.number, best.epochs)
+        return None
+
+    def _confirmation_seconds(self, ranking: Ranking, workers: int) -> float:
+        """The time to set aside for confirmation, up to half of the budget."""
+        if not ranking.confirm_top or ranking.leader is None or self.settings.budget.time is None:
+            return 0
+        rounds = -(-ranking.confirm_top * ranking.confirm_seeds // workers)
+        return min(
+            1.25 * rounds * ranking.leader.epochs * epoch_seconds(ranking.leader),
+            self.settings.budget.time / 2,
+        )
+
+
+def _confirm(ranking: Ranking) -> Start | Continue | None:
+    for finalist in ranking.finalists:
+        replicas = ranking.replicas(finalist)
+        if cut_short := next((replica for replica in replicas if replica.state is TrialState.PAUSED), None):
+            return Continue(cut_short.number, cut_short.epochs)
+        if len(replicas) < ranking.confirm_seeds:
+            point = Point(dict(finalist.params), dict(finalist.config))
+            return Start(point, finalist.epochs, replica_of=finalist.number)
+    return None

@@ -1,0 +1,1 @@
+"""The sweep file: its schema, ranges, conditions and constraints."""

@@ -1,0 +1,1 @@
+"""The sweep folder: a SQLite ledger, checkpoints, and a lock."""

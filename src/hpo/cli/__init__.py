@@ -1,0 +1,26 @@
+"""The commands and their terminal display."""
+
+import signal
+import sys
+from types import FrameType
+
+from hpo.domain.errors import HpoError, Interrupted
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores it.
+            signal.signal(number, _interrupt)
+    try:
+        from hpo.cli.commands import app
+
+        app(prog_name="hpo")
+    except HpoError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise Interrupted

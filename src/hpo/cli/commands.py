@@ -1,0 +1,152 @@
+"""The commands. Each imports what it needs, so that `--help` and `status` start at once."""
+
+import json
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpo.domain.errors import InputError
+
+app = typer.Typer(
+    help="Finds the best image classifier that a compute budget allows.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file.")]
+Folder = Annotated[
+    str, typer.Argument(metavar="FOLDER", help="A sweep's folder, or its name in the output folder.")
+]
+Output = Annotated[
+    Path | None,
+    typer.Option(help="The folder that holds sweeps. [default: HPO_OUTPUT, else experiments/runs]"),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting, such as budget.trials=40."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    ONNX = "onnx"
+
+
+@app.command()
+def run(
+    file: File,
+    output: Output = None,
+    overrides: Overrides = None,
+    address: Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")] = None,
+) -> None:
+    """Start a sweep, or continue it."""
+    try:
+        from hpo.cli.live import observing
+        from hpo.cli.views import print_summary
+        from hpo.sweep.run import run_sweep
+
+        with observing() as observer:
+            sweep = run_sweep(file, output, address=address, overrides=overrides or (), observer=observer)
+    except KeyboardInterrupt:
+        from hpo.domain.secrets import redact
+
+        again = redact(shlex.join(["hpo", *sys.argv[1:]]))
+        print(
+            f"Interrupted. No finished epoch is lost. To continue, run the same command:\n  {again}",
+            file=sys.stderr,
+        )
+        raise typer.Exit(130) from None
+    print_summary(sweep)
+
+
+@app.command()
+def check(file: File, overrides: Overrides = None) -> None:
+    """Validate a sweep file and show its data, sample trials and plan, without training."""
+    from hpo.cli.live import observing
+    from hpo.cli.preview import print_preview
+    from hpo.sweep.plan import make_plan, read_sweep
+    from hpo.sweep.preview import preview
+
+    with observing() as observer:
+        plan = make_plan(*read_sweep(file, overrides or ()), observer)
+    print_preview(plan, preview(plan))
+
+
+@app.command()
+def status(
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[FOLDER]", help="A sweep's folder or name.")
+    ] = None,
+    output: Output = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show a sweep's leaderboard or, with no FOLDER, all sweeps."""
+    from hpo.cli.status import print_status
+
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    print_status(folder, output, "json" if as_json else "csv" if as_csv else "table")
+
+
+@app.command()
+def ui(
+    output: Output = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+) -> None:
+    """Serve the MLflow UI for the sweeps in the output folder."""
+    from hpo.store.folder import output_folder, sweep_folders
+    from hpo.tracking.ui import HOST, serving
+
+    if not sweep_folders(home := output_folder(output)):
+        raise InputError(f"There is no sweep in {home}. Start one with `hpo run`, or name another --output.")
+    print("Starting MLflow...", file=sys.stderr)
+    with serving(home, port) as server:
+        print(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", flush=True)
+        raise typer.Exit(1 if server.wait() else 0)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")],
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")
+    ] = Format.SAFETENSORS,
+    trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
+) -> None:
+    """Write the winner as a self-contained model folder."""
+    from hpo.results.export import export as write
+    from hpo.results.model_folder import find_model
+
+    files = write(find_model(folder, trial), dest.absolute(), onnx=format is Format.ONNX)
+    print(f"Wrote {', '.join(files)} to {dest}\nNext: hpo predict {shlex.quote(str(dest))} IMAGE")
+
+
+@app.command()
+def predict(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An exported folder, a sweep or a checkpoint.")
+    ],
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Image files.")],
+    as_json: AsJson = False,
+) -> None:
+    """Classify images."""
+    from hpo.results.model_folder import find_model
+
+    stored = find_model(model)
+    from hpo.results.classifier import Classifier
+
+    predictions = Classifier(stored).predict(images)
+    rows = [{"path": path, **vars(prediction)} for path, prediction in zip(images, predictions, strict=True)]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print("\n".join(f"{row['path']}\t{row['label']}\t{row['probability']:.1%}" for row in rows))

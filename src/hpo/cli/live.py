@@ -1,0 +1,94 @@
+"""The live leaderboard of `run`."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress import track
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from hpo.cli.views import console, leaderboard
+from hpo.domain.record import SweepRecord
+from hpo.domain.trial import Trial, TrialState
+from hpo.results.wording import duration
+from hpo.search.forecast import seconds_left
+from hpo.store.ledger import Ledger
+from hpo.sweep.observer import Observer
+
+_REDRAW_SECONDS = 0.5
+_ROWS = 12
+
+
+@contextmanager
+def observing() -> Iterator[Observer]:
+    """Live on a terminal, and plain lines anywhere else."""
+    if not (sys.stderr.isatty() and console(sys.stderr).is_interactive):
+        yield Observer()
+        return
+    observer = LiveObserver()
+    try:
+        yield observer
+    finally:
+        observer.live.stop()
+
+
+class LiveObserver(Observer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = console(sys.stderr)
+        self.live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._drawn_at = 0.0
+
+    def note(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self._console.print(f"warning: {message}", style="yellow", soft_wrap=True)
+
+    def track(self, items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
+        return track(items, title, total, console=self._console, transient=True)
+
+    def job_ended(self, trial: Trial, sweep: SweepRecord) -> None:
+        """The leaderboard shows it."""
+
+    def show(self, ledger: Ledger, seconds: float, workers: int) -> None:
+        if time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
+            return
+        self._drawn_at = time.monotonic()
+        sweep, ranking = ledger.sweep, ledger.sweep.rank(ledger.trials)
+        left = seconds_left(sweep, ledger.trials, seconds, workers)
+        started = sum(trial.uses_budget for trial in ledger.trials)
+        heading = Table.grid(padding=(0, 2))
+        heading.add_row(
+            ProgressBar(
+                total=seconds + left if left is not None else 1,
+                completed=0 if left is None else seconds,
+                width=24,
+            ),
+            f"trial {started}{f' of {sweep.trial_limit}' if sweep.trial_limit else ''}, {duration(seconds)} gone"
+            + ("" if left is None else f", about {duration(left)} left"),
+        )
+        rows = max(2, min(_ROWS, self._console.height - 6))
+        running = [trial for trial in ledger.trials if trial.state is TrialState.RUNNING][: rows // 2]
+        shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][
+            : rows - len(running)
+        ]
+        shown = sorted(
+            [*shown, *running], key=lambda t: (not t.in_space, sweep.metric.loss(sweep.metric.score(t)))
+        )
+        self.live.start()
+        self.live.update(
+            Group("", leaderboard(ranking, shown, sweep.varied, self._console.width), "", heading),
+            refresh=True,
+        )

@@ -1,0 +1,55 @@
+"""The `status` command in its three forms."""
+
+import json
+import sys
+from pathlib import Path
+
+from hpo.domain.errors import InputError
+from hpo.results.spreadsheet import to_csv
+from hpo.results.sweep import Sweep
+from hpo.store.folder import find_sweep, output_folder, sweep_folders
+
+
+def print_status(folder: str | None, output: Path | None, form: str) -> None:
+    if folder is None:
+        _print_all(output_folder(output), form)
+        return
+    sweep = Sweep(find_sweep(folder, output))
+    if form == "json":
+        print(json.dumps(sweep._as_json()))
+    elif form == "csv":
+        print(to_csv(sweep._rows()), end="")
+    else:
+        from hpo.cli.views import print_sweep
+
+        print_sweep(sweep)
+
+
+def _print_all(home: Path, form: str) -> None:
+    sweeps = []
+    for folder in sweep_folders(home):
+        try:
+            sweeps.append(Sweep(folder))
+        except InputError as error:
+            print(f"warning: {error}", file=sys.stderr)
+    rows = [
+        {
+            "name": sweep.name,
+            "state": sweep.state,
+            "trials": len(sweep.trials),
+            "metric": sweep.metric,
+            "best": sweep.best and sweep.best.value,
+            "test_accuracy": sweep.best and sweep.best.test_accuracy,
+        }
+        for sweep in sweeps
+    ]
+    if form == "json":
+        print(json.dumps([sweep._as_json() for sweep in sweeps]))
+    elif form == "csv":
+        print(to_csv(rows), end="")
+    elif rows:
+        from hpo.cli.views import print_rows
+
+        print_rows(rows)
+    else:
+        print(f"There is no sweep in {home}. Start one with `hpo run FILE`.")

@@ -1,0 +1,94 @@
+"""The thin pieces through which Tune takes its jobs from a dispatcher and reports back."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import ray
+from ray.tune import Callback
+from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from hpo.domain.job import Ending, Job, Outcome
+
+_RECOUNT_SECONDS = 1.0
+
+
+class Dispatcher(Protocol):
+    def next_job(self, workers: int) -> Job | None:
+        """None means "not now" while jobs are out, and "finished" when none is."""
+
+    def job_ended(self, job: Job, outcome: Outcome) -> None: ...
+
+    def poll(self) -> None:
+        """Called several times a second. Whatever it raises ends the run."""
+
+
+class _NotPickled:
+    """Tune snapshots its searcher and callbacks. Nothing restores them, so they are saved empty."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class JobSearcher(_NotPickled, Searcher):
+    """Hands out a job only when a worker is free, so that each is decided on the latest results."""
+
+    def __init__(self, dispatcher: Dispatcher, count_workers: Callable[[], int]) -> None:
+        super().__init__()
+        self.dispatcher = dispatcher
+        self.jobs: dict[str, Job] = {}
+        self._count_workers = count_workers
+        self._workers, self._counted_at = 0, -_RECOUNT_SECONDS
+
+    def suggest(self, trial_id: str) -> Any:
+        if time.monotonic() - self._counted_at >= _RECOUNT_SECONDS:  # Nodes come and go.
+            self._workers, self._counted_at = max(1, self._count_workers()), time.monotonic()
+        if len(self.jobs) >= self._workers:
+            return None
+        if job := self.dispatcher.next_job(self._workers):
+            self.jobs[trial_id] = job
+            return {"job": job}
+        return None if self.jobs else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """Only a callback is told what the error was, so `Reporter` handles both endings."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger is the state."""
+
+
+class Reporter(_NotPickled, Callback):
+    def __init__(self, searcher: JobSearcher, depot: Any) -> None:
+        self._jobs, self._dispatcher, self._depot = searcher.jobs, searcher.dispatcher, depot
+        self._ended: list[tuple[str, Outcome]] = []
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any
+    ) -> None:
+        self._ended.append((trial.trial_id, result["outcome"]))
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        self._ended.append((trial.trial_id, Outcome(Ending.WORKER_DIED, str(trial.get_error()))))
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        # The dispatcher is called from here because Tune would wrap what it raises in the hooks above.
+        self._dispatcher.poll()
+        while self._ended:
+            trial_id, outcome = self._ended.pop(0)
+            if job := self._jobs.pop(trial_id, None):
+                if outcome.ending is Ending.WORKER_DIED:
+                    ray.get(self._depot.supersede.remote(job.trial, job.attempt))
+                self._dispatcher.job_ended(job, outcome)
+
+
+class PatientScheduler(FIFOScheduler):
+    """Lets a starting actor start.
+
+    The stock scheduler hands the oldest waiting job to whichever actor comes free, and discards the
+    actor that was starting for it. When jobs are shorter than a start, that GPU never gets to work.
+    """
+
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        return None

@@ -1,0 +1,63 @@
+"""How many trials the machines can run at once, and with what."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import ray
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+from hpo.spec.document import Document
+from hpo.spec.schema import Resources
+
+Node = Mapping[str, float]
+"""Its resources, such as {"CPU": 8, "GPU": 2}."""
+
+
+def this_machine() -> list[Node]:
+    """What Ray would find here, without starting it."""
+    return [ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict()]
+
+
+def cluster_nodes() -> list[Node]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What each trial gets."""
+
+    cpus: float
+    gpus: float
+    max_concurrent: int | None
+
+    def fits(self, node: Node) -> int:
+        by_gpus = node.get("GPU", 0) * math.floor(1 / self.gpus + 1e-9) if self.gpus else math.inf
+        return math.floor(min(node.get("CPU", 0) / self.cpus + 1e-9, by_gpus))
+
+    def workers(self, nodes: Sequence[Node]) -> int:
+        room = sum(map(self.fits, nodes))
+        return min(room, self.max_concurrent or room)
+
+    def describe(self, nodes: Sequence[Node]) -> str:
+        cores = f"{self.cpus:g} CPU core{'s' * (self.cpus != 1)}"
+        at_once = f"{self.workers(nodes)} at a time"
+        if self.gpus:
+            return f"{at_once}, each on {'its own' if self.gpus == 1 else f'{self.gpus:g} of a'} GPU with {cores}"
+        no_gpu = "" if any(node.get("GPU") for node in nodes) else "no GPU found, so "
+        return f"{no_gpu}on the CPUs: {at_once}, with {cores} each"
+
+
+def allot(asked: Resources, nodes: Sequence[Node], document: Document) -> Allotment:
+    """Refuses a request that no node can meet, since Ray would wait for it for ever."""
+    has_gpu = any(node.get("GPU") for node in nodes)
+    gpus = float(has_gpu) if asked.gpus_per_trial == "auto" else asked.gpus_per_trial
+    if gpus and not has_gpu:
+        message = f"Each trial asks for {gpus:g} GPU, and there is none. Set it to auto or 0 to use the CPUs."
+        raise document.error(("resources", "gpus_per_trial"), message)
+    allotment = Allotment(asked.cpus_per_trial, gpus, asked.max_concurrent)
+    if not allotment.workers(nodes):
+        most = max((node.get("CPU", 0) for node in nodes if node.get("GPU") or not gpus), default=0)
+        message = f"Each trial asks for {asked.cpus_per_trial:g} cores, and the largest machine has {most:g}. Lower it."
+        raise document.error(("resources", "cpus_per_trial"), message)
+    return allotment

@@ -1,0 +1,1 @@
+"""What a sweep found: its leaderboard, report, exported model and predictions."""

@@ -1,0 +1,69 @@
+"""A sweep as an Optuna study, with its parameters' real values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState as OptunaState
+
+from hpo.domain.record import SweepRecord
+from hpo.domain.trial import BROKEN, Trial, TrialState
+
+
+def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
+    metric = sweep.metric
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(
+        study_name=sweep.settings["name"], direction="maximize" if metric.maximize else "minimize"
+    )
+    params = [
+        {
+            name: str(value) if isinstance(value, list) else value
+            for name, value in t.params.items()
+            if name in sweep.varied
+        }
+        for t in trials
+    ]
+    distributions = {
+        name: _spanning(values)
+        for name in sweep.varied
+        if (values := [each[name] for each in params if name in each])
+    }
+    for trial, own in zip(trials, params, strict=True):
+        if trial.state in BROKEN:
+            state = OptunaState.FAIL
+        else:
+            state = (
+                OptunaState.COMPLETE
+                if trial.state is TrialState.COMPLETED and trial.in_space
+                else OptunaState.PRUNED
+            )
+        study.add_trial(
+            optuna.trial.create_trial(
+                state=state,
+                value=metric.score(trial),
+                params=own,
+                distributions={name: distributions[name] for name in own},
+                intermediate_values={result.epoch: getattr(result, metric.name) for result in trial.history},
+                user_attrs={"number": trial.number, "state": str(trial.state)},
+            )
+        )
+    return study
+
+
+def is_numeric(values: Sequence[Any]) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
+def spans_decades(values: Sequence[float]) -> bool:
+    return min(values) > 0 and max(values) / min(values) >= 10
+
+
+def _spanning(values: list[Any]) -> BaseDistribution:
+    """From the values that occurred, since the space may have changed while the sweep ran."""
+    if not is_numeric(values):
+        return CategoricalDistribution(list(dict.fromkeys(values)))
+    if all(isinstance(value, int) for value in values):
+        return IntDistribution(min(values), max(values))
+    return FloatDistribution(min(values), max(values), log=spans_decades(values))

@@ -1,0 +1,1 @@
+"""Runs one sweep, by joining the packages below this one."""

@@ -1,0 +1,67 @@
+"""When failures halt a sweep, and what the user is told about them."""
+
+import re
+
+from hpo.domain.errors import NoResultError
+from hpo.domain.trial import BROKEN, Trial, TrialState
+from hpo.store.ledger import Ledger
+from hpo.sweep.observer import Observer
+
+_FAILURES_IN_A_ROW_AT_FIRST = 3
+_FAILURES_IN_A_ROW = 8
+_AGAIN = "Fix the cause and run the same command again; these failures will not count against the budget."
+
+
+class Failures:
+    def __init__(self, observer: Observer, retried: int) -> None:
+        self._observer, self._retried = observer, retried
+        self._first_with: dict[str, int] = {}
+
+    def announce(self, trial: Trial) -> None:
+        """Shows each distinct error once."""
+        assert trial.error is not None
+        if trial.state is TrialState.DIVERGED:
+            self._observer.note(f"trial {trial.number} diverged: {trial.error}")
+            return
+        what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
+        kind = re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", trial.error.strip().splitlines()[-1])
+        first = self._first_with.setdefault(kind, trial.number)
+        detail = f":\n{trial.error.rstrip()}" if first == trial.number else f", as trial {first} did."
+        self._observer.warn(f"trial {trial.number} {what}{detail}")
+
+    def should_halt(self, ledger: Ledger) -> bool:
+        if not (failing := ledger.sweep.failing):
+            return False
+        limit = (
+            _FAILURES_IN_A_ROW
+            if any(trial.history for trial in ledger.trials)
+            else _FAILURES_IN_A_ROW_AT_FIRST
+        )
+        # Each run gets further than the last, in case it was only those few trials that cannot work.
+        return len(failing) >= limit + self._retried
+
+    def verdict(self, ledger: Ledger) -> NoResultError | None:
+        """Why a sweep that has stopped is no success, or None if it is one."""
+        sweep, trials = ledger.sweep, ledger.trials
+        ranking = sweep.rank(trials)
+        if self.should_halt(ledger) or (sweep.failing and not ranking.winner):
+            error = NoResultError(
+                f"{len(sweep.failing)} trial(s) in a row failed with the error above. {_AGAIN}"
+            )
+            error.add_note(str(trials[sweep.failing[-1]].error))
+            return error
+        if ranking.winner:
+            return None
+        if ranking.leader:
+            reason, advice = (
+                "The budget ended before any trial was trained in full",
+                "Raise it, or lower `epochs`,",
+            )
+        elif any(trial.in_space and trial.state in BROKEN for trial in trials):
+            reason, advice = (
+                "Every trial diverged or failed",
+                "Try a lower range for `lr`, raise budget.trials,",
+            )
+        else:
+            reason, advice = "No trial is inside the current space", "Raise the budget, or widen the space,"
+        return NoResultError(f"{reason}, so there is no winner. {advice} and run again.")

@@ -1,0 +1,1 @@
+"""The MLflow mirror of the ledger. No other package imports MLflow."""

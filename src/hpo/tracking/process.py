@@ -1,0 +1,64 @@
+"""The mirror's process: follows the ledger, and tells the driver about it in JSON lines."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from hpo.domain.secrets import redact
+from hpo.store.ledger import Ledger
+
+_PASS_EVERY_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 20.0
+
+
+def main(folder: Path) -> None:
+    to_driver = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a library prints is no message of ours.
+    finishing = threading.Event()
+    threading.Thread(target=_follow_driver, args=(finishing,), daemon=True).start()
+    uri = os.environ.pop("MLFLOW_TRACKING_URI")
+
+    def tell(**message: Any) -> None:
+        print(json.dumps(message), file=to_driver)
+
+    from hpo.tracking.mirror import Mirror
+
+    ledger, mirror, pause = Ledger(folder), None, _PASS_EVERY_SECONDS
+    while True:
+        last = finishing.is_set()
+        try:
+            ledger.refresh()
+            # The last pass, and one after a fault, trust nothing but what the server says it has.
+            if mirror is None or last:
+                mirror = Mirror(ledger, uri, tell)
+            mirror.catch_up()
+            pause = _PASS_EVERY_SECONDS
+        except Exception as error:
+            tell(behind=_summary(error, uri))
+            mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if last:
+            os._exit(0)
+        finishing.wait(pause)
+
+
+def _follow_driver(finishing: threading.Event) -> None:
+    for _ in sys.stdin:
+        finishing.set()
+    os._exit(0)  # The driver is gone, and its successor will start a mirror of its own.
+
+
+def _summary(error: BaseException, uri: str) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    text = redact(str(error).strip().split("\n")[0]) or type(error).__name__
+    if password := uri.partition("://")[2].rpartition("@")[0].partition(":")[2]:
+        text = text.replace(password, "***").replace(unquote(password), "***")
+    return text[:300].rstrip(".")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,23 @@
+"""What `mlflow.pyfunc.load_model` calls. Logged models name this module, so it must stay where it is."""
+
+from typing import Any
+
+import pandas
+
+from hpo.results.classifier import Classifier, load_model
+
+
+class _Model:
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+
+    def predict(self, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
+        """Takes the content of image files, in a column named `image`."""
+        predictions = self._classifier.predict(bytes(content) for content in model_input["image"])
+        return pandas.DataFrame(
+            map(vars, predictions), index=model_input.index, columns=["label", "probability"]
+        )
+
+
+def _load_pyfunc(path: str) -> _Model:
+    return _Model(load_model(path))

@@ -20,16 +20,12 @@ app = typer.Typer(
 )
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file.")]
-Folder = Annotated[
-    str, typer.Argument(metavar="FOLDER", help="A sweep's folder, or its name in the output folder.")
-]
+Folder = Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder, or its name in the output folder.")]
 Output = Annotated[
-    Path | None,
-    typer.Option(help="The folder that holds sweeps. [default: HPO_OUTPUT, else experiments/runs]"),
+    Path | None, typer.Option(help="The folder that holds sweeps. [default: HPO_OUTPUT, else experiments/runs]")
 ]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting, such as budget.trials=40."),
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting, such as budget.trials=40.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -58,10 +54,7 @@ def run(
         from hpo.domain.secrets import redact
 
         again = redact(shlex.join(["hpo", *sys.argv[1:]]))
-        print(
-            f"Interrupted. No finished epoch is lost. To continue, run the same command:\n  {again}",
-            file=sys.stderr,
-        )
+        print(f"Interrupted. No finished epoch is lost. To continue, run the same command:\n  {again}", file=sys.stderr)
         raise typer.Exit(130) from None
     print_summary(sweep)
 
@@ -81,9 +74,7 @@ def check(file: File, overrides: Overrides = None) -> None:
 
 @app.command()
 def status(
-    folder: Annotated[
-        str | None, typer.Argument(metavar="[FOLDER]", help="A sweep's folder or name.")
-    ] = None,
+    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="A sweep's folder or name.")] = None,
     output: Output = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
@@ -98,8 +89,7 @@ def status(
 
 @app.command()
 def ui(
-    output: Output = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+    output: Output = None, port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000
 ) -> None:
     """Serve the MLflow UI for the sweeps in the output folder."""
     from hpo.store.folder import output_folder, sweep_folders
@@ -114,12 +104,23 @@ def ui(
 
 
 @app.command()
+def init(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
+) -> None:
+    """Print a starter sweep file."""
+    from hpo.cli.live import observing
+    from hpo.starter import starter_file
+
+    with observing() as observer:
+        text = starter_file(path, observer.track, observer.warn)
+    print(text, end="")
+
+
+@app.command()
 def export(
     folder: Folder,
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")],
-    format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")
-    ] = Format.SAFETENSORS,
+    format: Annotated[Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")] = Format.SAFETENSORS,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
     """Write the winner as a self-contained model folder."""
@@ -132,9 +133,7 @@ def export(
 
 @app.command()
 def predict(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An exported folder, a sweep or a checkpoint.")
-    ],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An exported folder, a sweep or a checkpoint.")],
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Image files.")],
     as_json: AsJson = False,
 ) -> None:

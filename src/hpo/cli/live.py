@@ -42,11 +42,7 @@ class LiveObserver(Observer):
         super().__init__()
         self._console = console(sys.stderr)
         self.live = Live(
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
         self._drawn_at = 0.0
 
@@ -72,23 +68,16 @@ class LiveObserver(Observer):
         heading = Table.grid(padding=(0, 2))
         heading.add_row(
             ProgressBar(
-                total=seconds + left if left is not None else 1,
-                completed=0 if left is None else seconds,
-                width=24,
+                total=seconds + left if left is not None else 1, completed=0 if left is None else seconds, width=24
             ),
             f"trial {started}{f' of {sweep.trial_limit}' if sweep.trial_limit else ''}, {duration(seconds)} gone"
             + ("" if left is None else f", about {duration(left)} left"),
         )
         rows = max(2, min(_ROWS, self._console.height - 6))
         running = [trial for trial in ledger.trials if trial.state is TrialState.RUNNING][: rows // 2]
-        shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][
-            : rows - len(running)
-        ]
-        shown = sorted(
-            [*shown, *running], key=lambda t: (not t.in_space, sweep.metric.loss(sweep.metric.score(t)))
-        )
+        shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][: rows - len(running)]
+        shown = sorted([*shown, *running], key=lambda t: (not t.in_space, sweep.metric.loss(sweep.metric.score(t))))
         self.live.start()
         self.live.update(
-            Group("", leaderboard(ranking, shown, sweep.varied, self._console.width), "", heading),
-            refresh=True,
+            Group("", leaderboard(ranking, shown, sweep.varied, self._console.width), "", heading), refresh=True
         )

@@ -18,9 +18,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
 
     out.print("\nSpace", style="bold")
     for parameter in space.parameters:
-        out.print(
-            f"  {parameter.name:{max(len(p.name) for p in space.parameters)}}  {parameter}", soft_wrap=True
-        )
+        out.print(f"  {parameter.name:{max(len(p.name) for p in space.parameters)}}  {parameter}", soft_wrap=True)
     for constraint in space.constraints:
         out.print(f"  where {constraint.text}", soft_wrap=True)
 
@@ -33,9 +31,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
     limits = [f"{settings.trial_limit} trials"] * bool(settings.trial_limit)
     limits += [duration(settings.budget.time)] if settings.budget.time else []
     *early, full = preview.rungs
-    stopping = (
-        f"the best third goes on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
-    )
+    stopping = f"the best third goes on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
     out.print("\nPlan", style="bold")
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",

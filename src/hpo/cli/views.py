@@ -48,18 +48,14 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
     columns = {
         "trial": [f"{'* ' * (trial is ranking.winner)}{trial.number}" for trial in trials],
         "state": [_state(trial) for trial in trials],
-        ranking.metric.name: [
-            "" if (s := ranking.metric.score(trial)) is None else f"{s:.4f}" for trial in trials
-        ],
+        ranking.metric.name: ["" if (s := ranking.metric.score(trial)) is None else f"{s:.4f}" for trial in trials],
         "epoch": [f"{trial.epochs_done}/{trial.epochs}" for trial in trials],
         "size": [count(trial.num_parameters) if trial.num_parameters else "" for trial in trials],
     }
     headers, cells = list(columns), list(columns.values())
     for name in varied:
         values = [show(trial.params[name]) if name in trial.params else "" for trial in trials]
-        needed = sum(
-            2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True)
-        )
+        needed = sum(2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True))
         if any(values) and needed <= width:
             headers, cells = [*headers, name], [*cells, values]
     board = table(*headers, text=["state"])
@@ -71,9 +67,7 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
 def print_rows(rows: list[dict[str, Any]]) -> None:
     listing = table(*rows[0], text=["name", "state", "metric"])
     for row in rows:
-        listing.add_row(
-            *(f"{v:.4f}" if isinstance(v, float) else "" if v is None else str(v) for v in row.values())
-        )
+        listing.add_row(*(f"{v:.4f}" if isinstance(v, float) else "" if v is None else str(v) for v in row.values()))
     console().print(listing)
 
 
@@ -81,8 +75,7 @@ def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
     out, record, board = console(), sweep._record, sweep._ranking.leaderboard
     of_budget = f" of {record.trial_limit}" if record.trial_limit and record.trial_limit > len(board) else ""
     out.print(
-        f"{sweep.name}: {sweep.state}, {len(board)}{of_budget} trials in {duration(record.seconds)}\n",
-        style="bold",
+        f"{sweep.name}: {sweep.state}, {len(board)}{of_budget} trials in {duration(record.seconds)}\n", style="bold"
     )
     out.print(leaderboard(sweep._ranking, board[:rows], record.varied, out.width))
     if len(board) > rows:
@@ -105,9 +98,7 @@ def print_summary(sweep: Sweep) -> None:
         where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
         commands[f"hpo ui{where}"] = "compare them in MLflow"
     width = max(map(len, commands))
-    print(
-        "\nNext:", *(f"  {command:{width}}  # {purpose}" for command, purpose in commands.items()), sep="\n"
-    )
+    print("\nNext:", *(f"  {command:{width}}  # {purpose}" for command, purpose in commands.items()), sep="\n")
 
 
 def _about(best: Best, sweep: Sweep) -> list[str]:

@@ -54,13 +54,10 @@ def _erase(images: Tensor) -> Tensor:
     """Greys out a box in a quarter of the images."""
     positions = torch.linspace(0, 1, images.shape[-1], device=images.device)
     rows, columns = (
-        (positions - _uniform(images, 0, 1)[:, None]).abs() < _uniform(images, 0.1, 0.25)[:, None]
-        for _ in range(2)
+        (positions - _uniform(images, 0, 1)[:, None]).abs() < _uniform(images, 0.1, 0.25)[:, None] for _ in range(2)
     )
     chosen = _uniform(images, 0, 1) < 0.25
-    return images.masked_fill_(
-        chosen.view(-1, 1, 1, 1) & rows[:, None, :, None] & columns[:, None, None, :], 127.5
-    )
+    return images.masked_fill_(chosen.view(-1, 1, 1, 1) & rows[:, None, :, None] & columns[:, None, None, :], 127.5)
 
 
 def mix(images: Tensor, *, mixup: float, cutmix: float) -> tuple[Tensor, float]:

@@ -24,9 +24,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HPO_CACHE") or user_cache_path("hpo")).absolute()
 
 
-def cached_pixels(
-    source: str, version: str, decode: Callable[[IO[bytes]], Index]
-) -> tuple[MappedPixels, Index]:
+def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:
     """Calls `decode` unless this `version` of `source` is cached, and drops versions no longer in use."""
     home = cache_folder() / "pixels" / source
     pixels_file, index_file = home / version / "pixels.u8", home / version / "index.json"
@@ -53,9 +51,7 @@ def _open(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | N
     return (pixels, index) if pixels_file.stat().st_size == pixels.nbytes else None
 
 
-def _fill(
-    pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]
-) -> tuple[MappedPixels, Index]:
+def _fill(pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:
     pixels_file.parent.mkdir(exist_ok=True)
     try:
         with pixels_file.open("wb") as file:

@@ -28,9 +28,7 @@ class UnreadableImageError(InputError):
 @contextmanager
 def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image.Image]:
     """Opens an image without decoding it yet. A fault in the file, now or later, names the file."""
-    too_large = InputError(
-        f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink or remove it."
-    )
+    too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink or remove it.")
     try:
         with Image.open(content or name, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -43,9 +41,7 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
     except Image.UnidentifiedImageError:
         raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all four.
-        raise UnreadableImageError(
-            f"{name} cannot be read: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -63,9 +59,7 @@ def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
         image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(
-        image.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC
-    )
+    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
     return np.asarray(image).reshape(size, size, channels)
 
 

@@ -25,9 +25,7 @@ def list_folder(root: Path) -> Listing:
             warnings.append(f"{loose} image(s) directly in {top} have no class folder, and are left out.")
         for folder in _subfolders(top):
             label = clean(folder.name)
-            found = [
-                Entry(os.path.relpath(file, root), label, split) for file in _images(folder, frozenset())
-            ]
+            found = [Entry(os.path.relpath(file, root), label, split) for file in _images(folder, frozenset())]
             if not found:
                 warnings.append(f"{folder} holds no images, and is left out.")
             entries += found

@@ -36,9 +36,7 @@ def load(source: Source, track: Track = untracked) -> ImageSet:
         [splits[split].tolist() for split in SPLITS],
     )
     warnings = (*labelled.warnings, *_leaks(labelled, splits))
-    return ImageSet(
-        name, labelled.pixels, labelled.labels, splits, labelled.classes, mean, std, fingerprint, warnings
-    )
+    return ImageSet(name, labelled.pixels, labelled.labels, splits, labelled.classes, mean, std, fingerprint, warnings)
 
 
 def _statistics(labelled: Labelled, train: Rows) -> tuple[list[float], list[float]]:
@@ -55,7 +53,5 @@ def _leaks(labelled: Labelled, splits: dict[str, Rows]) -> Iterator[str]:
         split_of[rows] = split
     by_split = ({split_of[row]: file for row, file in twins.items()} for twins in labelled.twins)
     if leaks := [files for files in by_split if len(files) > 1]:
-        examples = "; ".join(
-            " = ".join(f"{file} ({split})" for split, file in leak.items()) for leak in leaks[:3]
-        )
+        examples = "; ".join(" = ".join(f"{file} ({split})" for split, file in leak.items()) for leak in leaks[:3])
         yield f"{len(leaks)} identical image(s) are in more than one split, which flatters the scores: {examples}."

@@ -18,18 +18,7 @@ from hpo.data.source import SAMPLE, TORCHVISION, Labelled, Source, Track, digest
 from hpo.domain.errors import InputError
 
 _DIGITS = [str(digit) for digit in range(10)]
-_GARMENTS = [
-    "t-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "ankle boot",
-]
+_GARMENTS = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 _CLASSES = {SAMPLE: _GARMENTS, "fashion_mnist": _GARMENTS, "mnist": _DIGITS, "svhn": _DIGITS}
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
@@ -39,10 +28,7 @@ _Part = tuple[Pixels, Rows]
 def read_named(name: str, source: Source, track: Track) -> Labelled:
     classes = _CLASSES.get(name, [])
     if name == SAMPLE:
-        with (
-            files("hpo.data.sample").joinpath("fashion_mnist.npz").open("rb") as file,
-            np.load(file) as arrays,
-        ):
+        with files("hpo.data.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
             train, test = ((arrays[f"{part}_images"], arrays[f"{part}_labels"]) for part in ("train", "test"))
     elif name.endswith("mnist") and source.root and any(source.root.glob("train-images-idx3-ubyte*")):
         train, test = read_idx(source.root, "train"), read_idx(source.root, "t10k")
@@ -68,18 +54,14 @@ def read_idx(folder: Path, part: str) -> _Part:
 
     def payload(name: str, header_bytes: int) -> Pixels:
         plain = folder / name
-        content = (
-            plain.read_bytes() if plain.exists() else gzip.decompress((folder / f"{name}.gz").read_bytes())
-        )
+        content = plain.read_bytes() if plain.exists() else gzip.decompress((folder / f"{name}.gz").read_bytes())
         return np.frombuffer(content, np.uint8, offset=header_bytes)
 
     try:
         labels = payload(f"{part}-labels-idx1-ubyte", 8).astype(np.int64)
         return payload(f"{part}-images-idx3-ubyte", 16).reshape(len(labels), 28, 28, 1), labels
     except (OSError, EOFError, ValueError) as error:
-        raise InputError(
-            f"The '{part}' files in {folder} are missing or damaged: {error}. Copy them again."
-        ) from None
+        raise InputError(f"The '{part}' files in {folder} are missing or damaged: {error}. Copy them again.") from None
 
 
 def _torchvision(name: str, root: Path | None) -> list[Any]:

@@ -36,9 +36,7 @@ def list_images(path: Path, source: Source) -> Listing:
 
 def read_own_images(path: Path, source: Source, track: Track) -> Labelled:
     listing = list_images(path, source)
-    files = [
-        f"{listing.root}/{entry.path}" if entry.path[0] != "/" else entry.path for entry in listing.entries
-    ]
+    files = [f"{listing.root}/{entry.path}" if entry.path[0] != "/" else entry.path for entry in listing.entries]
     _require_classes(path, sorted({entry.label for entry in listing.entries}))
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, source.channels),

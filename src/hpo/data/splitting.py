@@ -56,9 +56,7 @@ def cut(
         counts = Counter(label_of[row] for row in units[index])
         still_wanted = sum(count for label, count in counts.items() if wanted[label] > 0)
         brings_a_class = any(wanted[label] == quotas[label] for label in counts)
-        if (brings_a_class or 2 * still_wanted > counts.total()) and all(
-            left[c] > n for c, n in counts.items()
-        ):
+        if (brings_a_class or 2 * still_wanted > counts.total()) and all(left[c] > n for c, n in counts.items()):
             held += units[index]
             for label, count in counts.items():
                 wanted[label] -= count

@@ -36,15 +36,11 @@ def list_table(file: Path, columns: Mapping[str, str]) -> Listing:
         if not any(row) or list(map(_key, row)) == list(map(_key, header)):
             continue
         if any(row[len(header) :]):
-            raise InputError(
-                f"{file}:{line}: there are more cells than headers. Quote cells that hold the separator."
-            )
+            raise InputError(f"{file}:{line}: there are more cells than headers. Quote cells that hold the separator.")
         entry = _entry(f"{file}:{line}", {role: row[i] if i < len(row) else "" for role, i in places.items()})
         first_line, first = entries.setdefault(entry.path, (line, entry))
         if first != entry:
-            raise InputError(
-                f"{file}:{line}: line {first_line} says otherwise about {entry.path}. Remove one."
-            )
+            raise InputError(f"{file}:{line}: line {first_line} says otherwise about {entry.path}. Remove one.")
         if entry.group and group_splits.setdefault(entry.group, entry.split) != entry.split:
             raise InputError(
                 f"{file}:{line}: group '{entry.group}' is in both {group_splits[entry.group]} and {entry.split}. "
@@ -63,9 +59,7 @@ def _entry(place: str, cells: dict[str, str]) -> Entry:
     if split.lower() not in SPLIT_NAMES:
         raise InputError(f"{place}: the split is '{split}'. Write train, val or test.")
     path = os.path.normpath(cells["path"].replace("\\", "/"))
-    return Entry(
-        path, clean(cells["label"]), SPLIT_NAMES[split.lower()], clean(cells.get("group", "")) or None
-    )
+    return Entry(path, clean(cells["label"]), SPLIT_NAMES[split.lower()], clean(cells.get("group", "")) or None)
 
 
 def _key(header: str) -> str:
@@ -81,9 +75,7 @@ def _rows(file: Path, text: str, separator: str) -> _Rows:
         raise InputError(f"{file}:{reader.line_num}: {error}. Look for a quote that is not closed.") from None
 
 
-def _find_header(
-    file: Path, text: str, columns: Mapping[str, str]
-) -> tuple[list[str], dict[str, int], _Rows]:
+def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[list[str], dict[str, int], _Rows]:
     """The header is the first row that names a path and a label, and it settles the separator."""
     names = {role: (_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
     for separator in _SEPARATORS:

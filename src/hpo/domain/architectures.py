@@ -31,13 +31,7 @@ FAMILIES: dict[str, Declarations] = {
         H("depth", int, 4, "Number of blocks.", low=1, high=1000),
         H("heads", int, 4, "Attention heads; must divide `dim` unless `dim_head` is set.", low=1),
         H("dim_head", int, None, "Width of a head; `dim / heads` if unset.", low=1),
-        H(
-            "patch_size",
-            int,
-            None,
-            "Side of a patch; if unset, near a seventh of the image, up to 16.",
-            low=1,
-        ),
+        H("patch_size", int, None, "Side of a patch; if unset, near a seventh of the image, up to 16.", low=1),
         H("mlp_ratio", float, 4.0, "Width of the MLP, as a multiple of `dim`.", low=0.1),
         H("mlp_dim", int, None, "Width of the MLP, in place of `mlp_ratio`.", low=1),
         H("qkv_bias", bool, True, "Whether queries, keys and values have a bias."),
@@ -68,14 +62,7 @@ FAMILIES: dict[str, Declarations] = {
 
 TIMM = declare(
     H("pretrained", bool, False, "Start from published weights, with their own normalisation."),
-    H(
-        "freeze",
-        float,
-        0.0,
-        "Share of the backbone's layers left untrained, from the input on.",
-        low=0,
-        high=1,
-    ),
+    H("freeze", float, 0.0, "Share of the backbone's layers left untrained, from the input on.", low=0, high=1),
     H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
     _HEAD_DROPOUT,
 )

@@ -26,7 +26,5 @@ class ModelCard:
     def from_json(cls, text: str) -> "ModelCard":
         fields = json.loads(text)
         if (found := fields.pop("format")) > FORMAT:
-            raise InputError(
-                f"This model has format {found}, and this hpo reads up to {FORMAT}. Upgrade hpo."
-            )
+            raise InputError(f"This model has format {found}, and this hpo reads up to {FORMAT}. Upgrade hpo.")
         return cls(**fields)

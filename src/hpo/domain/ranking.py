@@ -57,9 +57,7 @@ class Ranking:
     @property
     def leader(self) -> Trial | None:
         """The winner, or until there is one, the provisional best."""
-        scored = (
-            trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None
-        )
+        scored = (trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None)
         return self.winner or next(scored, None)
 
     def keepers(self, count: int) -> list[Trial]:
@@ -67,11 +65,7 @@ class Ranking:
         scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
         return sorted(
             scored,
-            key=lambda trial: (
-                trial is not self.winner,
-                trial.state is not TrialState.COMPLETED,
-                self._loss(trial),
-            ),
+            key=lambda trial: (trial is not self.winner, trial.state is not TrialState.COMPLETED, self._loss(trial)),
         )[:count]
 
     def _loss(self, trial: Trial) -> float:

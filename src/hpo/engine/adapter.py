@@ -64,9 +64,7 @@ class Reporter(_NotPickled, Callback):
         self._jobs, self._dispatcher, self._depot = searcher.jobs, searcher.dispatcher, depot
         self._ended: list[tuple[str, Outcome]] = []
 
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any
-    ) -> None:
+    def on_trial_result(self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any) -> None:
         self._ended.append((trial.trial_id, result["outcome"]))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:

@@ -57,9 +57,7 @@ def connected(address: str | None, folder: Path) -> Iterator[Path]:
 @contextmanager
 def _joining(address: str) -> Iterator[None]:
     if "://" in address:
-        raise InputError(
-            f"--address {address}: give the head's HOST:PORT, or `auto`. A URL is for `hpo submit`."
-        )
+        raise InputError(f"--address {address}: give the head's HOST:PORT, or `auto`. A URL is for `hpo submit`.")
     try:
         ray.init(address, configure_logging=False)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
@@ -75,11 +73,7 @@ def _private(scratch: Path) -> Iterator[None]:
     """A Ray that listens on 127.0.0.1, has a token of its own, and contacts nobody."""
     # A head asks the cloud metadata addresses where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    head_only = {
-        "HOME": str(scratch),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "HPO_REAL_HOME": str(Path.home()),
-    }
+    head_only = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "HPO_REAL_HOME": str(Path.home())}
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     earlier = set(psutil.Process().children())
     started: set[psutil.Process] = set()

@@ -28,9 +28,7 @@ class Depot:
                 if attempt > self._superseded.get(trial, -1):
                     self._checkpoints.save(trial, checkpoint)
             except OSError as error:
-                return StorageError.at(
-                    self._checkpoints.path(trial, "state", checkpoint.epoch), error.strerror
-                )
+                return StorageError.at(self._checkpoints.path(trial, "state", checkpoint.epoch), error.strerror)
         return None
 
     def read(self, trial: int, kind: str, epoch: int) -> bytes:

@@ -19,9 +19,7 @@ def for_cluster(images: ImageSet, allotment: Allotment) -> ImageSet:
     if not isinstance(pixels := images.pixels, MappedPixels):
         return images
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    if pixels.nbytes <= _SHARE_OF_OBJECT_STORE * min(
-        node["Resources"]["object_store_memory"] for node in nodes
-    ):
+    if pixels.nbytes <= _SHARE_OF_OBJECT_STORE * min(node["Resources"]["object_store_memory"] for node in nodes):
         return replace(images, pixels=pixels[np.arange(pixels.shape[0])])
 
     def exists(path: Path) -> bool:

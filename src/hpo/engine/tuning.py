@@ -14,13 +14,7 @@ from hpo.engine.worker import Kit, Worker
 
 
 def run_jobs(
-    dispatcher: Dispatcher,
-    images: ImageSet,
-    assets: Assets,
-    allotment: Allotment,
-    *,
-    folder: Path,
-    scratch: Path,
+    dispatcher: Dispatcher, images: ImageSet, assets: Assets, allotment: Allotment, *, folder: Path, scratch: Path
 ) -> None:
     depot = start_depot(folder)
     searcher = JobSearcher(dispatcher, lambda: allotment.workers(cluster_nodes()))

@@ -40,7 +40,4 @@ class Worker(tune.Trainable):
         from hpo.training.jobs import run_job
 
         job = self.config["job"]
-        return {
-            "done": True,
-            "outcome": run_job(job, self.feed, self.kit.assets, DepotShelf(self.kit.depot, job)),
-        }
+        return {"done": True, "outcome": run_job(job, self.feed, self.kit.assets, DepotShelf(self.kit.depot, job))}

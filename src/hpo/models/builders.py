@@ -50,16 +50,10 @@ def declarations_of(model: str, assets: Assets) -> Declarations:
     """The builder's arguments, typed by their annotations or else by their defaults."""
     builder = load(model, assets)
     if shared := [name for name in _named(builder) if name in _OPTIMIZERS_ONLY]:
-        raise InputError(
-            f"{model} takes '{shared[0]}', which is the name of an optimizer's setting. Rename it."
-        )
+        raise InputError(f"{model} takes '{shared[0]}', which is the name of an optimizer's setting. Rename it.")
     namespace = vars(sys.modules[builder.__module__]) if builder.__module__ in sys.modules else {}
     return declare(
-        *(
-            _declare(argument, namespace)
-            for name, argument in _named(builder).items()
-            if name not in _SUPPLIED
-        )
+        *(_declare(argument, namespace) for name, argument in _named(builder).items() if name not in _SUPPLIED)
     )
 
 
@@ -75,9 +69,7 @@ def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperpar
     hint = argument.annotation
     if isinstance(hint, str):  # `from __future__ import annotations`
         try:
-            hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"hint": hint}), namespace)[
-                "hint"
-            ]
+            hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"hint": hint}), namespace)["hint"]
         except NameError:  # Imported for type checkers only, so not one of the plain types.
             hint = argument.empty
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
@@ -90,9 +82,7 @@ def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperpar
     if argument.default is argument.empty:
         default = REQUIRED
     else:
-        default = (
-            argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else BUILDERS_OWN
-        )
+        default = argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else BUILDERS_OWN
     return Hyperparameter(
         argument.name,
         kind if kind in _PLAIN and not others else None,

@@ -18,9 +18,7 @@ def _timm(model: str) -> tuple[ModuleType, str]:
         raise missing_extra(model, "timm") from None
     name = model.removeprefix(TIMM_PREFIX)
     if not timm.is_model(name):
-        raise InputError(
-            f"timm has no model '{name}'. {suggest(name, timm.list_models(f'{name[:2]}*')[:200])}"
-        )
+        raise InputError(f"timm has no model '{name}'. {suggest(name, timm.list_models(f'{name[:2]}*')[:200])}")
     return timm, name
 
 
@@ -30,9 +28,7 @@ def normalisation(model: str) -> tuple[list[float], list[float]]:
     try:
         published = timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:
-        raise InputError(
-            f"{model}: {error} Try one of {timm.list_pretrained(name.split('.')[0] + '.*')}."
-        ) from None
+        raise InputError(f"{model}: {error} Try one of {timm.list_pretrained(name.split('.')[0] + '.*')}.") from None
     return list(published.mean), list(published.std)
 
 
@@ -50,17 +46,13 @@ def fetch(model: str, image_size: int) -> bytes:
     return serialise(backbone.state_dict())
 
 
-def build(
-    config: Config, *, image_size: int, channels: int, num_classes: int, weights: bytes | None
-) -> nn.Module:
+def build(config: Config, *, image_size: int, channels: int, num_classes: int, weights: bytes | None) -> nn.Module:
     network = _create(
         config["model"], image_size, in_chans=channels, num_classes=num_classes, drop_rate=config["dropout"]
     )
     if weights is not None:
         network.load_state_dict(safetensors.torch.load(weights), strict=False)  # The head is new.
-    layers = [
-        layer for layer in backbone_layers(network) if any(True for _ in layer.parameters(recurse=False))
-    ]
+    layers = [layer for layer in backbone_layers(network) if any(True for _ in layer.parameters(recurse=False))]
     for layer in layers[: round(config["freeze"] * len(layers))]:
         for parameter in layer.parameters(recurse=False):
             parameter.requires_grad_(False)

@@ -25,9 +25,7 @@ class Residual(nn.Module):
             branch = _activated(inputs, width, 3, stride) + _normed(width, width, 3)
         self.branch = nn.Sequential(*branch)
         same_shape = stride == 1 and inputs == self.outputs
-        self.shortcut = (
-            nn.Identity() if same_shape else nn.Sequential(*_normed(inputs, self.outputs, 1, stride))
-        )
+        self.shortcut = nn.Identity() if same_shape else nn.Sequential(*_normed(inputs, self.outputs, 1, stride))
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = self.branch(x) + self.shortcut(x)
@@ -51,18 +49,14 @@ class ResNet(nn.Sequential):
         if is_small(layout, image_size):
             self.stem = nn.Sequential(*_activated(channels, width, 3))
         else:
-            self.stem = nn.Sequential(
-                *_activated(channels, width, 7, 2), nn.MaxPool2d(3, stride=2, padding=1)
-            )
+            self.stem = nn.Sequential(*_activated(channels, width, 7, 2), nn.MaxPool2d(3, stride=2, padding=1))
 
         self.blocks = nn.Sequential()
         features = width
         for stage, count in enumerate(layers):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
-                residual = Residual(
-                    features, width * 2**stage, stride=stride, bottleneck=block == "bottleneck"
-                )
+                residual = Residual(features, width * 2**stage, stride=stride, bottleneck=block == "bottleneck")
                 self.blocks.append(residual)
                 features = residual.outputs
 

@@ -15,9 +15,7 @@ from hpo.models.vit import ViT
 FAMILIES: dict[str, Callable[..., nn.Module]] = {"resnet": ResNet, "vgg": VGG, "vit": ViT}
 
 
-def build(
-    name: str, *, image_size: ImageSize, channels: int = 3, num_classes: int, **settings: Any
-) -> nn.Module:
+def build(name: str, *, image_size: ImageSize, channels: int = 3, num_classes: int, **settings: Any) -> nn.Module:
     """Builds one of the built-in models, with `settings` over its defaults.
 
     A ViT also takes `encoder`, a module of the caller's own in place of its blocks, and with

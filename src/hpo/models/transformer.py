@@ -23,14 +23,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, may_attend: Tensor | None, rate: flo
 
 class Attention(nn.Module):
     def __init__(
-        self,
-        *,
-        dim: int,
-        heads: int,
-        dim_head: int,
-        qkv_bias: bool,
-        dropout: float,
-        projection_dropout: float,
+        self, *, dim: int, heads: int, dim_head: int, qkv_bias: bool, dropout: float, projection_dropout: float
     ) -> None:
         super().__init__()
         self.heads = heads
@@ -53,14 +46,7 @@ class Block(nn.Module):
     """Attention, then an MLP, each with a residual path and a LayerNorm of its own."""
 
     def __init__(
-        self,
-        attention: Attention,
-        *,
-        dim: int,
-        mlp_dim: int,
-        dropout: float,
-        drop_path: float,
-        pre_norm: bool,
+        self, attention: Attention, *, dim: int, mlp_dim: int, dropout: float, drop_path: float, pre_norm: bool
     ) -> None:
         super().__init__()
         self.pre_norm = pre_norm

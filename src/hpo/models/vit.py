@@ -74,9 +74,7 @@ class ViT(nn.Module):
             )
 
         if encoder is None:
-            encoder = Encoder(
-                [block(i) for i in range(depth)], first_only=pool == "cls" and bool(num_classes)
-            )
+            encoder = Encoder([block(i) for i in range(depth)], first_only=pool == "cls" and bool(num_classes))
         self.encoder = encoder
         # A post-norm block already ends in a LayerNorm.
         self.norm = layer_norm(dim) if norm == "pre" else nn.Identity()

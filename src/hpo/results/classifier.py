@@ -58,11 +58,7 @@ class Classifier:
     def _pixels(self, image: Picture) -> Pixels:
         if isinstance(image, Image.Image):
             return to_pixels(image, self.image_size, self.channels)
-        with (
-            opened("The content", io.BytesIO(image))
-            if isinstance(image, bytes)
-            else opened(Path(image)) as file
-        ):
+        with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
             return to_pixels(file, self.image_size, self.channels)
 
 

@@ -15,9 +15,7 @@ from hpo.results.model_folder import ONNX, WEIGHTS, StoredModel
 def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
     """Returns the names of the files. An earlier export is replaced; other things are not touched."""
     if destination.is_file() or (any(destination.glob("*")) and not (destination / WEIGHTS).exists()):
-        raise InputError(
-            f"{destination} holds something that is not an exported model. Choose a new or empty folder."
-        )
+        raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as staging:
@@ -28,9 +26,7 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
             (destination / ONNX).unlink(missing_ok=True)  # It would be the earlier model's.
             return [file.replace(destination / file.name).name for file in sorted(Path(staging).iterdir())]
     except OSError as error:
-        raise InputError(
-            f"{destination} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
+        raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
 
 
 def _write_onnx(model: StoredModel, path: Path) -> None:
@@ -51,11 +47,7 @@ def _write_onnx(model: StoredModel, path: Path) -> None:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             program = torch.onnx.export(
-                module,
-                (pixels[:2],),
-                input_names=["pixels"],
-                output_names=["logits"],
-                dynamic_shapes=({0: "batch"},),
+                module, (pixels[:2],), input_names=["pixels"], output_names=["logits"], dynamic_shapes=({0: "batch"},)
             )
         except torch.onnx.OnnxExporterError as error:
             raise HpoError(f"torch cannot export this model to ONNX: {error.__cause__ or error}") from None

@@ -67,14 +67,8 @@ def find_model(place: StrPath, trial: int | None = None) -> StoredModel:
         raise InputError(f"There is no trial {trial}. `hpo status {place}` lists them.")
     chosen = ledger.sweep.rank(ledger.trials).winner if trial is None else ledger.trials[trial]
     if chosen is None:
-        raise NoResultError(
-            f"{place} has no winner yet, since no trial is trained in full. `hpo run` continues it."
-        )
+        raise NoResultError(f"{place} has no winner yet, since no trial is trained in full. `hpo run` continues it.")
     if (found := Checkpoints(ledger.folder).best_weights(chosen, ledger.sweep.metric)) is None:
-        advice = (
-            "`hpo run` trains the winner again."
-            if trial is None
-            else "Only the best `keep_checkpoints` are kept."
-        )
+        advice = "`hpo run` trains the winner again." if trial is None else "Only the best `keep_checkpoints` are kept."
         raise NoResultError(f"The weights of trial {chosen.number} are gone or damaged. {advice}")
     return StoredModel.at(found)

@@ -18,9 +18,7 @@ class Step(NamedTuple):
 def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Step]:
     steps: list[Step] = []
     seconds = 0.0
-    for result, trial in sorted(
-        ((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at
-    ):
+    for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
         value = getattr(result, metric.name)
         if trial.state not in BROKEN and (not steps or metric.loss(value) < metric.loss(steps[-1].value)):

@@ -26,18 +26,14 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
         for t in trials
     ]
     distributions = {
-        name: _spanning(values)
-        for name in sweep.varied
-        if (values := [each[name] for each in params if name in each])
+        name: _spanning(values) for name in sweep.varied if (values := [each[name] for each in params if name in each])
     }
     for trial, own in zip(trials, params, strict=True):
         if trial.state in BROKEN:
             state = OptunaState.FAIL
         else:
             state = (
-                OptunaState.COMPLETE
-                if trial.state is TrialState.COMPLETED and trial.in_space
-                else OptunaState.PRUNED
+                OptunaState.COMPLETE if trial.state is TrialState.COMPLETED and trial.in_space else OptunaState.PRUNED
             )
         study.add_trial(
             optuna.trial.create_trial(

@@ -17,15 +17,12 @@ def seconds_left(sweep: SweepRecord, trials: Sequence[Trial], seconds: float, wo
         epochs = round(fmean(trial.epochs for trial in timed))
         stops = [0, *rung_epochs(shares_of(sweep.settings["search"]["early_stopping"]), epochs)]
         planned = sum(
-            -(-sweep.trial_limit // FACTOR**rung) * (stops[rung + 1] - stops[rung])
-            for rung in range(len(stops) - 1)
+            -(-sweep.trial_limit // FACTOR**rung) * (stops[rung + 1] - stops[rung]) for rung in range(len(stops) - 1)
         )
         if confirm := sweep.settings["confirm"]:
             planned += confirm["top"] * confirm["seeds"] * epochs
         done = sum(trial.epochs_done for trial in timed)
-        owed = [
-            max(0, trial.target_epoch - trial.epochs_done) for trial in trials if trial.state in RESUMABLE
-        ]
+        owed = [max(0, trial.target_epoch - trial.epochs_done) for trial in trials if trial.state in RESUMABLE]
         unstarted = max(0, sweep.trial_limit - len(trials)) * stops[1]
         left = max(max(planned - done, sum(owed) + unstarted) / workers, *owed, 0)
         estimates.append(left * sum(trial.seconds for trial in timed) / done)

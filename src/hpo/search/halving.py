@@ -11,18 +11,11 @@ FACTOR = 3
 
 
 def shares_of(early_stopping: str) -> tuple[Fraction, ...]:
-    return (
-        (Fraction(1),)
-        if early_stopping == "none"
-        else (Fraction(1, FACTOR**2), Fraction(1, FACTOR), Fraction(1))
-    )
+    return (Fraction(1),) if early_stopping == "none" else (Fraction(1, FACTOR**2), Fraction(1, FACTOR), Fraction(1))
 
 
 def rung_epochs(shares: Sequence[Fraction], epochs: int) -> list[int]:
-    return [
-        max(1, (2 * epochs * share.numerator + share.denominator) // (2 * share.denominator))
-        for share in shares
-    ]
+    return [max(1, (2 * epochs * share.numerator + share.denominator) // (2 * share.denominator)) for share in shares]
 
 
 class Ladder:
@@ -37,9 +30,7 @@ class Ladder:
                 if trial.epochs_done >= epoch:
                     rung.append((metric.loss(metric.score(trial, epoch)), trial.number, trial))
         self.rungs = [[trial for *_, trial in sorted(rung)] for rung in entries]
-        self._places = {
-            t.number: (i, place) for i, rung in enumerate(self.rungs) for place, t in enumerate(rung)
-        }
+        self._places = {t.number: (i, place) for i, rung in enumerate(self.rungs) for place, t in enumerate(rung)}
 
     def standing(self, trial: Trial) -> tuple[int, int]:
         """The highest rung that it has reached, or -1, and its place there from 0."""

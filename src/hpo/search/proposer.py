@@ -43,9 +43,7 @@ class Proposer:
         seed = derive_seed(self.seed, "proposal", len(trials))
         rng = random.Random(seed)
 
-        points: Iterator[Point] = (
-            self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
-        )
+        points: Iterator[Point] = self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
         if self.sampler != "grid":
             points = chain(self._from_optuna(ladder, seed), points)
         if self.space.has_start and not any(trial.uses_budget for trial in trials):
@@ -97,16 +95,12 @@ class Proposer:
             params, distributions = self._encode(trial)
             value = _WORST if trial.state in BROKEN else values.get(trial.number)
             state = OptunaState.RUNNING if value is None else OptunaState.COMPLETE
-            observed.append(
-                create_trial(state=state, value=value, params=params, distributions=distributions)
-            )
+            observed.append(create_trial(state=state, value=value, params=params, distributions=distributions))
         return observed
 
     def _encode(self, trial: Trial) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
         if trial.number not in self._encoded:
-            drawn = [
-                (case, value) for case, value in self.space.locate(trial.config) or () if case.domain.size > 1
-            ]
+            drawn = [(case, value) for case, value in self.space.locate(trial.config) or () if case.domain.size > 1]
             self._encoded[trial.number] = (
                 {name_of(case): encode(case.domain, value) for case, value in drawn},
                 {name_of(case): distribution(case.domain) for case, _ in drawn},

@@ -37,9 +37,7 @@ class Strategy:
         if ranking.winner is None or any(trial.state is TrialState.RUNNING for trial in trials):
             return None
         replicas = ranking.replicas(ranking.winner) if ranking.confirmed else []
-        untested = (
-            t for t in (ranking.winner, *replicas) if t.state is TrialState.COMPLETED and t.test is None
-        )
+        untested = (t for t in (ranking.winner, *replicas) if t.state is TrialState.COMPLETED and t.test is None)
         return next((Evaluate(trial.number) for trial in untested), None)
 
     def evictions(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -48,9 +46,7 @@ class Strategy:
         paused = [
             t
             for t in trials
-            if t.state is TrialState.PAUSED
-            and t.history
-            and (t.epochs_done >= t.target_epoch or not t.in_space)
+            if t.state is TrialState.PAUSED and t.history and (t.epochs_done >= t.target_epoch or not t.in_space)
         ]
         if len(paused) <= self.settings.search.max_paused:
             return []
@@ -97,9 +93,7 @@ class Strategy:
         if not paused or any(trial.state is TrialState.RUNNING for trial in ladder.trials):
             return None
         # The sweep ends with its leader trained in full, and with as many finalists as it is to confirm.
-        best = next(
-            trial for trial in ranking.leaderboard if trial.in_space and trial.state is TrialState.PAUSED
-        )
+        best = next(trial for trial in ranking.leaderboard if trial.in_space and trial.state is TrialState.PAUSED)
         if best is ranking.leaderboard[0] or len(ranking.contenders) < max(1, ranking.confirm_top):
             return Continue(best.number, best.epochs)
         return None
@@ -109,10 +103,7 @@ class Strategy:
         if not ranking.confirm_top or ranking.leader is None or self.settings.budget.time is None:
             return 0
         rounds = -(-ranking.confirm_top * ranking.confirm_seeds // workers)
-        return min(
-            1.25 * rounds * ranking.leader.epochs * epoch_seconds(ranking.leader),
-            self.settings.budget.time / 2,
-        )
+        return min(1.25 * rounds * ranking.leader.epochs * epoch_seconds(ranking.leader), self.settings.budget.time / 2)
 
 
 def _confirm(ranking: Ranking) -> Start | Continue | None:

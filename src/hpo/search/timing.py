@@ -44,11 +44,7 @@ def outlook(ladder: Ladder, metric: Metric, contenders: Sequence[Trial], seconds
     on_its_way = [t for t in fitting if t.state is TrialState.RUNNING and t.target_epoch == t.epochs]
     if not fitting and not contenders:
         # Nothing fits, and the estimates may be wrong: the nearest to its end is the best hope.
-        return (
-            Outlook(0, sorted(unfinished, key=seconds_to_finish)[:1])
-            if unfinished
-            else Outlook(seconds_left, [])
-        )
+        return Outlook(0, sorted(unfinished, key=seconds_to_finish)[:1]) if unfinished else Outlook(seconds_left, [])
 
     # A new trial is pointless once even the quickest could not be trained in full.
     reserve = min(trial.epochs * epoch_seconds(trial) for trial in timed)

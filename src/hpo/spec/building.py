@@ -57,9 +57,7 @@ def build_space(
         for name, hyperparameter in declarations.items():
             declared[name].append(hyperparameter)
             if hyperparameter.default is REQUIRED and name not in settings.parameters:
-                raise document.error(
-                    ("parameters",), f"The {owner} needs '{name}', which has no default. Add it."
-                )
+                raise document.error(("parameters",), f"The {owner} needs '{name}', which has no default. Add it.")
     known = {name: each[0] for name, each in declared.items()}
     known |= declare(replace(TRAINING["model"], choices=tuple(models)), Hyperparameter("image_size", int, 0))
 
@@ -70,21 +68,15 @@ def build_space(
         parameters[name] = ParameterReader(document, declared[name], known).read(name, entry)
     sized_twice = [parameters.get(name) for name in ("mlp_dim", "mlp_ratio")]
     if all(parameter and not parameter.needs for parameter in sized_twice):
-        raise document.error(
-            ("parameters", "mlp_dim"), "This takes the place of mlp_ratio. Remove one of the two."
-        )
+        raise document.error(("parameters", "mlp_dim"), "This takes the place of mlp_ratio. Remove one of the two.")
 
     constraints = []
     for index, text in enumerate(settings.constraints):
         with document.blame("constraints", index):
-            constraints.append(
-                Expression(text, known | declare(*(Hyperparameter(n, int, 0) for n in MEASURED)))
-            )
+            constraints.append(Expression(text, known | declare(*(Hyperparameter(n, int, 0) for n in MEASURED))))
 
     defaults = {owner: defaults_of(declarations) for owner, declarations in owners.items()}
-    space = Space(
-        document, _in_order(document, parameters), tuple(constraints), models, defaults, image_size, measure
-    )
+    space = Space(document, _in_order(document, parameters), tuple(constraints), models, defaults, image_size, measure)
     _require_searchable(space, settings)
     return space
 
@@ -101,9 +93,7 @@ def start_candidates(space: Space, rng: random.Random) -> Iterator[Point]:
 
 
 def _unknown(name: str, declared: Iterable[str], in_use: list[str]) -> str:
-    if owners := [
-        owner for owner, own in {**FAMILIES, "timm models": TIMM, **OPTIMIZERS}.items() if name in own
-    ]:
+    if owners := [owner for owner, own in {**FAMILIES, "timm models": TIMM, **OPTIMIZERS}.items() if name in own]:
         return f"This is a setting of {', '.join(owners)}, and the sweep uses only {', '.join(in_use)}. Remove it."
     if name in ("image_size", "channels"):
         return "This is the same for all trials. Move it to `data`."
@@ -140,14 +130,10 @@ def _require_searchable(space: Space, settings: Settings) -> None:
     if settings.search.sampler == "grid":
         for case in (case for parameter in space.parameters for case in parameter.cases):
             if case.domain.size == math.inf:
-                raise space.document.error(
-                    case.key, "A grid cannot cover a continuous range. Add `q`, or list values."
-                )
+                raise space.document.error(case.key, "A grid cannot cover a continuous range. Add `q`, or list values.")
     _require_valid(space, candidates(space, random.Random(0)), "The space has no valid point")
     if space.has_start:
-        _require_valid(
-            space, start_candidates(space, random.Random(0)), "The `start` values are not valid together"
-        )
+        _require_valid(space, start_candidates(space, random.Random(0)), "The `start` values are not valid together")
 
 
 def _require_valid(space: Space, points: Iterator[Point], complaint: str) -> None:
@@ -163,6 +149,4 @@ def _require_valid(space: Space, points: Iterator[Point], complaint: str) -> Non
         key: tuple[str, ...] = ("constraints",)
     else:
         key = ("parameters", culprit) if ("parameters", culprit) in space.document.places else ("parameters",)
-    raise space.document.error(
-        key, f"{complaint}: for example, {first}. Change the ranges or the constraints."
-    )
+    raise space.document.error(key, f"{complaint}: for example, {first}. Change the ranges or the constraints.")

@@ -12,16 +12,10 @@ from hpo.spec.space import Space
 
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key}: {_show(old)} -> {_show(new)}"
-        for key, old, new in _differences(before, after)
-        if key != "name"
-    ]
+    return [f"{key}: {_show(old)} -> {_show(new)}" for key, old, new in _differences(before, after) if key != "name"]
 
 
-def require_compatible(
-    before: SweepRecord, after: SweepRecord, space: Space, trials: Sequence[Trial]
-) -> None:
+def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, trials: Sequence[Trial]) -> None:
     """Refuses a change after which the earlier scores would no longer compare with the new ones."""
 
     def refusal(key: str, change: str) -> InputError:
@@ -37,13 +31,9 @@ def require_compatible(
     if before.metric != after.metric:
         raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
     if before.data.fingerprint != after.data.fingerprint:
-        for key, old, new in _differences(
-            {"data": before.settings["data"]}, {"data": after.settings["data"]}
-        ):
+        for key, old, new in _differences({"data": before.settings["data"]}, {"data": after.settings["data"]}):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
-        raise refusal(
-            "data", f"The images or their labels have changed (they were {before.data.description})"
-        )
+        raise refusal("data", f"The images or their labels have changed (they were {before.data.description})")
 
     parameters = {parameter.name: parameter for parameter in space.parameters}
     for name in {**before.settings["parameters"], **parameters}:
@@ -55,15 +45,12 @@ def require_compatible(
         if not any(
             any(config[name] in case.domain for case in cases)
             or (
-                may_default
-                and space.complete({k: v for k, v in config.items() if k != name}).get(name) == config[name]
+                may_default and space.complete({k: v for k, v in config.items() if k != name}).get(name) == config[name]
             )
             for config in holders
         ):
             now = parameters.get(name, "left to its default")
-            raise refusal(
-                f"parameters.{name}", f"This was fixed at {show(holders[0][name])} and is now {now}"
-            )
+            raise refusal(f"parameters.{name}", f"This was fixed at {show(holders[0][name])} and is now {now}")
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -36,9 +36,7 @@ class Document:
     def error(self, key: Key, message: str) -> LocatedError:
         known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.places)
         place = self.places.get(next(known, ()), self.origin)
-        return LocatedError(
-            f"{place}: {'.'.join(map(str, key))}: {message}" if key else f"{place}: {message}"
-        )
+        return LocatedError(f"{place}: {'.'.join(map(str, key))}: {message}" if key else f"{place}: {message}")
 
     @contextmanager
     def blame(self, *key: str | int) -> Iterator[None]:
@@ -64,9 +62,7 @@ class Document:
             if not isinstance(section := section[parent], dict):
                 raise InputError(f"{place}: '{parent}' has no keys to set. Set the whole of it.")
         section[last] = _parse(text, place)[0]
-        self.places = {known: at for known, at in self.places.items() if known[: len(key)] != key} | {
-            key: place
-        }
+        self.places = {known: at for known, at in self.places.items() if known[: len(key)] != key} | {key: place}
 
 
 def read_document(path: Path) -> Document:
@@ -99,9 +95,7 @@ def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
         advice = (
-            "Indent with spaces."
-            if "'\\t'" in str(error.problem)
-            else "Check the indentation, quotes and brackets."
+            "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the indentation, quotes and brackets."
         )
         raise InputError(f"{origin}:{line}: this is not valid YAML: {error.problem}. {advice}") from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:

@@ -65,10 +65,7 @@ class Range:
             value = self.low + index * self.step
             return round(value) if self.integer else min(float(f"{value:.12g}"), self.high)
         scale = value if self.log else self.high - self.low
-        return min(
-            max(round(value, 3 - math.floor(math.log10(min(scale, self.high - self.low)))), self.low),
-            self.high,
-        )
+        return min(max(round(value, 3 - math.floor(math.log10(min(scale, self.high - self.low)))), self.low), self.high)
 
     def sample(self, rng: random.Random) -> float:
         if self.log:

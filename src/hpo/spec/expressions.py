@@ -55,21 +55,15 @@ class Expression:
         try:
             self._tree = ast.parse(self.text, mode="eval").body
         except (SyntaxError, RecursionError, MemoryError):
-            raise ValueError(
-                f'`{text}` cannot be read. Write a comparison, such as: optimizer == "sgd"'
-            ) from None
+            raise ValueError(f'`{text}` cannot be read. Write a comparison, such as: optimizer == "sgd"') from None
 
         nodes = list(ast.walk(self._tree))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         if not all(isinstance(node, _SYNTAX) for node in nodes) or not all(
             isinstance(function, ast.Name) and function.id in _FUNCTIONS for function in called
         ):
-            raise ValueError(
-                f"`{text}` may use only parameters, arithmetic, comparisons, and, or, not, min, max, abs."
-            )
-        self.names = {
-            n.id for n in nodes if isinstance(n, ast.Name) and n not in called and n.id not in _WORDS
-        }
+            raise ValueError(f"`{text}` may use only parameters, arithmetic, comparisons, and, or, not, min, max, abs.")
+        self.names = {n.id for n in nodes if isinstance(n, ast.Name) and n not in called and n.id not in _WORDS}
         for name in sorted(self.names - set(known)):
             is_value = any(name in declared.choices for declared in known.values())
             advice = f'Text needs quotes: "{name}".' if is_value else suggest(name, known)
@@ -102,6 +96,4 @@ def _check_spelling(comparison: ast.Compare, choices: tuple[Any, ...]) -> None:
                 is_substring_test = node is right and isinstance(operation, ast.In | ast.NotIn)
                 if node.value not in choices and not is_substring_test:
                     left = ast.unparse(comparison.left)
-                    raise ValueError(
-                        f"{left} is never '{node.value}'. {suggest(node.value, map(str, choices))}"
-                    )
+                    raise ValueError(f"{left} is never '{node.value}'. {suggest(node.value, map(str, choices))}")

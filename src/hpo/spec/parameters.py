@@ -38,9 +38,7 @@ class Parameter:
         return {name for case in self.cases if case.when for name in case.when.names}
 
     def __str__(self) -> str:
-        return "; ".join(
-            f"{case.domain}{f' when {case.when.text}' if case.when else ''}" for case in self.cases
-        )
+        return "; ".join(f"{case.domain}{f' when {case.when.text}' if case.when else ''}" for case in self.cases)
 
 
 @dataclass(frozen=True)
@@ -58,20 +56,14 @@ class ParameterReader:
             return Parameter(name, (self._case(key, entry),))
         self._only(key, entry, ("cases", "start"))
         if not isinstance(entry["cases"], list) or not entry["cases"]:
-            raise self.document.error(
-                (*key, "cases"), "List one or more cases, each with its values and a `when`."
-            )
+            raise self.document.error((*key, "cases"), "List one or more cases, each with its values and a `when`.")
         cases = [self._case((*key, "cases", index), case) for index, case in enumerate(entry["cases"])]
         for case, written in zip(cases[:-1], entry["cases"], strict=False):
             if not (isinstance(written, dict) and "when" in written):
-                raise self.document.error(
-                    case.key, "This case always applies, and hides the later ones. Add a `when`."
-                )
+                raise self.document.error(case.key, "This case always applies, and hides the later ones. Add a `when`.")
         if "start" in entry:
             start = self._start(key, entry["start"], [case.domain for case in cases])
-            cases = [
-                replace(c, start=start) if c.start is NO_START and start in c.domain else c for c in cases
-            ]
+            cases = [replace(c, start=start) if c.start is NO_START and start in c.domain else c for c in cases]
         return Parameter(name, tuple(cases))
 
     def _case(self, key: Key, entry: Any) -> Case:
@@ -91,9 +83,7 @@ class ParameterReader:
             domain = self._range(key, entry)
         with self.document.blame(*key, "when"):
             when = Expression(entry["when"], self.known) if "when" in entry and self.known else None
-        return Case(
-            domain, when, self._start(key, entry["start"], [domain]) if "start" in entry else NO_START, key
-        )
+        return Case(domain, when, self._start(key, entry["start"], [domain]) if "start" in entry else NO_START, key)
 
     def _choice(self, key: Key, values: Any) -> Choice:
         if not isinstance(values, list) or not values:
@@ -116,8 +106,7 @@ class ParameterReader:
         if log and low <= 0:
             example = "1" if kind is int else "1e-6"
             raise error(
-                (*key, "min"),
-                f"A log range starts above 0, not at {show(low)}. Try {example}, or remove `log`.",
+                (*key, "min"), f"A log range starts above 0, not at {show(low)}. Try {example}, or remove `log`."
             )
         if step is not None and not step > (high - low) / 1e15:
             raise error((*key, "q"), f"The step is {show(step)}. Make it larger than 0, or remove `q`.")
@@ -126,15 +115,11 @@ class ParameterReader:
     def _range_kind(self, key: Key, written: Any) -> type:
         declared = self.declared[0]
         if declared.choices or declared.kind not in (int, float, None):
-            raise self.document.error(
-                key, f"A range needs numbers, and this takes {declared.allowed}. List values."
-            )
+            raise self.document.error(key, f"A range needs numbers, and this takes {declared.allowed}. List values.")
         if written is None and declared.kind is not None:
             return declared.kind
         if written not in ("int", "float"):
-            raise self.document.error(
-                key, "Add `type: int` or `type: float`, or annotate the builder's argument."
-            )
+            raise self.document.error(key, "Add `type: int` or `type: float`, or annotate the builder's argument.")
         if written == "float" and declared.kind is int:
             raise self.document.error((*key, "type"), "This parameter is a whole number. Remove `type`.")
         return int if written == "int" else float
@@ -143,9 +128,7 @@ class ParameterReader:
         start = self._value((*key, "start"), written)
         if not any(start in domain for domain in domains):
             permitted = " or ".join(map(str, domains))
-            raise self.document.error(
-                (*key, "start"), f"{show(start)} is outside {permitted}. Pick a value inside."
-            )
+            raise self.document.error((*key, "start"), f"{show(start)} is outside {permitted}. Pick a value inside.")
         return start
 
     def _value(self, key: Key, value: Any, *instead: Hyperparameter) -> Any:

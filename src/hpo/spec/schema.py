@@ -4,15 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hpo.data.source import DATASETS, SAMPLE, Source
 from hpo.domain.errors import suggest
@@ -22,9 +14,7 @@ from hpo.domain.secrets import redact
 from hpo.spec.document import Document
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = re.compile(
-    r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
-)
+_SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
 
 
 def _one_of(*choices: str) -> BeforeValidator:
@@ -46,12 +36,7 @@ def _seconds(value: Any) -> Any:
 
 
 def _folder_name(name: str) -> str:
-    if (
-        not name.strip()
-        or name.startswith(".")
-        or re.search(r"[/\\\x00-\x1f]", name)
-        or len(name.encode()) > 200
-    ):
+    if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
         raise ValueError(
             f"{name!r} cannot name a folder. Use up to 200 bytes with no slash and no leading dot; "
             "--output chooses where the folder goes."
@@ -64,17 +49,13 @@ def _gpus(value: Any) -> Any:
         return value
     amount = _number(value)
     if not isinstance(amount, int | float) or not (amount in (0, 1) or 0.01 <= amount < 1):
-        raise ValueError(
-            f"{value!r} is not possible. A trial takes auto, 0, 1, or a share of one GPU such as 0.25."
-        )
+        raise ValueError(f"{value!r} is not possible. A trial takes auto, 0, 1, or a share of one GPU such as 0.25.")
     return amount
 
 
 def _tracking_uri(uri: str) -> str:
     if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri):
-        raise ValueError(
-            "This is not a tracking server or database. Write http://HOST:PORT or sqlite:///FILE."
-        )
+        raise ValueError("This is not a tracking server or database. Write http://HOST:PORT or sqlite:///FILE.")
     return uri
 
 
@@ -119,9 +100,7 @@ class Data(Section):
         return self
 
     def source(self, folder: Path) -> Source:
-        paths = {
-            key: folder / Path(text).expanduser() for key in ("root", "path") if (text := getattr(self, key))
-        }
+        paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := getattr(self, key))}
         return Source(**{**self.model_dump(), **paths, "columns": self.columns.model_dump(exclude_none=True)})
 
 

@@ -65,9 +65,7 @@ class Space:
         """`params` over the defaults of training, of their optimizer and of their model."""
         config = {**self.defaults["training"], **params}
         owners = (f"optimizer {config['optimizer']}", f"model {config['model']}")
-        return {
-            name: value for owner in owners for name, value in self.defaults.get(owner, {}).items()
-        } | config
+        return {name: value for owner in owners for name, value in self.defaults.get(owner, {}).items()} | config
 
     def draw(self, choose: Callable[[str, Case], Any]) -> Point:
         """Asks `choose` for each parameter that applies, given the earlier answers."""
@@ -119,26 +117,17 @@ class Space:
         if rule := broken_rule(config["model"], config, self.image_size):
             return rule
         # Those that need a model built come last, since a cheap one may spare the work.
-        for index, constraint in sorted(
-            enumerate(self.constraints), key=lambda c: bool(c[1].names & {*MEASURED})
-        ):
+        for index, constraint in sorted(enumerate(self.constraints), key=lambda c: bool(c[1].names & {*MEASURED})):
             with self.document.blame("constraints", index):
                 measured = {name: self.measure(config, name) for name in MEASURED if name in constraint.names}
-                if (
-                    constraint.holds(ChainMap(measured, dict(config), {"image_size": self.image_size}))
-                    is False
-                ):
+                if constraint.holds(ChainMap(measured, dict(config), {"image_size": self.image_size})) is False:
                     found = "".join(f" ({name} was {value:,})" for name, value in measured.items())
                     return f"the constraint `{constraint.text}` does not hold{found}"
         return None
 
     def _case_for(self, parameter: Parameter, params: Config) -> Case | None:
-        model, optimizer = (
-            params.get(name, self.defaults["training"][name]) for name in ("model", "optimizer")
-        )
-        if not any(
-            parameter.name in owner for owner in (TRAINING, OPTIMIZERS[optimizer], self.models.get(model, {}))
-        ):
+        model, optimizer = (params.get(name, self.defaults["training"][name]) for name in ("model", "optimizer"))
+        if not any(parameter.name in owner for owner in (TRAINING, OPTIMIZERS[optimizer], self.models.get(model, {}))):
             return None
         for case in parameter.cases:
             if case.when is None:

@@ -60,9 +60,7 @@ class Checkpoints:
     def trials_on_disk(self) -> set[int]:
         return {int(folder.name) for folder in self.root.glob("*") if folder.name.isdecimal()}
 
-    def keep_only(
-        self, trial: int, *, states: Collection[int], weights: Collection[int], up_to: int | None
-    ) -> None:
+    def keep_only(self, trial: int, *, states: Collection[int], weights: Collection[int], up_to: int | None) -> None:
         """Deletes the trial's other files. With `up_to`, spares later epochs and writes in flight."""
         if not states and not weights and up_to is None:
             shutil.rmtree(self._folder(trial), ignore_errors=True)
@@ -70,9 +68,7 @@ class Checkpoints:
         for name in self._names(trial):
             if match := _NAME.fullmatch(name):
                 epoch = int(match[2])
-                wanted = epoch in (states if match[1] == "state" else weights) or (
-                    up_to is not None and epoch > up_to
-                )
+                wanted = epoch in (states if match[1] == "state" else weights) or (up_to is not None and epoch > up_to)
             else:
                 wanted = up_to is not None or not name.endswith(PARTIAL_SUFFIX)
             if not wanted:

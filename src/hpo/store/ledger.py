@@ -96,6 +96,4 @@ class Ledger:
         except sqlite3.OperationalError as error:
             raise StorageError.at(path, error) from None
         except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{path} is damaged: {error}. Restore it from a backup, or use another name."
-            ) from None
+            raise InputError(f"{path} is damaged: {error}. Restore it from a backup, or use another name.") from None

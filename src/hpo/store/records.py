@@ -27,6 +27,4 @@ def decode_trial(text: str) -> Trial:
 
 def decode_sweep(text: str) -> SweepRecord:
     fields = json.loads(text)
-    return SweepRecord(
-        **{**fields, "state": SweepState(fields["state"]), "data": DataRecord(**fields["data"])}
-    )
+    return SweepRecord(**{**fields, "state": SweepState(fields["state"]), "data": DataRecord(**fields["data"])})

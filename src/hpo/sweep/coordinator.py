@@ -79,25 +79,14 @@ class Coordinator:
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
         card = self._card(self._space.complete(trial.config))
         job = Job(
-            trial.number,
-            trial.attempt,
-            card,
-            trial.seed,
-            self._settings.metric,
-            trial.history,
-            until_epoch,
-            deadline,
+            trial.number, trial.attempt, card, trial.seed, self._settings.metric, trial.history, until_epoch, deadline
         )
         self._jobs[trial.number] = job
         return job
 
     def poll(self) -> None:
         """Adopts the epochs that running trials have finished."""
-        running = [
-            trial
-            for number in self._jobs
-            if (trial := self.ledger.trials[number]).state is TrialState.RUNNING
-        ]
+        running = [trial for number in self._jobs if (trial := self.ledger.trials[number]).state is TrialState.RUNNING]
         advanced = [found for trial in running if (found := self._keeper.caught_up(trial)) is not trial]
         if advanced or self.seconds - self.ledger.sweep.seconds > _CLOCK_SAVED_EVERY_SECONDS:
             self._write(*advanced)
@@ -142,9 +131,7 @@ class Coordinator:
     def suspend(self) -> None:
         """Puts the running trials to rest, with every epoch that they finished."""
         running = [trial for trial in self.ledger.trials if trial.state is TrialState.RUNNING]
-        self._write(
-            *(self._keeper.caught_up(trial).at_rest() for trial in running), state=SweepState.INTERRUPTED
-        )
+        self._write(*(self._keeper.caught_up(trial).at_rest() for trial in running), state=SweepState.INTERRUPTED)
         self._keeper.trim(trial.number for trial in running)
 
     def _decide(self, workers: int) -> Decision | None:
@@ -162,7 +149,9 @@ class Coordinator:
         if needed is None or self._keeper.has_weights(needed):
             return decision
         if seconds_left is not None and seconds_left < 2 * needed.seconds:
-            self._halt = f"The weights of trial {needed.number} are missing or damaged. Raise budget.time to retrain it."
+            self._halt = (
+                f"The weights of trial {needed.number} are missing or damaged. Raise budget.time to retrain it."
+            )
             return None
         self._write(replace(self._keeper.resumable(needed), test=None, target_epoch=needed.epochs).at_rest())
         return self._decide(workers)
@@ -174,9 +163,7 @@ class Coordinator:
             return self._keeper.resumable(self.ledger.trials[decision.trial])
         number, point = len(self.ledger.trials), decision.point
         seed = derive_seed(self._settings.search.seed, "trial", number)
-        return Trial(
-            number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
-        )
+        return Trial(number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time())
 
     def _may_retry(self, trial: Trial) -> bool:
         self._deaths[trial.number, trial.epochs_done] += 1

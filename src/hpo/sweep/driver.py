@@ -75,10 +75,6 @@ class Driver:
     def _record_run_ids(self) -> None:
         ledger, run_ids = self.coordinator.ledger, self.mirror.take_run_ids()
         parent = run_ids.pop(None, ledger.sweep.mlflow_run_id)
-        trials = [
-            replace(t, mlflow_run_id=run_ids[t.number])
-            for t in ledger.trials
-            if run_ids and t.number in run_ids
-        ]
+        trials = [replace(t, mlflow_run_id=run_ids[t.number]) for t in ledger.trials if run_ids and t.number in run_ids]
         if trials or parent != ledger.sweep.mlflow_run_id:
             ledger.write(*trials, sweep=replace(ledger.sweep, mlflow_run_id=parent))

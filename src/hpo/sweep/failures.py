@@ -32,11 +32,7 @@ class Failures:
     def should_halt(self, ledger: Ledger) -> bool:
         if not (failing := ledger.sweep.failing):
             return False
-        limit = (
-            _FAILURES_IN_A_ROW
-            if any(trial.history for trial in ledger.trials)
-            else _FAILURES_IN_A_ROW_AT_FIRST
-        )
+        limit = _FAILURES_IN_A_ROW if any(trial.history for trial in ledger.trials) else _FAILURES_IN_A_ROW_AT_FIRST
         # Each run gets further than the last, in case it was only those few trials that cannot work.
         return len(failing) >= limit + self._retried
 
@@ -45,23 +41,15 @@ class Failures:
         sweep, trials = ledger.sweep, ledger.trials
         ranking = sweep.rank(trials)
         if self.should_halt(ledger) or (sweep.failing and not ranking.winner):
-            error = NoResultError(
-                f"{len(sweep.failing)} trial(s) in a row failed with the error above. {_AGAIN}"
-            )
+            error = NoResultError(f"{len(sweep.failing)} trial(s) in a row failed with the error above. {_AGAIN}")
             error.add_note(str(trials[sweep.failing[-1]].error))
             return error
         if ranking.winner:
             return None
         if ranking.leader:
-            reason, advice = (
-                "The budget ended before any trial was trained in full",
-                "Raise it, or lower `epochs`,",
-            )
+            reason, advice = ("The budget ended before any trial was trained in full", "Raise it, or lower `epochs`,")
         elif any(trial.in_space and trial.state in BROKEN for trial in trials):
-            reason, advice = (
-                "Every trial diverged or failed",
-                "Try a lower range for `lr`, raise budget.trials,",
-            )
+            reason, advice = ("Every trial diverged or failed", "Try a lower range for `lr`, raise budget.trials,")
         else:
             reason, advice = "No trial is inside the current space", "Raise the budget, or widen the space,"
         return NoResultError(f"{reason}, so there is no winner. {advice} and run again.")

@@ -32,11 +32,7 @@ class Observer:
         score = sweep.metric.score(trial)
         if trial.state not in BROKEN and score is not None:
             searched = {name: value for name, value in trial.params.items() if name in sweep.varied}
-            what = (
-                show_config(searched)
-                if trial.replica_of is None
-                else f"trial {trial.replica_of} on a new seed"
-            )
+            what = show_config(searched) if trial.replica_of is None else f"trial {trial.replica_of} on a new seed"
             self.note(
                 f"[{sweep.seconds:5.0f}s] trial {trial.number} {trial.state} at epoch {trial.epochs_done}/"
                 f"{trial.epochs}, {sweep.metric.name} {score:.4f}  {what}"

@@ -25,18 +25,14 @@ def open_ledger(keeper: Keeper, wanted: SweepRecord, space: Space, observer: Obs
     retried = [] if before.state is SweepState.FINISHED else before.failing
     trials = [_forgiven(trial) if trial.number in retried else trial for trial in trials]
 
-    observer.note(
-        f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials)} finished epochs."
-    )
+    observer.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials)} finished epochs.")
     for change in describe_changes(before.settings, wanted.settings):
         observer.note(f"Changed {change}")
     if outside := [str(trial.number) for trial in trials if not trial.in_space]:
         listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
         observer.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
 
-    kept = {
-        name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")
-    }
+    kept = {name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")}
     changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
     ledger.write(*changed, sweep=replace(wanted, defaults=space.defaults, **kept))
     keeper.trim(keeper.checkpoints.trials_on_disk())

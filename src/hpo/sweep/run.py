@@ -18,9 +18,7 @@ from hpo.sweep.signals import StopRequests
 from hpo.tracking.link import MirrorLink
 
 
-def run(
-    sweep: StrPath | Mapping[str, Any], output: StrPath | None = None, *, address: str | None = None
-) -> Sweep:
+def run(sweep: StrPath | Mapping[str, Any], output: StrPath | None = None, *, address: str | None = None) -> Sweep:
     """Runs a sweep file, or a dict of the same shape, to its end. Called again, it continues.
 
     Raises an `HpoError` for bad input or when there is no winner. `address` joins a Ray cluster; a
@@ -62,7 +60,7 @@ def run_sweep(
             observer=observer,
             stopwatch=lambda: time.monotonic() - began,
         )
-        _keep_builders(plan, folder)
+        keep_builders(plan, folder)
         driver = Driver(coordinator, MirrorLink(folder, plan.tracking_uri, observer.warn), observer, stop)
         try:
             if coordinator.has_work():
@@ -73,7 +71,7 @@ def run_sweep(
     return Sweep(folder)
 
 
-def _keep_builders(plan: Plan, folder: Path) -> None:
+def keep_builders(plan: Plan, folder: Path) -> None:
     """A copy of the user's builder files makes the folder's models loadable wherever it goes."""
     try:
         for name, source in plan.workshop.assets.sources.items():

@@ -26,9 +26,7 @@ class Workshop:
             raise InputError(
                 f"{error.filename} cannot be read: {error.strerror}. Give it relative to this file."
             ) from None
-        self.assets = Assets(
-            sources, search_path=(*sorted({str(file.parent) for file in files}), str(folder))
-        )
+        self.assets = Assets(sources, search_path=(*sorted({str(file.parent) for file in files}), str(folder)))
 
     def describe(self, model: str) -> Declarations:
         if is_builder(model):
@@ -52,9 +50,7 @@ class Workshop:
 
         model, shaping = config["model"], config
         if model in MODELS:  # Leaving out what cannot change the size lets many candidates share one build.
-            shaping = {
-                name: config[name] for name in ("model", *declarations_of(model)) if "drop" not in name
-            }
+            shaping = {name: config[name] for name in ("model", *declarations_of(model)) if "drop" not in name}
         key = identity(shaping), quantity
         if key not in self._sizes:
             try:
@@ -65,9 +61,7 @@ class Workshop:
 
     def fetch_pretrained(self, space: Space) -> None:
         """Once, here, so that trials neither race to download nor need the internet."""
-        asked = any(
-            True in case.domain for p in space.parameters if p.name == "pretrained" for case in p.cases
-        )
+        asked = any(True in case.domain for p in space.parameters if p.name == "pretrained" for case in p.cases)
         if asked and self._normalisations:
             from hpo.models.pretrained import fetch
 

@@ -31,9 +31,7 @@ class RunContent:
 
 def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str) -> RunContent:
     metric, history = sweep.metric, trial.history
-    points: list[Point] = [
-        (name, r.epoch, getattr(r, name), r.finished_at) for r in history for name in _CURVES
-    ]
+    points: list[Point] = [(name, r.epoch, getattr(r, name), r.finished_at) for r in history for name in _CURVES]
     if history and trial.replica_of is None:
         scores = accumulate((getattr(r, metric.name) for r in history), max if metric.maximize else min)
         points += [("score", r.epoch, score, r.finished_at) for r, score in zip(history, scores, strict=True)]

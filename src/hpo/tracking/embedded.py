@@ -47,9 +47,7 @@ def _create(database: Path, artifacts: str) -> None:
 def _follow_move(database: Path, artifacts: str) -> None:
     """MLflow stores absolute locations. The default experiment's tells where the folder used to be."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-        (location,) = connection.execute(
-            "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-        ).fetchone()
+        (location,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
         if (old := location.removesuffix("/0")) != artifacts:
             for table, column in _LOCATIONS:
                 connection.execute(

@@ -37,9 +37,7 @@ class Mirror:
         self._client = MlflowClient()
         self._runs = Runs(self._client, self._experiment(), ledger.sweep.uuid)
         if self._runs.restored:
-            tell(
-                kind="behind", warning="Some of this sweep's MLflow runs had been deleted, and are restored."
-            )
+            tell(kind="behind", warning="Some of this sweep's MLflow runs had been deleted, and are restored.")
         self._mirrored: dict[int, Trial] = {}
         self._undeletable: set[str] = set()
 
@@ -53,19 +51,9 @@ class Mirror:
             if self._mirrored.get(trial.number) is not trial:
                 remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name))
                 self._mirrored[trial.number] = trial
-                self._tell(
-                    **(
-                        {}
-                        if remote.id == trial.mlflow_run_id
-                        else {"trial": trial.number, "run_id": remote.id}
-                    )
-                )
+                self._tell(**({} if remote.id == trial.mlflow_run_id else {"trial": trial.number, "run_id": remote.id}))
         self._mirror_checkpoints(ranking)
-        if (
-            sweep.state is SweepState.FINISHED
-            and ranking.winner
-            and (model := self._model_of(ranking.winner))
-        ):
+        if sweep.state is SweepState.FINISHED and ranking.winner and (model := self._model_of(ranking.winner)):
             publish(self._runs, str(ranking.winner.number), model, sweep.settings["tracking"]["register"])
 
     def _experiment(self) -> str:
@@ -83,15 +71,12 @@ class Mirror:
                     raise
         if experiment.lifecycle_stage != "active":
             self._client.restore_experiment(experiment.experiment_id)
-            self._tell(
-                kind="behind", warning=f"The MLflow experiment '{name}' had been deleted, and is restored."
-            )
+            self._tell(kind="behind", warning=f"The MLflow experiment '{name}' had been deleted, and is restored.")
         return str(experiment.experiment_id)
 
     def _mirror_checkpoints(self, ranking: Ranking) -> None:
         keepers = {
-            str(trial.number): trial
-            for trial in ranking.keepers(self._ledger.sweep.settings["keep_checkpoints"])
+            str(trial.number): trial for trial in ranking.keepers(self._ledger.sweep.settings["keep_checkpoints"])
         }
         for key, remote in self._runs.known.items():
             if key not in keepers and remote.tags.get(_CHECKPOINT_TAG, _NO_CHECKPOINT) != _NO_CHECKPOINT:
@@ -117,9 +102,7 @@ class Mirror:
         return model is not None
 
     def _model_of(self, trial: Trial) -> StoredModel | None:
-        if (
-            weights := Checkpoints(self._ledger.folder).best_weights(trial, self._ledger.sweep.metric)
-        ) is None:
+        if (weights := Checkpoints(self._ledger.folder).best_weights(trial, self._ledger.sweep.metric)) is None:
             return None
         self._tell(seconds=weights.stat().st_size / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
         return StoredModel.at(weights)
@@ -133,9 +116,7 @@ class Mirror:
             self._client.get_run(remote.id)  # Raises if the server is down rather than unwilling.
             self._undeletable.add(remote.id)
             warning = "MLflow refuses to delete checkpoints that are no longer among the best, so they pile up there."
-            self._tell(
-                kind="deletion", warning=f"{warning} A server with login wants the MANAGE permission for it."
-            )
+            self._tell(kind="deletion", warning=f"{warning} A server with login wants the MANAGE permission for it.")
         else:
             self._runs.tag(remote, _CHECKPOINT_TAG, _NO_CHECKPOINT)
 

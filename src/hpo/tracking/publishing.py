@@ -18,8 +18,7 @@ ALIAS = "best"
 _MODEL_TAG = "hpo.model_id"
 _REQUIREMENTS = ("torch", "einops", "safetensors", "pillow", "numpy", "pandas")
 _SIGNATURE = ModelSignature(
-    Schema([ColSpec("binary", "image")]),
-    Schema([ColSpec("string", "label"), ColSpec("double", "probability")]),
+    Schema([ColSpec("binary", "image")]), Schema([ColSpec("string", "label"), ColSpec("double", "probability")])
 )
 
 
@@ -42,15 +41,11 @@ def publish(runs: Runs, key: str, model: StoredModel, registered_name: str | Non
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         model_id = remote.tags[_MODEL_TAG]
-        versions = [
-            v for v in client.search_model_versions(f"run_id = '{remote.id}'") if v.name == registered_name
-        ]
+        versions = [v for v in client.search_model_versions(f"run_id = '{remote.id}'") if v.name == registered_name]
         registered = (
             versions[0]
             if versions
-            else client.create_model_version(
-                registered_name, f"models:/{model_id}", remote.id, model_id=model_id
-            )
+            else client.create_model_version(registered_name, f"models:/{model_id}", remote.id, model_id=model_id)
         )
         client.set_registered_model_alias(registered_name, ALIAS, str(registered.version))
         runs.tag(remote, "hpo.registered_as", registered_name)
@@ -60,9 +55,7 @@ def _save(model: StoredModel, folder: Path) -> Path:
     (data := folder / "export").mkdir()
     model.copy_to(data)
     # The package goes along, so that serving needs nothing that is not on the package index.
-    code = shutil.copytree(
-        Path(__file__).parents[1], folder / "hpo", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    code = shutil.copytree(Path(__file__).parents[1], folder / "hpo", ignore=shutil.ignore_patterns("__pycache__"))
     libraries = [*_REQUIREMENTS, *(["timm"] if model.card.config["model"].startswith(TIMM_PREFIX) else [])]
     mlflow.pyfunc.save_model(
         str(folder / "model"),

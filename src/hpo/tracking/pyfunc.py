@@ -14,9 +14,7 @@ class _Model:
     def predict(self, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
         """Takes the content of image files, in a column named `image`."""
         predictions = self._classifier.predict(bytes(content) for content in model_input["image"])
-        return pandas.DataFrame(
-            map(vars, predictions), index=model_input.index, columns=["label", "probability"]
-        )
+        return pandas.DataFrame(map(vars, predictions), index=model_input.index, columns=["label", "probability"])
 
 
 def _load_pyfunc(path: str) -> _Model:

@@ -34,9 +34,7 @@ class Runs:
         self.client, self.experiment_id, self._sweep_id = client, experiment_id, sweep_id
         self.known: dict[str, Remote] = {}
         self.restored = False
-        for run in sorted(
-            self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)
-        ):
+        for run in sorted(self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)):
             active, key = run.info.lifecycle_stage == "active", run.data.tags[_KEY]
             if key not in self.known:
                 self.known[key] = _remote(run)
@@ -52,9 +50,7 @@ class Runs:
             tags["mlflow.parentRunId"] = self.known[PARENT].id
         if key not in self.known:
             first_tags = {**tags, _SWEEP_ID: self._sweep_id, _KEY: key}
-            self.known[key] = _remote(
-                self.client.create_run(self.experiment_id, _ms(content.started_at), first_tags)
-            )
+            self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), first_tags))
         remote, sent = self.known[key], digest(content, tags)
         if remote.status != content.status:
             if content.status == "RUNNING":
@@ -85,9 +81,7 @@ class Runs:
         self.client.log_batch(
             remote.id,
             metrics=metrics[:_METRICS_PER_REQUEST],
-            params=[]
-            if _SENT in remote.tags
-            else [Param(name, value) for name, value in content.params.items()],
+            params=[] if _SENT in remote.tags else [Param(name, value) for name, value in content.params.items()],
             tags=[RunTag(name, value) for name, value in tags.items() if remote.tags.get(name) != value],
         )
         remote.points |= {(metric.key, metric.step) for metric in metrics if metric.value == metric.value}
@@ -108,9 +102,7 @@ class Runs:
 
 
 def _remote(run: Run) -> Remote:
-    return Remote(
-        run.info.run_id, run.info.artifact_uri, run.info.status, dict(run.data.tags), set(run.data.metrics)
-    )
+    return Remote(run.info.run_id, run.info.artifact_uri, run.info.status, dict(run.data.tags), set(run.data.metrics))
 
 
 def _ms(seconds: float) -> int:

@@ -27,18 +27,7 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
     with environment(QUIET):
         uri = embedded.prepare(output)
     log = mlflow_home(output) / "ui.log"
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += [
         "--backend-store-uri",
         uri,

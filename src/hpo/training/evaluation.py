@@ -22,13 +22,7 @@ _THUMBNAIL_SIDE = 96
 
 @torch.no_grad()
 def evaluate(
-    classifier: nn.Module,
-    feed: Feed,
-    split: str,
-    *,
-    batch_size: int,
-    dtype: torch.dtype,
-    detailed: bool = False,
+    classifier: nn.Module, feed: Feed, split: str, *, batch_size: int, dtype: torch.dtype, detailed: bool = False
 ) -> Evaluation:
     """`classifier` takes raw pixels. `detailed` adds the confusion counts and the worst mistakes."""
     classifier.eval()
@@ -37,9 +31,7 @@ def evaluate(
         pixels, labels = feed.batch(rows)
         with autocast(feed.device, dtype):
             logits = classifier(augment(pixels, "none")).float()
-        parts.append(
-            (F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels)
-        )
+        parts.append((F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels))
     losses, confidence, predicted, labels = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
 
     evaluation = score(labels, predicted, float(losses.double().mean()))

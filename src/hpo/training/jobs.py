@@ -37,11 +37,7 @@ class Shelf(Protocol):
 def run_job(job: Job, feed: Feed, assets: Assets, shelf: Shelf) -> Outcome:
     try:
         try:
-            return (
-                _evaluate(job, feed, assets, shelf)
-                if job.until_epoch is None
-                else _train(job, feed, assets, shelf)
-            )
+            return _evaluate(job, feed, assets, shelf) if job.until_epoch is None else _train(job, feed, assets, shelf)
         finally:
             shelf.finish_saving()
     except DivergedError as error:
@@ -69,9 +65,7 @@ def _train(job: Job, feed: Feed, assets: Assets, shelf: Shelf) -> Outcome:
         logger.info("trial %d epoch %d begun", job.trial, epoch)
         history += (trainer.run_epoch(epoch),)
         logger.info("trial %d epoch %d trained", job.trial, epoch)
-        state = serialise(
-            trainer.state(), Progress(history, count_parameters(trainer.network), device).to_header()
-        )
+        state = serialise(trainer.state(), Progress(history, count_parameters(trainer.network), device).to_header())
         is_best = METRICS[job.metric].best_epoch(history).epoch == epoch
         weights = serialise(trainer.network.state_dict(), {CARD_KEY: job.card.to_json()}) if is_best else None
         shelf.finish_saving()

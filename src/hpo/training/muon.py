@@ -40,15 +40,11 @@ class Muon(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
             for shape, parameters in by_shape.items():
-                updates = torch.stack(
-                    [self._nesterov(parameter, group["momentum"]) for parameter in parameters]
-                )
+                updates = torch.stack([self._nesterov(parameter, group["momentum"]) for parameter in parameters])
                 updates = orthogonalise(updates.flatten(2))
                 size = 0.2 * math.sqrt(max(updates.shape[1:]))
                 torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(
-                    parameters, updates.float().reshape(-1, *shape).unbind(), alpha=-group["lr"] * size
-                )
+                torch._foreach_add_(parameters, updates.float().reshape(-1, *shape).unbind(), alpha=-group["lr"] * size)
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

@@ -24,9 +24,7 @@ def build_optimizers(network: nn.Module, config: Config) -> list[Optimizer]:
     decayed = {parameter for parameter in trained if parameter.ndim > 1 and len(parameter) > 1}
     backbone: set[Tensor] = set()
     if config["model"].startswith(TIMM_PREFIX) and config["backbone_lr"] is not None:
-        backbone = {
-            parameter for layer in backbone_layers(network) for parameter in layer.parameters(recurse=False)
-        }
+        backbone = {parameter for layer in backbone_layers(network) for parameter in layer.parameters(recurse=False)}
 
     def groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
         members = defaultdict(list)
@@ -69,9 +67,7 @@ def state_tensors(optimizers: list[Optimizer]) -> dict[str, Tensor]:
 
 
 def restore_state(optimizers: list[Optimizer], tensors: Mapping[str, Tensor]) -> None:
-    parameters = [
-        [p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers
-    ]
+    parameters = [[p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers]
     for key, saved in tensors.items():
         number, index, name = key.split(".")
         optimizer, parameter = optimizers[int(number)], parameters[int(number)][int(index)]

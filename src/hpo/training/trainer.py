@@ -99,15 +99,11 @@ class Trainer:
             "optimizer": state_tensors(self.optimizers),
             "scaler": {name: torch.tensor(value) for name, value in self.scaler.state_dict().items()},
         }
-        return {
-            f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
-        }
+        return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
-            return {
-                name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)
-            }
+            return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
         self.network.load_state_dict(part("network/"))
         restore_state(self.optimizers, part("optimizer/"))
@@ -133,9 +129,7 @@ class Trainer:
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.feed.device, self.dtype):
                 logits = self.network(micro_batch).float()
-            loss = sum(
-                self._summed_loss(logits, target[part]) * (share / len(rows)) for target, share in targets
-            )
+            loss = sum(self._summed_loss(logits, target[part]) * (share / len(rows)) for target, share in targets)
             assert isinstance(loss, Tensor)
             self.scaler.scale(loss).backward()
             losses.append(loss.detach())
@@ -144,12 +138,8 @@ class Trainer:
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         classes = len(self.feed.images.classes)
         if logits.shape != (len(labels), classes):
-            raise ValueError(
-                f"The model's output has shape {tuple(logits.shape)}, not ({len(labels)}, {classes})."
-            )
-        losses = F.cross_entropy(
-            logits, labels, label_smoothing=self.config["label_smoothing"], reduction="none"
-        )
+            raise ValueError(f"The model's output has shape {tuple(logits.shape)}, not ({len(labels)}, {classes}).")
+        losses = F.cross_entropy(logits, labels, label_smoothing=self.config["label_smoothing"], reduction="none")
         return (losses if self.class_weights is None else losses * self.class_weights[labels]).sum()
 
     def _update(self, factor: float) -> None:
@@ -178,9 +168,7 @@ class Trainer:
 
     def _check(self, loss: float, kind: str, epoch: int) -> float:
         if not math.isfinite(loss):
-            raise DivergedError(
-                f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}."
-            )
+            raise DivergedError(f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}.")
         return loss
 
 

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from hpo.tracking.quiet import QUIET
+
+os.environ.update(QUIET)  # Before any test imports MLflow.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_surroundings(tmp_path_factory):
+    """Keeps the tests out of the user's cache, sweeps and tracking server."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HPO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HPO_OUTPUT", str(tmp_path_factory.mktemp("output")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

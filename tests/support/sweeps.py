@@ -96,7 +96,7 @@ class FolderShelf:
 def run_here(sweep, output, *, notes=None, jobs=None):
     """Real search, training and storage with one worker. With `jobs`, stops after that many, as if killed."""
     notes, began = notes or Notes(), time.monotonic()
-    plan = make_plan(*read_sweep(sweep, ()), notes)
+    plan = make_plan(*read_sweep(sweep, ()), notes, output)
     plan.workshop.fetch_pretrained(plan.space)
     folder, feed = output / plan.settings.name, Feed(plan.images, torch.device("cpu"))
     with hold(folder):

@@ -30,12 +30,13 @@ def print_preview(plan: Plan, preview: Preview) -> None:
 
     limits = [f"{settings.trial_limit} trials"] * bool(settings.trial_limit)
     limits += [duration(settings.budget.time)] if settings.budget.time else []
+    limits += [f"a score of {settings.budget.target:g}"] if settings.budget.target else []
     *early, full = preview.rungs
     stopping = f"the best third goes on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
     out.print("\nPlan", style="bold")
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",
-        "Search": f"{settings.search.sampler} sampler, for {settings.metric}",
+        "Search": f"{settings.search.sampler} sampler, for {' and '.join(goal.name for goal in settings.objectives)}",
         "Stopping": stopping,
         "Trials": preview.resources,
     }

@@ -52,6 +52,11 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
         "epoch": [f"{trial.epochs_done}/{trial.epochs}" for trial in trials],
         "size": [count(trial.num_parameters) if trial.num_parameters else "" for trial in trials],
     }
+    for cost in ranking.costs:
+        if cost.name != "num_parameters":
+            columns[cost.name] = [
+                "" if (s := cost.score(trial)) is None else count(float(f"{s:.3g}")) for trial in trials
+            ]
     headers, cells = list(columns), list(columns.values())
     for name in varied:
         values = [show(trial.params[name]) if name in trial.params else "" for trial in trials]
@@ -80,6 +85,9 @@ def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
     out.print(leaderboard(sweep._ranking, board[:rows], record.varied, out.width))
     if len(board) > rows:
         out.print(f"and {len(board) - rows} more", style="dim")
+    if front := sweep._ranking.front:
+        out.print(f"\nPareto front of {' and '.join(sweep.objectives)}\n", style="bold")
+        out.print(leaderboard(sweep._ranking, front, record.varied, out.width))
     if sweep.best:
         out.print("", *_about(sweep.best, sweep), sep="\n", soft_wrap=True)
     if record.error:
@@ -90,10 +98,10 @@ def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
 def print_summary(sweep: Sweep) -> None:
     print_sweep(sweep, _SUMMARY_ROWS)
     folder, home = shlex.quote(_short(sweep.folder)), sweep.folder.parent
-    commands = {
-        f"hpo export {folder} model/": "write the winner as a model folder",
-        f"hpo status {folder}": "list the trials",
-    }
+    commands = {f"hpo export {folder} model/": "write the winner as a model folder"}
+    if len(sweep.front) > 1:
+        commands[f"hpo export {folder} model/ --trial {sweep.front[-1].number}"] = "or another trial of the front"
+    commands[f"hpo status {folder}"] = "list the trials"
     if sweep._record.settings["tracking"]["uri"] is None:
         where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
         commands[f"hpo ui{where}"] = "compare them in MLflow"
@@ -108,6 +116,9 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         "Parameters": show_config(best.params),
         "Validation": f"{sweep.metric} {best.value:.4f}",
     }
+    if (target := sweep._record.settings["budget"].get("target")) is not None:
+        loss = sweep._record.metric.loss
+        lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
     if best.test_accuracy is not None and best.test_interval is not None:
         low, high = best.test_interval
         lines["Test"] = f"accuracy {best.test_accuracy:.4f} (95% interval {low:.3f} to {high:.3f})"

@@ -25,6 +25,8 @@ class Progress:
     history: tuple[EpochResult, ...]
     num_parameters: int
     device: str
+    flops: int | None = None
+    latency_ms: float | None = None
 
     def to_header(self) -> dict[str, str]:
         return {_PROGRESS_KEY: json.dumps(asdict(self))}

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from hpo.domain.card import ModelCard
 from hpo.domain.trial import EpochResult, Evaluation
@@ -22,6 +23,8 @@ class Job:
     """None asks for the test evaluation."""
     deadline: float | None = None
     """Unix time after which no further epoch is begun."""
+    costs: dict[str, Any] = field(default_factory=dict)
+    """The costs that its checkpoints carry, by name. One that is None is yet to be measured."""
 
 
 class Ending(StrEnum):

@@ -29,6 +29,13 @@ class Metric:
         return float(getattr(self.best_epoch(trial.history[:epochs]), self.name))
 
 
+class Cost(Metric):
+    """A property of a trial's network, which a Pareto search weighs against the learning metric."""
+
+    def score(self, trial: Trial, epochs: int | None = None) -> float | None:
+        return None if trial.state in BROKEN else getattr(trial, self.name)
+
+
 METRICS = {
     metric.name: metric
     for metric in (
@@ -38,3 +45,10 @@ METRICS = {
         Metric("val_loss", maximize=False),
     )
 }
+COSTS = {name: Cost(name, maximize=False) for name in ("num_parameters", "flops", "latency_ms")}
+
+
+def objectives_of(written: str | Sequence[str]) -> tuple[Metric, ...]:
+    """From a sweep's resolved `metric`: the learning metric, then any costs."""
+    learning, *costs = [written] if isinstance(written, str) else written
+    return METRICS[learning], *(COSTS[name] for name in costs)

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean
 
 from hpo.domain.metric import Metric
+from hpo.domain.pareto import Losses, layers
 from hpo.domain.trial import RESUMABLE, Trial, TrialState
 
 
@@ -15,19 +16,29 @@ class Ranking:
     metric: Metric
     confirm_top: int = 0
     confirm_seeds: int = 0
+    costs: Sequence[Metric] = ()
+    """The further objectives of a Pareto search."""
 
     @cached_property
     def leaderboard(self) -> list[Trial]:
         """The searched trials, best first. Those outside the current space come last."""
         return sorted(
             (trial for trial in self.trials if trial.replica_of is None),
-            key=lambda trial: (not trial.in_space, self._loss(trial), -trial.epochs_done, trial.number),
+            key=lambda trial: (not trial.in_space, self._losses(trial), -trial.epochs_done, trial.number),
         )
 
     @cached_property
     def contenders(self) -> list[Trial]:
         """The trials that could win, best first."""
         return [trial for trial in self.leaderboard if trial.in_space and trial.state is TrialState.COMPLETED]
+
+    @cached_property
+    def front(self) -> list[Trial]:
+        """The contenders that no other matches in every objective, best metric first. Empty without costs."""
+        return self.undominated(self.contenders) if self.costs else []
+
+    def undominated(self, trials: Sequence[Trial]) -> list[Trial]:
+        return [trials[index] for layer in layers([self._losses(trial) for trial in trials])[:1] for index in layer]
 
     @property
     def finalists(self) -> list[Trial]:
@@ -61,12 +72,16 @@ class Ranking:
         return self.winner or next(scored, None)
 
     def keepers(self, count: int) -> list[Trial]:
-        """The `count` trials whose weights are kept: the winner, then completed trials, then the rest."""
+        """Whose weights are kept: `count` trials (the winner, completed trials, the rest), and the whole front."""
         scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
-        return sorted(
+        best = sorted(
             scored,
             key=lambda trial: (trial is not self.winner, trial.state is not TrialState.COMPLETED, self._loss(trial)),
         )[:count]
+        return list({trial.number: trial for trial in (*best, *self.front)}.values())
+
+    def _losses(self, trial: Trial) -> Losses:
+        return self._loss(trial), *(cost.loss(cost.score(trial)) for cost in self.costs)
 
     def _loss(self, trial: Trial) -> float:
         return self.metric.loss(self.metric.score(trial))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from hpo.domain.metric import METRICS, Metric
+from hpo.domain.metric import Metric, objectives_of
 from hpo.domain.ranking import Ranking
 from hpo.domain.trial import Trial
 
@@ -22,6 +22,15 @@ class DataRecord:
     description: str
     fingerprint: str
     classes: list[str]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A trial of the sweep that `search.warm_start` names."""
+
+    params: dict[str, Any]
+    share_ahead: float
+    """How much of that sweep did better, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,18 @@ class SweepRecord:
     """The trials that have failed since a job last succeeded."""
     error: str | None = None
     mlflow_run_id: str | None = None
+    lessons: list[Lesson] = field(default_factory=list)
+    """Best first. A copy, so that the earlier sweep may change or go."""
+
+    @property
+    def objectives(self) -> tuple[Metric, ...]:
+        """The learning metric and then, in a Pareto search, the costs. Each can `score` a trial."""
+        return objectives_of(self.settings["metric"])
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.settings["metric"]]
+        return self.objectives[0]
 
     def rank(self, trials: Sequence[Trial]) -> Ranking:
         confirm = self.settings["confirm"] or {"top": 0, "seeds": 0}
-        return Ranking(trials, self.metric, confirm["top"], confirm["seeds"])
+        return Ranking(trials, self.metric, confirm["top"], confirm["seeds"], self.objectives[1:])

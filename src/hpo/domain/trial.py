@@ -70,6 +70,9 @@ class Trial:
     excused: bool = False
     """It failed before the space moved away from it, and uses no budget."""
     num_parameters: int | None = None
+    flops: int | None = None
+    latency_ms: float | None = None
+    """This and `flops` are measured only where the sweep has a use for them."""
     device: str | None = None
     test: Evaluation | None = None
     error: str | None = None

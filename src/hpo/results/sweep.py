@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
+from hpo.domain.metric import COSTS
 from hpo.domain.record import SweepState
 from hpo.domain.trial import Trial, TrialState
 from hpo.store.checkpoints import Checkpoints
@@ -29,6 +30,8 @@ class TrialResult:
     history: list[dict[str, float]] = field(repr=False)
     epochs: int
     num_parameters: int | None
+    flops: int | None = field(repr=False)
+    latency_ms: float | None = field(repr=False)
     in_space: bool
     error: str | None = field(repr=False)
     mlflow_run_id: str | None
@@ -62,6 +65,7 @@ class Sweep:
         self.folder = folder
         self.name = folder.name
         self.metric = self._record.metric.name
+        self.objectives = [objective.name for objective in self._record.objectives]
         self.classes = self._record.data.classes
         self.tracking_uri: str = self._record.settings["tracking"]["uri"] or embedded_uri(folder.parent)
 
@@ -83,15 +87,19 @@ class Sweep:
         """The winner or, until there is one, the leader."""
         if (trial := self._ranking.leader) is None:
             return None
-        weights = Checkpoints(self.folder).best_weights(trial, self._record.metric)
         return Best(
             **self._fields(trial),
             provisional=self._ranking.winner is None,
-            checkpoint=str(weights) if weights else None,
+            checkpoint=self._checkpoint(trial),
             test_accuracy=trial.test.accuracy if trial.test else None,
             test_interval=wilson_interval(trial.test.accuracy, trial.test.images) if trial.test else None,
             confirmation=self._confirmation(trial),
         )
+
+    @cached_property
+    def front(self) -> list[TrialResult]:
+        """In a Pareto search, the completed trials that no other matches in every objective, best metric first."""
+        return [TrialResult(**self._fields(trial)) for trial in self._ranking.front]
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row for each trial, best first."""
@@ -108,12 +116,20 @@ class Sweep:
     def _as_json(self) -> dict[str, Any]:
         replicas = [trial for trial in self._trials if trial.replica_of is not None]
         return {
-            **{name: getattr(self, name) for name in ("name", "state", "metric", "tracking_uri", "classes")},
+            **{
+                name: getattr(self, name)
+                for name in ("name", "state", "metric", "objectives", "tracking_uri", "classes")
+            },
             "folder": str(self.folder),
             "seconds": self._record.seconds,
             "error": self._record.error,
             "mlflow_run_id": self._record.mlflow_run_id,
             "best": self.best and asdict(self.best),
+            "front": [
+                {name: getattr(t, name) for name in ("number", "value", *self.objectives[1:], "params")}
+                | {"checkpoint": self._checkpoint(self._trials[t.number])}
+                for t in self.front
+            ],
             "trials": [vars(trial) for trial in self.trials],
             "replicas": [
                 {**self._fields(t), "replica_of": t.replica_of, "test_accuracy": t.test and t.test.accuracy}
@@ -123,6 +139,7 @@ class Sweep:
 
     def _rows(self) -> list[dict[str, Any]]:
         names = list(dict.fromkeys(name for trial in self._trials for name in trial.params))
+        costs, front = self.objectives[1:], {trial.number for trial in self._ranking.front}
         return [
             {
                 "number": trial.number,
@@ -130,6 +147,8 @@ class Sweep:
                 "value": self._record.metric.score(trial),
                 "epochs_done": trial.epochs_done,
                 "num_parameters": trial.num_parameters,
+                **{name: getattr(trial, name) for name in costs},
+                **({"on_front": trial.number in front} if costs else {}),
                 "seconds": round(trial.seconds, 2),
                 "test_accuracy": trial.test and trial.test.accuracy,
                 "in_space": trial.in_space,
@@ -145,11 +164,12 @@ class Sweep:
             "value": self._record.metric.score(trial),
             "params": dict(trial.params),
             "history": [dict(vars(result)) for result in trial.history],
-            **{
-                name: getattr(trial, name)
-                for name in ("epochs", "num_parameters", "in_space", "error", "mlflow_run_id")
-            },
+            **{name: getattr(trial, name) for name in ("epochs", *COSTS, "in_space", "error", "mlflow_run_id")},
         }
+
+    def _checkpoint(self, trial: Trial) -> str | None:
+        weights = Checkpoints(self.folder).best_weights(trial, self._record.metric)
+        return str(weights) if weights else None
 
     def _confirmation(self, trial: Trial) -> dict[str, float | None] | None:
         if not (self._ranking.confirmed and (scores := self._ranking.replica_scores(trial))):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from hpo.domain.metric import Metric
+from hpo.domain.pareto import pareto_order
 from hpo.domain.trial import Trial, TrialState
 
 FACTOR = 3
@@ -19,9 +20,10 @@ def rung_epochs(shares: Sequence[Fraction], epochs: int) -> list[int]:
 
 
 class Ladder:
-    """The trials that have reached each rung, best first by their score at that rung."""
+    """The trials that have reached each rung, best first by their score at that rung, and by any costs."""
 
-    def __init__(self, trials: Sequence[Trial], metric: Metric, shares: Sequence[Fraction]) -> None:
+    def __init__(self, trials: Sequence[Trial], objectives: Sequence[Metric], shares: Sequence[Fraction]) -> None:
+        metric, *costs = objectives
         self.trials = trials
         self._epochs = {epochs: rung_epochs(shares, epochs) for epochs in {trial.epochs for trial in trials}}
         entries: list[list[tuple[float, int, Trial]]] = [[] for _ in shares]
@@ -30,6 +32,9 @@ class Ladder:
                 if trial.epochs_done >= epoch:
                     rung.append((metric.loss(metric.score(trial, epoch)), trial.number, trial))
         self.rungs = [[trial for *_, trial in sorted(rung)] for rung in entries]
+        for index, scored in enumerate(map(sorted, entries) if costs else ()):
+            points = [(loss, *(cost.loss(cost.score(trial)) for cost in costs)) for loss, _, trial in scored]
+            self.rungs[index] = [scored[place][2] for place in pareto_order(points)]
         self._places = {t.number: (i, place) for i, rung in enumerate(self.rungs) for place, t in enumerate(rung)}
 
     def standing(self, trial: Trial) -> tuple[int, int]:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hpo.domain.metric import METRICS
 from hpo.domain.ranking import Ranking
-from hpo.domain.trial import Trial, TrialState
+from hpo.domain.record import Lesson
+from hpo.domain.trial import RESUMABLE, Trial, TrialState
 from hpo.search.decisions import Continue, Decision, Evaluate, Start
 from hpo.search.halving import Ladder, rung_epochs, shares_of
 from hpo.search.proposer import Proposer
@@ -17,9 +17,11 @@ from hpo.spec.space import Point, Space
 class Strategy:
     """Holds no state but caches, so a restart decides exactly as the process before it would have."""
 
-    def __init__(self, settings: Settings, space: Space) -> None:
+    def __init__(self, settings: Settings, space: Space, lessons: Sequence[Lesson] = ()) -> None:
         self.settings = settings
-        self.metric = METRICS[settings.metric]
+        self.metric, *self.costs = settings.objectives
+        self.measured = [cost.name for cost in self.costs if cost.name != "num_parameters"]
+        """The costs that workers are to measure. They always count parameters."""
         self.shares = shares_of(settings.search.early_stopping)
         self.proposer = Proposer(space, settings.search.sampler, settings.search.seed)
 
@@ -28,7 +30,7 @@ class Strategy:
     ) -> Decision | None:
         """None means "wait" while trials are running, and "finished" when none is."""
         confirm = self.settings.confirm
-        ranking = Ranking(trials, self.metric, *((confirm.top, confirm.seeds) if confirm else ()))
+        ranking = Ranking(trials, self.metric, *((confirm.top, confirm.seeds) if confirm else (0, 0)), self.costs)
         searching = self._search(ranking, seconds_left, workers)
         if searching or any(t.state is TrialState.RUNNING and t.replica_of is None for t in trials):
             return searching
@@ -62,10 +64,14 @@ class Strategy:
         return paused[self.settings.search.max_paused :]
 
     def _ladder(self, trials: Sequence[Trial]) -> Ladder:
-        return Ladder([t for t in trials if t.in_space and t.uses_budget], self.metric, self.shares)
+        return Ladder([t for t in trials if t.in_space and t.uses_budget], self.settings.objectives, self.shares)
 
     def _search(self, ranking: Ranking, seconds_left: float | None, workers: int) -> Start | Continue | None:
         ladder = self._ladder(ranking.trials)
+        if achiever := self._achiever(ladder):
+            if achiever.state is TrialState.PAUSED and (seconds_left is None or seconds_left > 0):
+                return Continue(achiever.number, achiever.epochs, seconds_left)
+            return None
         if seconds_left is None:
             return self._explore(ranking, ladder)
         seconds_left -= self._confirmation_seconds(ranking, workers)
@@ -77,6 +83,14 @@ class Strategy:
             return decision and replace(decision, seconds=ahead.exploring_seconds)
         waiting = (trial for trial in ahead.to_finish if trial.state is TrialState.PAUSED)
         return next((Continue(trial.number, trial.epochs, seconds_left) for trial in waiting), None)
+
+    def _achiever(self, ladder: Ladder) -> Trial | None:
+        """Of the trials that have reached the target and could still win, the nearest to its end."""
+        if (target := self.settings.budget.target) is None:
+            return None
+        alive = (trial for trial in ladder.trials if trial.state in (*RESUMABLE, TrialState.COMPLETED))
+        good = [trial for trial in alive if self.metric.loss(self.metric.score(trial)) <= self.metric.loss(target)]
+        return min(good, key=lambda trial: trial.epochs - max(trial.target_epoch, trial.epochs_done), default=None)
 
     def _explore(self, ranking: Ranking, ladder: Ladder) -> Start | Continue | None:
         paused = [trial for trial in ladder.trials if trial.state is TrialState.PAUSED]
@@ -96,7 +110,9 @@ class Strategy:
         best = next(trial for trial in ranking.leaderboard if trial.in_space and trial.state is TrialState.PAUSED)
         if best is ranking.leaderboard[0] or len(ranking.contenders) < max(1, ranking.confirm_top):
             return Continue(best.number, best.epochs)
-        return None
+        # A paused trial that already extends the front can only improve, so it belongs there.
+        hopeful = ranking.undominated([*ranking.front, *paused]) if self.costs else []
+        return next((Continue(t.number, t.epochs) for t in hopeful if t.state is TrialState.PAUSED), None)
 
     def _confirmation_seconds(self, ranking: Ranking, workers: int) -> float:
         """The time to set aside for confirmation, up to half of the budget."""

@@ -30,6 +30,9 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
         return  # There is no score to protect, and the change may be what mends a failing sweep.
     if before.metric != after.metric:
         raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
+    for cost in after.objectives[1:]:
+        if any(getattr(trial, cost.name) is None for trial in trained):
+            raise refusal("metric", f"The earlier trials' {cost.name} was not measured")
     if before.data.fingerprint != after.data.fingerprint:
         for key, old, new in _differences({"data": before.settings["data"]}, {"data": after.settings["data"]}):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")

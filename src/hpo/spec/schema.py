@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from hpo.data.source import DATASETS, SAMPLE, Source
 from hpo.domain.errors import suggest
 from hpo.domain.hyperparameter import Hyperparameter, as_number
-from hpo.domain.metric import METRICS
+from hpo.domain.metric import COSTS, METRICS, Metric, objectives_of
 from hpo.domain.secrets import redact
 from hpo.spec.document import Document
 
@@ -57,6 +57,19 @@ def _tracking_uri(uri: str) -> str:
     if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri):
         raise ValueError("This is not a tracking server or database. Write http://HOST:PORT or sqlite:///FILE.")
     return uri
+
+
+def _objectives(value: Any) -> str | list[str]:
+    """One learning metric, or a list of that and some costs, in this order."""
+    known = Hyperparameter("", str, "", choices=(*METRICS, *COSTS))
+    names = list(dict.fromkeys(map(known.parse, value if isinstance(value, list | tuple) else [value])))
+    learning, costs = ([name for name in names if name in kind] for kind in (METRICS, COSTS))
+    if len(learning) != 1:
+        raise ValueError(
+            f"Give exactly one of {', '.join(METRICS)}. For a Pareto search, list it with any of {', '.join(COSTS)}: "
+            f"[val_accuracy, {costs[0] if costs else 'num_parameters'}]."
+        )
+    return [*learning, *costs] if costs else learning[0]
 
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
@@ -108,6 +121,8 @@ class Budget(Section):
     trials: Count | None = None
     time: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
     """In seconds."""
+    target: Annotated[float, BeforeValidator(_number), Field(gt=0)] | None = None
+    """The score that is good enough."""
 
 
 class Resources(Section):
@@ -121,6 +136,7 @@ class Search(Section):
     early_stopping: Annotated[str, _one_of("auto", "asha", "none")] = "auto"
     seed: Seed = 0
     max_paused: Count = 32
+    warm_start: Annotated[str, Field(min_length=1)] | None = None
 
 
 class Tracking(Section):
@@ -137,7 +153,7 @@ class Confirm(Section):
 class Settings(Section):
     name: Annotated[str, AfterValidator(_folder_name)]
     data: Data
-    metric: Annotated[str, _one_of(*METRICS)] = "val_accuracy"
+    metric: Annotated[str | list[str], BeforeValidator(_objectives)] = "val_accuracy"
     budget: Budget = Budget()
     resources: Resources = Resources()
     search: Search = Search()
@@ -148,9 +164,13 @@ class Settings(Section):
     constraints: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])] = []
 
     @property
+    def objectives(self) -> tuple[Metric, ...]:
+        return objectives_of(self.metric)
+
+    @property
     def trial_limit(self) -> int | None:
-        """With no budget at all, a grid runs whole and any other search runs 20 trials."""
-        if self.budget == Budget() and self.search.sampler != "grid":
+        """With no limit on trials or time, a grid runs whole and any other search runs 20 trials."""
+        if self.budget.trials is None and self.budget.time is None and self.search.sampler != "grid":
             return 20
         return self.budget.trials
 
@@ -163,10 +183,13 @@ class Settings(Section):
 
 def parse_settings(document: Document) -> Settings:
     try:
-        return Settings.model_validate({"name": Path(document.origin).stem, **document.data})
+        settings = Settings.model_validate({"name": Path(document.origin).stem, **document.data})
     except ValidationError as failure:
         # A misspelt key also shows up as a missing one, and is the better thing to report.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    else:
+        _require_consistent(document, settings)
+        return settings
     key = error["loc"]
     match error["type"]:
         case "extra_forbidden":
@@ -180,6 +203,16 @@ def parse_settings(document: Document) -> Settings:
         case _:
             message = f"{error['msg']}, not {redact(repr(error['input']))[:80]}."
     raise document.error(key, message)
+
+
+def _require_consistent(document: Document, settings: Settings) -> None:
+    metric, target, search = settings.objectives[0], settings.budget.target, settings.search
+    if target is not None and metric.maximize and target > 1:
+        message = f"{metric.name} runs from 0 to 1, so it never reaches {target:g}. For 90%, write 0.9."
+        raise document.error(("budget", "target"), message)
+    if search.warm_start and search.sampler in ("random", "grid"):
+        message = f"The {search.sampler} sampler learns from nothing. Remove this, or use `sampler: auto`."
+        raise document.error(("search", "warm_start"), message)
 
 
 def _keys_of(key: tuple[int | str, ...]) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import is_dataclass
 from typing import Any
 
-from hpo.domain.record import DataRecord, SweepRecord, SweepState
+from hpo.domain.record import DataRecord, Lesson, SweepRecord, SweepState
 from hpo.domain.trial import EpochResult, Evaluation, Trial, TrialState
 
 
@@ -27,4 +27,5 @@ def decode_trial(text: str) -> Trial:
 
 def decode_sweep(text: str) -> SweepRecord:
     fields = json.loads(text)
+    fields["lessons"] = [Lesson(**lesson) for lesson in fields.get("lessons", ())]
     return SweepRecord(**{**fields, "state": SweepState(fields["state"]), "data": DataRecord(**fields["data"])})

@@ -44,7 +44,7 @@ class Coordinator:
         self.ledger, self._settings, self._card, self._observer = ledger, settings, card, observer
         self._keeper = Keeper(ledger, observer.warn)
         self._space, retried = open_ledger(self._keeper, record, space, observer)
-        self._strategy = Strategy(settings, self._space)
+        self._strategy = Strategy(settings, self._space, ledger.sweep.lessons)
         self._failures = Failures(observer, retried)
         self._stopwatch, self._earlier_seconds = stopwatch, ledger.sweep.seconds
         self._jobs: dict[int, Job] = {}
@@ -78,9 +78,8 @@ class Coordinator:
             trial = replace(trial, state=TrialState.RUNNING, target_epoch=until_epoch)
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
         card = self._card(self._space.complete(trial.config))
-        job = Job(
-            trial.number, trial.attempt, card, trial.seed, self._settings.metric, trial.history, until_epoch, deadline
-        )
+        metric, costs = self.ledger.sweep.metric.name, {name: getattr(trial, name) for name in self._strategy.measured}
+        job = Job(trial.number, trial.attempt, card, trial.seed, metric, trial.history, until_epoch, deadline, costs)
         self._jobs[trial.number] = job
         return job
 

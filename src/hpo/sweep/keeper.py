@@ -57,4 +57,4 @@ class Keeper:
 
 
 def _with_progress(trial: Trial, progress: Progress) -> Trial:
-    return replace(trial, history=progress.history, num_parameters=progress.num_parameters, device=progress.device)
+    return replace(trial, **vars(progress))

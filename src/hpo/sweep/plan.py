@@ -12,13 +12,14 @@ from typing import Any
 
 from hpo.data.image_set import ImageSet
 from hpo.data.loading import load
-from hpo.domain.record import DataRecord, SweepRecord
+from hpo.domain.record import DataRecord, Lesson, SweepRecord
 from hpo.spec.building import build_space, possible_values
 from hpo.spec.document import Document, document_of, read_document
 from hpo.spec.schema import Settings, parse_settings
 from hpo.spec.space import Space
 from hpo.store.folder import StrPath
 from hpo.sweep.observer import Observer
+from hpo.sweep.warm_start import read_lessons
 from hpo.sweep.workshop import Workshop
 
 _LIBRARIES = ("vision-hpo", "torch", "ray", "optuna", "mlflow")
@@ -30,6 +31,7 @@ class Plan:
     space: Space
     images: ImageSet
     workshop: Workshop
+    lessons: list[Lesson]
 
     @property
     def tracking_uri(self) -> str | None:
@@ -48,6 +50,7 @@ class Plan:
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
             created_at=time.time(),
             trial_limit=self.settings.trial_limit,
+            lessons=self.lessons,
         )
 
 
@@ -58,7 +61,7 @@ def read_sweep(sweep: StrPath | Mapping[str, Any], overrides: Iterable[str]) -> 
     return document, parse_settings(document)
 
 
-def make_plan(document: Document, settings: Settings, observer: Observer) -> Plan:
+def make_plan(document: Document, settings: Settings, observer: Observer, output: StrPath | None = None) -> Plan:
     source = settings.data.source(document.folder)
     with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
         images = load(source, observer.track)
@@ -69,4 +72,4 @@ def make_plan(document: Document, settings: Settings, observer: Observer) -> Pla
     )
     for warning in images.warnings:
         observer.warn(warning)
-    return Plan(settings, space, images, workshop)
+    return Plan(settings, space, images, workshop, read_lessons(document, settings, space, output))

@@ -27,7 +27,7 @@ def preview(plan: Plan) -> Preview:
 
     nodes = this_machine()
     resources = allot(plan.settings.resources, nodes, plan.space.document).describe(nodes)
-    strategy, trials, samples = Strategy(plan.settings, plan.space), list[Trial](), []
+    strategy, trials, samples = Strategy(plan.settings, plan.space, plan.lessons), list[Trial](), []
     while len(trials) < _SAMPLES and isinstance(decision := strategy.decide(trials), Start):
         point = decision.point
         trials.append(Trial(len(trials), point.params, point.config, seed=0, state=TrialState.RUNNING))

@@ -40,7 +40,7 @@ def run_sweep(
     folder = output_folder(output) / settings.name
     require_free(folder)
     Ledger(folder)  # Refuses a newer format before anything is touched.
-    plan = make_plan(document, settings, observer)
+    plan = make_plan(document, settings, observer, output)
 
     from hpo.engine import cluster, resources
 

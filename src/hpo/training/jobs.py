@@ -16,6 +16,7 @@ from hpo.domain.job import Ending, Job, Outcome
 from hpo.domain.metric import METRICS
 from hpo.models.network import count_parameters
 from hpo.models.weights import serialise
+from hpo.training.costs import measure_cost
 from hpo.training.trainer import DivergedError, Trainer, free_memory
 
 logger = logging.getLogger(__name__)
@@ -59,13 +60,18 @@ def _train(job: Job, feed: Feed, assets: Assets, shelf: Shelf) -> Outcome:
     trainer = Trainer(job.card, assets, feed, job.seed)
     device = torch.cuda.get_device_name(feed.device) if feed.device.type == "cuda" else "cpu"
     history = job.history
+    costs = {
+        name: measure_cost(name, trainer.network, job.card, assets, feed.device) if known is None else known
+        for name, known in job.costs.items()
+    }
     if history:
         trainer.restore(safetensors.torch.load(shelf.state(len(history))))
     for epoch in range(len(history) + 1, job.until_epoch + 1):
         logger.info("trial %d epoch %d begun", job.trial, epoch)
         history += (trainer.run_epoch(epoch),)
         logger.info("trial %d epoch %d trained", job.trial, epoch)
-        state = serialise(trainer.state(), Progress(history, count_parameters(trainer.network), device).to_header())
+        progress = Progress(history, count_parameters(trainer.network), device, **costs)
+        state = serialise(trainer.state(), progress.to_header())
         is_best = METRICS[job.metric].best_epoch(history).epoch == epoch
         weights = serialise(trainer.network.state_dict(), {CARD_KEY: job.card.to_json()}) if is_best else None
         shelf.finish_saving()

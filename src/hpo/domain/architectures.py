@@ -9,6 +9,9 @@ from hpo.domain.hyperparameter import Hyperparameter as H
 
 ImageSize = int | tuple[int, int]
 TIMM_PREFIX = "timm/"
+VIT_STEM_CHANNELS = 16
+VGG_LISTED_WIDTH = 64
+"""The `width` at which a VGG's layers have the channels that their list gives."""
 
 
 def _rate(name: str, default: float | None, doc: str) -> H:
@@ -130,6 +133,10 @@ def fitting_patch_sizes(image_size: ImageSize) -> list[int]:
 def default_patch_size(image_size: ImageSize) -> int:
     largest = min(16, max(1, min(sides(image_size)) // 7))
     return max(size for size in fitting_patch_sizes(image_size) if size <= largest)
+
+
+def mlp_width(dim: int, mlp_ratio: float, mlp_dim: int | None) -> int:
+    return mlp_dim or max(1, round(dim * mlp_ratio))
 
 
 def broken_rule(model: str, config: Config, image_size: ImageSize) -> str | None:

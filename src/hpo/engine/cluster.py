@@ -15,7 +15,7 @@ from unittest.mock import patch
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from hpo.data.source import digest
 from hpo.domain.environment import environment

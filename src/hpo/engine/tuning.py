@@ -23,7 +23,7 @@ def run_jobs(
         tune.with_resources(worker, {"CPU": allotment.cpus, "GPU": allotment.gpus}),
         tune_config=tune.TuneConfig(
             search_alg=searcher,
-            scheduler=PatientScheduler(),
+            scheduler=PatientScheduler(),  # type: ignore[no-untyped-call]
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,

@@ -12,8 +12,7 @@ from hpo.models.table import build
 
 
 def build_network(card: ModelCard, assets: Assets) -> nn.Module:
-    network: nn.Module = _construct(card, assets).to(memory_format=_layout(card))  # type: ignore[call-overload]
-    return network
+    return _construct(card, assets).to(memory_format=_layout(card))
 
 
 def _layout(card: ModelCard) -> torch.memory_format:

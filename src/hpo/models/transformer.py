@@ -60,7 +60,7 @@ class Block(nn.Module):
 
     def forward(self, tokens: Tensor, may_attend: Tensor | None = None, first_only: bool = False) -> Tensor:
         """With `first_only`, computes just the first token's output, which is exact and much cheaper."""
-        x = tokens[:, :1] if first_only else tokens
+        x: Tensor = tokens[:, :1] if first_only else tokens
         if self.pre_norm:
             x = x + self.drop_path(self.attention(self.attention_norm(tokens), may_attend, first_only))
             x = x + self.drop_path(self.mlp(self.mlp_norm(x)))

@@ -2,11 +2,8 @@
 
 from torch import nn
 
-from hpo.domain.architectures import ImageSize, is_small, sides
+from hpo.domain.architectures import VGG_LISTED_WIDTH, ImageSize, is_small, sides
 from hpo.models.convolution import convolution
-
-_LISTED_WIDTH = 64
-"""The `width` at which layers have the channels that their list gives."""
 
 
 class VGG(nn.Sequential):
@@ -27,7 +24,7 @@ class VGG(nn.Sequential):
         side = min(sides(image_size))
         for layer in layers:
             if isinstance(layer, int):
-                inputs, channels = channels, max(1, layer * width // _LISTED_WIDTH)
+                inputs, channels = channels, max(1, layer * width // VGG_LISTED_WIDTH)
                 self.features.append(convolution(inputs, channels, 3, bias=True))
                 if batch_norm:
                     self.features.append(nn.BatchNorm2d(channels))
@@ -41,7 +38,7 @@ class VGG(nn.Sequential):
                 nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout), nn.Linear(channels, num_classes)
             )
         else:
-            hidden = 4096 * width // _LISTED_WIDTH
+            hidden = 4096 * width // VGG_LISTED_WIDTH
             self.head = nn.Sequential(nn.AdaptiveAvgPool2d(7), nn.Flatten())
             for inputs in (channels * 7 * 7, hidden):
                 self.head.extend([nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Dropout(dropout)])

@@ -5,11 +5,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from hpo.domain.architectures import ImageSize, default_patch_size, sides
+from hpo.domain.architectures import VIT_STEM_CHANNELS, ImageSize, default_patch_size, mlp_width, sides
 from hpo.models.dropout import Dropout
 from hpo.models.transformer import Attention, Block, Encoder, layer_norm
-
-_STEM_CHANNELS = 16
 
 
 def patchify(images: Tensor, size: int) -> Tensor:
@@ -50,7 +48,7 @@ class ViT(nn.Module):
         tokens = (height // self.patch_size) * (width // self.patch_size) + (pool == "cls")
 
         self.stem = _conv_stem(channels) if conv_stem else nn.Identity()
-        self.embed = nn.Linear((_STEM_CHANNELS if conv_stem else channels) * self.patch_size**2, dim)
+        self.embed = nn.Linear((VIT_STEM_CHANNELS if conv_stem else channels) * self.patch_size**2, dim)
         self.class_token = nn.Parameter(torch.zeros(1, 1, dim)) if pool == "cls" else None
         self.position = nn.Parameter(nn.init.normal_(torch.empty(1, tokens, dim), std=0.02))
         self.embedding_dropout = Dropout(dropout if embedding_dropout is None else embedding_dropout)
@@ -67,7 +65,7 @@ class ViT(nn.Module):
             return Block(
                 attention,
                 dim=dim,
-                mlp_dim=mlp_dim or max(1, round(dim * mlp_ratio)),
+                mlp_dim=mlp_width(dim, mlp_ratio, mlp_dim),
                 dropout=dropout,
                 drop_path=drop_path * (index + 1) / depth,
                 pre_norm=norm == "pre",
@@ -113,7 +111,7 @@ class ViT(nn.Module):
 
 def _conv_stem(channels: int) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(channels, _STEM_CHANNELS, 3, padding=1, bias=False),
-        nn.BatchNorm2d(_STEM_CHANNELS),
+        nn.Conv2d(channels, VIT_STEM_CHANNELS, 3, padding=1, bias=False),
+        nn.BatchNorm2d(VIT_STEM_CHANNELS),
         nn.ReLU(inplace=True),
     )

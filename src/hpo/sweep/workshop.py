@@ -9,6 +9,7 @@ from hpo.domain.assets import Assets, builder_file
 from hpo.domain.card import ModelCard
 from hpo.domain.errors import InputError
 from hpo.domain.hyperparameter import Config, Declarations
+from hpo.domain.sizes import size_of
 from hpo.spec.space import Space, identity
 
 
@@ -46,12 +47,11 @@ class Workshop:
         return ModelCard(dict(config), images.classes, images.image_size, images.channels, mean, std)
 
     def measure(self, config: Config, quantity: str) -> int:
+        if (model := config["model"]) in MODELS:
+            return int(getattr(size_of(self.card(config)), quantity))
         from hpo.models.measure import measure
 
-        model, shaping = config["model"], config
-        if model in MODELS:  # Leaving out what cannot change the size lets many candidates share one build.
-            shaping = {name: config[name] for name in ("model", *declarations_of(model)) if "drop" not in name}
-        key = identity(shaping), quantity
+        key = identity(config), quantity
         if key not in self._sizes:
             try:
                 self._sizes[key] = measure(self.card(config), replace(self.assets, pretrained={}), quantity)

@@ -1,0 +1,44 @@
+"""One trial's ingredients, with none of Ray, Optuna or MLflow."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from hpo.data.feed import Feed
+from hpo.data.loading import load
+from hpo.data.source import SAMPLE, Source
+from hpo.domain.architectures import MODELS, declarations_of
+from hpo.domain.assets import Assets
+from hpo.domain.card import ModelCard
+from hpo.domain.hyperparameter import defaults_of
+from hpo.domain.recipe import OPTIMIZERS, TRAINING
+from hpo.training.trainer import Trainer
+
+SMALLEST = {
+    "vit": {"dim": 16, "depth": 2, "heads": 2, "mlp_ratio": 2.0},
+    "resnet": {"width": 4, "layers": [1, 1]},
+    "vgg": {"width": 8, "layers": [64, "M", 128, "M"]},
+}
+
+
+@cache
+def sample(train=192):
+    """The bundled sample, with `train` training images and 100 in each other split."""
+    images = load(Source(dataset=SAMPLE))
+    sizes = {"train": train, "val": 100, "test": 100}
+    thinned = {name: rows[:: len(rows) // sizes[name]][: sizes[name]] for name, rows in images.splits.items()}
+    return replace(images, splits=thinned)
+
+
+def card(model="vit", *, image_size=28, channels=1, classes=10, **settings):
+    config = {**defaults_of(TRAINING), "model": model, "batch_size": 32, "epochs": 3, **settings}
+    own = defaults_of(declarations_of(model)) | SMALLEST.get(model, {}) if model in MODELS else {}
+    config = defaults_of(OPTIMIZERS[config["optimizer"]]) | own | config
+    return ModelCard(config, list(map(str, range(classes))), image_size, channels, [0.3] * channels, [0.35] * channels)
+
+
+def trainer(model="vit", *, device="cpu", images=None, source=None, seed=0, **settings):
+    """`source` is the text of `nets.py`, for a model such as `nets.py:build`."""
+    assets = Assets({"nets.py": source.encode()} if source else {})
+    return Trainer(card(model, **settings), assets, Feed(images or sample(), torch.device(device)), seed)

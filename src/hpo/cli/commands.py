@@ -104,6 +104,16 @@ def ui(
 
 
 @app.command()
+def report(folder: Folder, output: Output = None) -> None:
+    """Write FOLDER/report.html, one page that works offline."""
+    from hpo.results.report.page import write_report
+    from hpo.results.sweep import Sweep
+    from hpo.store.folder import find_sweep
+
+    print(write_report(Sweep(find_sweep(folder, output))))
+
+
+@app.command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
 ) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hpo.domain.errors import StorageError
 from hpo.domain.files import write_atomically
+from hpo.domain.record import SweepState
 from hpo.results.sweep import Sweep
 from hpo.store.folder import BUILDERS, StrPath, hold, output_folder, require_free
 from hpo.store.ledger import Ledger
@@ -67,8 +68,20 @@ def run_sweep(
                 driver.train(plan, address)
             coordinator.finish()
         finally:
+            if coordinator.ledger.sweep.state in (SweepState.FINISHED, SweepState.FAILED):
+                leave_report(folder, observer)
             driver.close_mirror()
     return Sweep(folder)
+
+
+def leave_report(folder: Path, observer: Observer) -> None:
+    """The sweep's result is safe by now, so no fault here may turn it into a failure."""
+    try:
+        from hpo.results.report.page import write_report
+
+        write_report(Sweep(folder))
+    except Exception as error:
+        observer.warn(f"The report was not written: {error!r}. `hpo report` tries again.")
 
 
 def keep_builders(plan: Plan, folder: Path) -> None:

@@ -1,0 +1,107 @@
+"""The report's charts, as the JSON that plotly.js draws. Plotly reads tags in text, so users' text is escaped."""
+
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import Any
+
+from hpo.domain.hyperparameter import show, show_config
+from hpo.domain.ranking import Ranking
+from hpo.domain.record import SweepRecord
+from hpo.domain.trial import Trial, TrialState
+from hpo.results.progress import best_so_far
+from hpo.results.report.spans import span_of
+
+Chart = dict[str, Any]
+_WINNER, _FULL, _BRIEF = "#e8590c", "#2b5fd9", "#a9b6cf"
+_MOST_CURVES = 200
+
+
+class Charts:
+    def __init__(self, sweep: SweepRecord, ranking: Ranking) -> None:
+        self._sweep, self._ranking, self._metric = sweep, ranking, ranking.metric
+        self._scored = [trial for trial in ranking.leaderboard if ranking.metric.score(trial) is not None]
+
+    def progress(self) -> Chart:
+        steps = best_so_far(self._ranking.leaderboard, self._metric)
+        total = sum(trial.seconds for trial in self._ranking.leaderboard)
+        unit, size = ("hours", 3600) if total > 3 * 3600 else ("minutes", 60) if total > 180 else ("seconds", 1)
+        line = {
+            "x": [step.seconds / size for step in steps] + [total / size],
+            "y": [step.value for step in (*steps, steps[-1])],
+            "hovertext": [f"trial {step.trial}: {step.value:.4f}" for step in (*steps, steps[-1])],
+            "mode": "lines+markers",
+            "line": {"shape": "hv", "color": _FULL},
+            "marker": {"size": [6] * len(steps) + [0], "opacity": 1},
+        }
+        return self._chart([line], {"title": {"text": f"{unit} of training, over all trials"}, "rangemode": "tozero"})
+
+    def curves(self, name: str) -> Chart:
+        lines = [
+            {
+                "x": [result.epoch for result in trial.history],
+                "y": [round(getattr(result, name), 5) for result in trial.history],
+                "hovertext": self._label(trial),
+                "mode": "lines" if trial.epochs_done > 1 else "markers",
+                "line": {"color": (colour := self._colour(trial)), "width": 3 if colour == _WINNER else 1.3},
+                "marker": {"color": colour, "size": 5},
+            }
+            for trial in self._back_to_front(self._scored[:_MOST_CURVES])
+        ]
+        longest = max(trial.epochs_done for trial in self._scored)
+        return self._chart(lines, {"title": {"text": "epoch"}, **({"dtick": 1} if longest <= 12 else {})}, name)
+
+    def parameter(self, name: str) -> Chart | None:
+        if not (trials := [trial for trial in self._scored if name in trial.params]):
+            return None
+        values = [trial.params[name] for trial in trials]
+        axis: dict[str, Any] = {"title": {"text": escape(name, quote=False)}}
+        if not all(type(value) in (int, float) for value in values):
+            axis |= {"type": "category", "categoryorder": "category ascending"}
+            return self._scatter(trials, lambda trial: escape(show(trial.params[name]), quote=False), axis)
+        if len(distinct := sorted(set(values))) <= 6:
+            axis |= {"tickvals": distinct, "ticktext": [show(value) for value in distinct]}
+        span = span_of(self._sweep.settings["parameters"][name], trials[0])
+        if span and span.log and min(values) > 0:
+            axis |= _log_axis(values)
+        return self._scatter(trials, lambda trial: trial.params[name], axis)
+
+    def size(self) -> Chart:
+        sizes = [trial.num_parameters or 1 for trial in self._scored]
+        axis = {"title": {"text": "parameters in the model"}, **_log_axis(sizes), "tickformat": "~s"}
+        return self._scatter(self._scored, lambda trial: trial.num_parameters, axis)
+
+    def _scatter(self, trials: Sequence[Trial], x: Callable[[Trial], Any], axis: dict[str, Any]) -> Chart:
+        trials = self._back_to_front(trials)
+        colours = [self._colour(trial) for trial in trials]
+        points = {
+            "x": [x(trial) for trial in trials],
+            "y": [self._metric.score(trial) for trial in trials],
+            "hovertext": [self._label(trial) for trial in trials],
+            "mode": "markers",
+            "marker": {"color": colours, "size": [12 if c == _WINNER else 8 for c in colours], "opacity": 0.9},
+        }
+        return self._chart([points], axis)
+
+    def _chart(self, traces: list[dict[str, Any]], axis: dict[str, Any], y_title: str | None = None) -> Chart:
+        return {
+            "data": [{**trace, "hoverinfo": "text"} for trace in traces],
+            "layout": {"xaxis": axis, "yaxis": {"title": {"text": y_title or self._metric.name}}},
+        }
+
+    def _colour(self, trial: Trial) -> str:
+        return _WINNER if trial is self._ranking.leader else _FULL if trial.state is TrialState.COMPLETED else _BRIEF
+
+    def _back_to_front(self, trials: Sequence[Trial]) -> list[Trial]:
+        return sorted(trials, key=lambda trial: (_BRIEF, _FULL, _WINNER).index(self._colour(trial)))
+
+    def _label(self, trial: Trial) -> str:
+        lines = [f"trial {trial.number}: {self._metric.score(trial):.4f} in {trial.epochs_done}/{trial.epochs} epochs"]
+        lines += [show_config({name: trial.params[name]}) for name in self._sweep.varied if name in trial.params]
+        return "<br>".join(escape(line, quote=False) for line in lines)
+
+
+def _log_axis(values: Sequence[float]) -> dict[str, Any]:
+    """Ticks at 1, 2 and 5 where the span is short, and at powers of ten where it is long."""
+    if max(values) < 4 * min(values):
+        return {}
+    return {"type": "log", "dtick": "D2" if max(values) < 200 * min(values) else 1, "minorloglabels": "complete"}

@@ -1,0 +1,166 @@
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+from sklearn.metrics import precision_recall_fscore_support
+
+from hpo.domain.trial import Evaluation, TrialState
+from hpo.results.report.classes import class_scores, confusion_rows
+from hpo.results.report.page import render, write_report
+from hpo.results.sweep import Sweep
+from hpo.store.folder import hold
+from hpo.store.ledger import Ledger
+from hpo.sweep.run import leave_report
+from tests.support.browser import browser_page
+from tests.support.invented import invented_search, likes_high_lr
+from tests.support.processes import hpo
+from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
+
+MARKUP = ['<img src=x onerror="document.title=1">', "<b>bold<b> & {{ 7*7 }}", "<!--<script>"]
+SPACE = {"dropout": {"min": 0, "max": 0.3}, "optimizer": ["adamw", "sgd"]}
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browser_page() as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return run_here(small_sweep(SPACE), tmp_path_factory.mktemp("output"))
+
+
+@pytest.fixture
+def sweep_of(finished, tmp_path):
+    def make(trials, **parameters):
+        record = Ledger(finished.folder).sweep
+        settings = {**record.settings, "parameters": {**record.settings["parameters"], **parameters}}
+        Ledger(tmp_path).write(*trials, sweep=replace(record, settings=settings))
+        return Sweep(tmp_path)
+
+    return make
+
+
+def visit(page, path):
+    """Opens a report, and checks that it drew every chart without a complaint or a request."""
+    events = []
+    listeners = dict.fromkeys(("request", "pageerror", "console"), lambda event: events.append(event))
+    for name, listener in listeners.items():
+        page.on(name, listener)
+    page.goto(path.as_uri())
+    page.wait_for_function("() => [...document.querySelectorAll('.chart')].every(c => c.querySelector('.main-svg'))")
+    for name, listener in listeners.items():
+        page.remove_listener(name, listener)
+    assert [getattr(event, "url", event) for event in events] == [path.as_uri()]
+
+
+def test_the_command_writes_a_page_that_shows_the_sweep_offline(finished, page):
+    assert hpo("report", finished.folder).stdout == f"{finished.folder / 'report.html'}\n"
+    visit(page, finished.folder / "report.html")
+
+    ranked = finished.to_dataframe()
+    assert page.locator("#leaderboard td:nth-child(1)").all_inner_texts() == [str(n) for n in ranked["number"]]
+    assert page.locator("#leaderboard td:nth-child(3)").all_inner_texts() == [f"{v:.4f}" for v in ranked["value"]]
+    assert page.evaluate("document.getElementById('progress').data[0].y.at(-1)") == ranked["value"].max()
+    assert page.locator("#curves .trace").count() == page.locator("#size .point").count() == 4
+    assert sorted(page.locator("#parameters .xtitle").all_text_contents()) == ["dropout", "lr", "optimizer"]
+    assert "too few trials to tell" in page.inner_text("#advice")
+
+    right, cells = (sum(int(n or 0) for n in page.locator(f".matrix {c}").all_inner_texts()) for c in (".right", "td"))
+    assert right / cells == pytest.approx(finished.best.test_accuracy)
+    assert page.eval_on_selector_all("#mistakes img", "all => all.map(i => i.naturalWidth)") == [28] * (cells - right)
+
+
+def test_names_and_labels_stay_text(tmp_path, page):
+    for label, source in zip(MARKUP, sorted(small_folder().iterdir()), strict=True):
+        shutil.copytree(source, tmp_path / "images" / label)
+    (tmp_path / "nets.py").write_text(
+        "from torch import nn\ndef build(note: str):\n    return nn.Sequential(nn.Flatten(), nn.Linear(784, 3))\n"
+    )
+    notes = [*MARKUP[:2], '</script><a href="x">link</a>']
+    parameters = {"model": f"{tmp_path}/nets.py:build", "epochs": 1, "note": notes}
+    sweep = {"name": MARKUP[0], "data": {"path": str(tmp_path / "images")}, "parameters": parameters}
+    visit(page, write_report(run_here(sweep, tmp_path)))
+
+    assert page.title() == f"{MARKUP[0]} · hpo report"
+    assert sorted(page.locator("#classes td.text").all_inner_texts()) == sorted(MARKUP)
+    assert sorted(page.locator("#parameters .xtick").all_text_contents()) == sorted(notes)
+    assert page.locator("img[onerror], a").count() == 0
+
+
+def test_a_thousand_trials(sweep_of, page):
+    trials = invented_search(1000, likes_high_lr, epochs_done=lambda params: 9 if params["lr"] > 5e-3 else 1)
+    visit(page, write_report(sweep_of(trials)))
+    assert page.locator("#leaderboard tbody tr").count() == page.locator("#size .point").count() == 1000
+    assert page.locator("#importance .clear").count() == 1
+
+
+@pytest.mark.parametrize("jobs", [0, 1])
+def test_a_running_sweep(tmp_path, page, jobs):
+    folder = run_here(small_sweep(), tmp_path, jobs=jobs).folder
+    with hold(folder):
+        visit(page, write_report(Sweep(folder)))
+    assert page.inner_text("h1") == "small running"
+    assert ("provisional" if jobs else "No trial has a score yet") in page.inner_text("body")
+
+
+def test_a_failed_trial_shows_its_error(sweep_of):
+    (trial,) = invented_search(1, likes_high_lr)
+    failed = replace(trial, state=TrialState.FAILED, error="Traceback\nKeyError: <oops>")
+    assert "Trial 0: KeyError: &lt;oops&gt;" in render(sweep_of([failed]))
+
+
+@pytest.mark.parametrize(
+    ("quality", "advice"),
+    [
+        (likes_high_lr, "The best trials sit at the upper bound of lr (0.01)"),
+        (lambda p: 1.5 - likes_high_lr(p), "The best trials sit at the lower bound of lr (0.0001)"),
+        (lambda p: 0.8 - 0.2 * (math.log10(p["lr"]) + 3) ** 2, "do not press against its bounds"),
+        (lambda p: 0.8 - p["dropout"], "lower bound of dropout (0). Try leaving it at 0."),
+        (lambda p: 0.7 + 0.1 * (p["optimizer"] == "sgd"), "all have optimizer = sgd"),
+        (lambda p: 0.8, "No parameter stands out from chance"),
+    ],
+)
+def test_advice_follows_the_evidence(sweep_of, quality, advice):
+    (given,) = render(sweep_of(invented_search(60, quality))).partition("</ul>")[0].split("<li>")[1:]
+    assert advice in given
+
+
+def test_advice_names_the_bound_of_the_case_that_the_best_trials_use(sweep_of):
+    cases = [{"when": 'optimizer == "muon"', "min": 1e-2, "max": 0.5}, {"min": "1e-4", "max": "1e-2", "log": True}]
+    assert "upper bound of lr (0.01)" in render(sweep_of(invented_search(60, likes_high_lr), lr={"cases": cases}))
+
+
+def test_advice_on_divergence_and_on_a_smaller_model(sweep_of):
+    trials = invented_search(60, lambda params: 0.8)
+    trials = [replace(t, state=TrialState.DIVERGED) if t.params["lr"] > 5e-3 else t for t in trials]
+    diverged = [t.params["lr"] for t in trials if t.state is TrialState.DIVERGED]
+    winner = max((t for t in trials if t.state is TrialState.COMPLETED), key=lambda t: t.history[-1].val_accuracy)
+    text = render(sweep_of([*trials, replace(winner, number=60, num_parameters=100)]))
+    assert f"{len(diverged)} trials diverged, all with lr of {min(diverged):.3g} or more" in text
+    assert "Trial 60 comes within 0.005 of the winner with 100 parameters in place of 1k" in text
+
+
+def test_class_scores_equal_scikit_learns():
+    confusion = [[0, 0, 5], [0, 1, 2], [1, 1, 3], [1, 3, 1], [2, 0, 4]]
+    labels, predicted = ([row[side] for row in confusion for _ in range(row[2])] for side in (0, 1))
+    scores = class_scores(Evaluation(0, 0, 0, 0, 15, confusion), list("abcde"))
+    expected = zip(*precision_recall_fscore_support(labels, predicted, zero_division=0), strict=True)
+    for score, row in zip(sorted(scores, key=lambda score: score.index), expected, strict=True):
+        assert (score.precision or 0, score.recall or 0, score.f1, score.images) == pytest.approx(row)
+
+
+def test_of_many_classes_the_matrix_keeps_those_that_are_mixed_up():
+    test = Evaluation(0, 0, 0, 0, 5009, [[index, index, 5] for index in range(1000)] + [[700, 900, 9]])
+    rows = confusion_rows(test, class_scores(test, [str(index) for index in range(1000)]))
+    assert len(rows) == 20
+    assert [(score.name, counts[-2:]) for score, counts in rows[-2:]] == [("700", [5, 9]), ("900", [0, 5])]
+
+
+def test_a_report_that_cannot_be_written_costs_the_sweep_only_a_warning(sweep_of):
+    folder, notes = sweep_of(invented_search(2, likes_high_lr)).folder, Notes()
+    (folder / "report.html").mkdir()
+    leave_report(folder, notes)
+    assert "The report was not written" in notes

@@ -44,11 +44,12 @@ def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index
 
 
 def _open(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | None:
-    if not (index_file.exists() and pixels_file.exists()):
+    try:
+        index, size = json.loads(index_file.read_bytes()), pixels_file.stat().st_size
+    except (FileNotFoundError, ValueError):
         return None
-    index = json.loads(index_file.read_bytes())
     pixels = MappedPixels(pixels_file, tuple(index["shape"]))
-    return (pixels, index) if pixels_file.stat().st_size == pixels.nbytes else None
+    return (pixels, index) if size == pixels.nbytes else None
 
 
 def _fill(pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:

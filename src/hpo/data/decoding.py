@@ -13,12 +13,16 @@ from hpo.data.image_set import Pixels
 from hpo.domain.errors import InputError
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
+UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+"""Pictures all the same, so leaving them out deserves a word."""
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
 # MAX_PIXELS takes the place of Pillow's warning, which starts below what phones produce.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Its remarks on damaged metadata name no file. An image whose pixels are damaged raises.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 class UnreadableImageError(InputError):
@@ -36,11 +40,11 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
         raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all four.
+    except Exception as error:  # Pillow raises many kinds for a damaged file, from OSError to struct.error.
         raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 

@@ -19,24 +19,18 @@ def load(source: Source, track: Track = untracked) -> ImageSet:
     else:
         assert source.dataset is not None
         name, labelled = source.dataset, read_named(source.dataset, source, track)
-    splits = complete_splits(
-        labelled.splits,
-        labelled.labels,
-        labelled.classes,
-        fractions={"test": source.test_fraction, "val": source.val_fraction},
-        seed=source.seed,
-        groups=labelled.groups,
-    )
+    labels, classes = labelled.annotations.labels, labelled.annotations.classes
+    splits = complete_splits(labelled.annotations, source)
     mean, std = _statistics(labelled, splits["train"])
     fingerprint = digest(
         labelled.content_digest,
         [int(size) for size in labelled.pixels.shape],
-        labelled.classes,
-        labelled.labels.tolist(),
+        classes,
+        labels.tolist(),
         [splits[split].tolist() for split in SPLITS],
     )
     warnings = (*labelled.warnings, *_leaks(labelled, splits))
-    return ImageSet(name, labelled.pixels, labelled.labels, splits, labelled.classes, mean, std, fingerprint, warnings)
+    return ImageSet(name, labelled.pixels, labels, splits, classes, mean, std, fingerprint, warnings)
 
 
 def _statistics(labelled: Labelled, train: Rows) -> tuple[list[float], list[float]]:
@@ -48,7 +42,7 @@ def _statistics(labelled: Labelled, train: Rows) -> tuple[list[float], list[floa
 
 
 def _leaks(labelled: Labelled, splits: dict[str, Rows]) -> Iterator[str]:
-    split_of = np.empty(len(labelled.labels), dtype=object)
+    split_of = np.empty(labelled.pixels.shape[0], dtype=object)
     for split, rows in splits.items():
         split_of[rows] = split
     by_split = ({split_of[row]: file for row, file in twins.items()} for twins in labelled.twins)

@@ -3,7 +3,9 @@
 import gzip
 import socket
 import sys
+import zlib
 from contextlib import redirect_stdout
+from http.client import HTTPException
 from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +16,7 @@ from filelock import FileLock
 from hpo.data.cache import Index, cache_folder, cached_pixels
 from hpo.data.decoding import from_array, to_pixels
 from hpo.data.image_set import MappedPixels, Pixels, Rows
-from hpo.data.source import SAMPLE, TORCHVISION, Labelled, Source, Track, digest
+from hpo.data.source import SAMPLE, TORCHVISION, Annotations, Labelled, Source, Track, digest
 from hpo.domain.errors import InputError
 
 _DIGITS = [str(digit) for digit in range(10)]
@@ -40,13 +42,9 @@ def read_named(name: str, source: Source, track: Track) -> Labelled:
     pixels = np.ascontiguousarray(np.concatenate([train[0], test[0]]))
     content = digest(pixels.data)
     rows = np.arange(len(pixels))
-    return Labelled(
-        _resized(pixels, content, source, track),
-        np.concatenate([train[1], test[1]]).astype(np.int64),
-        classes,
-        {"train": rows[: len(train[0])], "test": rows[len(train[0]) :]},
-        content,
-    )
+    labels = np.concatenate([train[1], test[1]]).astype(np.int64)
+    splits = {"train": rows[: len(train[0])], "test": rows[len(train[0]) :]}
+    return Labelled(_resized(pixels, content, source, track), Annotations(labels, classes, splits), content)
 
 
 def read_idx(folder: Path, part: str) -> _Part:
@@ -60,7 +58,7 @@ def read_idx(folder: Path, part: str) -> _Part:
     try:
         labels = payload(f"{part}-labels-idx1-ubyte", 8).astype(np.int64)
         return payload(f"{part}-images-idx3-ubyte", 16).reshape(len(labels), 28, 28, 1), labels
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise InputError(f"The '{part}' files in {folder} are missing or damaged: {error}. Copy them again.") from None
 
 
@@ -72,7 +70,7 @@ def _torchvision(name: str, root: Path | None) -> list[Any]:
     if root is not None:
         try:
             return [dataset(root, download=False, **part) for part in parts]
-        except (RuntimeError, OSError) as error:
+        except (RuntimeError, OSError, ValueError, AssertionError) as error:  # The last two: a file cut short.
             raise InputError(
                 f"{root} holds no complete copy of {name}. Name the folder that torchvision was given as its "
                 "root, or remove data.root to download it."
@@ -84,9 +82,9 @@ def _torchvision(name: str, root: Path | None) -> list[Any]:
     try:
         with FileLock(folder / f"{name}.lock"), redirect_stdout(sys.stderr):
             return [dataset(folder, download=True, **part) for part in parts]
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, HTTPException) as error:
         raise InputError(
-            f"{name} could not be downloaded to {folder}: {str(error).strip().splitlines()[-1]}\n"
+            f"{name} could not be downloaded to {folder}: {(str(error).strip() or repr(error)).splitlines()[-1]}\n"
             f"Check the network, set data.root to an existing copy, or use {SAMPLE}, which needs no download."
         ) from error
     finally:

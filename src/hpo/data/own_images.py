@@ -8,20 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TypeVar
 
-import numpy as np
 from PIL import Image
 
 from hpo.data.cache import Index, cached_pixels
 from hpo.data.decoding import UnreadableImageError, is_grey, opened, to_pixels
 from hpo.data.folders import list_folder
-from hpo.data.image_set import SPLITS
-from hpo.data.listing import Listing, clean
+from hpo.data.listing import Listing, annotate, clean
 from hpo.data.source import Labelled, Source, Track, digest
+from hpo.data.splitting import complete_splits
 from hpo.data.tables import list_table
 from hpo.domain.errors import InputError
 
 T = TypeVar("T")
-_LARGEST_DEFAULT_SIZE = 224
+_SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _FILES_IN_FLIGHT = 256
 
 
@@ -36,8 +35,8 @@ def list_images(path: Path, source: Source) -> Listing:
 
 def read_own_images(path: Path, source: Source, track: Track) -> Labelled:
     listing = list_images(path, source)
-    files = [f"{listing.root}/{entry.path}" if entry.path[0] != "/" else entry.path for entry in listing.entries]
-    _require_classes(path, sorted({entry.label for entry in listing.entries}))
+    files = listing.files()
+    complete_splits(annotate(path, listing.entries), source)  # What the names alone rule out is refused at once.
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, source.channels),
         digest(files, list(map(_stamp, files))),
@@ -45,21 +44,15 @@ def read_own_images(path: Path, source: Source, track: Track) -> Labelled:
     )
     unreadable = dict(index["unreadable"])
     entries = [entry for position, entry in enumerate(listing.entries) if position not in unreadable]
-    classes = sorted({entry.label for entry in entries})
-    _require_classes(path, classes)
-    numbers = {name: number for number, name in enumerate(classes)}
-    has_groups = any(entry.group for entry in entries)
+    annotations = annotate(path, entries)
     return Labelled(
         pixels,
-        np.array([numbers[entry.label] for entry in entries], dtype=np.int64),
-        classes,
-        {split: np.flatnonzero([entry.split == split for entry in entries]) for split in SPLITS},
+        annotations,
         index["digest"],
-        groups=[entry.group or row for row, entry in enumerate(entries)] if has_groups else None,
         warnings=[
             *listing.warnings,
             *(f"{reason} It is left out." for reason in unreadable.values()),
-            *_case_warnings(classes),
+            *_case_warnings(annotations.classes),
         ],
         twins=[{row: entries[row].path for row in rows} for rows in index["twins"]],
     )
@@ -70,12 +63,15 @@ def natural_shape(files: Sequence[str], track: Track) -> tuple[int, int]:
     results = list(track(_in_parallel(_header, files), len(files), "Reading headers"))
     headers = [header for header in results if not isinstance(header, UnreadableImageError)]
     if not headers:
-        raise InputError(f"None of the {len(files)} images can be read. The first: {results[0]}")
+        raise InputError(
+            f"None of the {len(files)} images can be read. The first: {results[0]} "
+            "A CSV's paths start from its own folder."
+        )
     sides = [side for side, _ in headers]
     size = statistics.median_low(sides)
     if len(set(sides)) > 1:
         size = max(16, size // 16 * 16)  # So that the usual patch sizes tile it.
-    return min(size, _LARGEST_DEFAULT_SIZE), 1 if all(grey for _, grey in headers) else 3
+    return min(max(size, _SMALLEST_SIZE), _LARGEST_DEFAULT_SIZE), 1 if all(grey for _, grey in headers) else 3
 
 
 def _decode_all(files: list[str], source: Source, sink: IO[bytes], track: Track) -> Index:
@@ -84,8 +80,7 @@ def _decode_all(files: list[str], source: Source, sink: IO[bytes], track: Track)
 
     def decode(file: str) -> tuple[str, bytes]:
         with opened(file) as image:
-            content = Path(file).read_bytes()
-            return digest(content), to_pixels(image, size, channels).tobytes()
+            return digest(Path(file).read_bytes()), to_pixels(image, size, channels).tobytes()
 
     originals: list[str] = []
     unreadable = []
@@ -132,12 +127,6 @@ def _stamp(file: str) -> tuple[int, int, int] | None:
         return None
     # The change time also moves when a copy keeps the modification time, or permissions are mended.
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _require_classes(path: Path, classes: list[str]) -> None:
-    if len(classes) < 2:
-        found = f"only one class, '{classes[0]}'" if classes else "no readable image"
-        raise InputError(f"{path} has {found}. A classifier needs images of at least two classes.")
 
 
 def _case_warnings(classes: list[str]) -> Iterator[str]:

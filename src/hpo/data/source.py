@@ -42,16 +42,21 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """Decoded images, with only the splits that came with them."""
+class Annotations:
+    """What is known of images without looking at them, with only the splits that came with them."""
 
-    pixels: Pixels | MappedPixels
     labels: Rows
     classes: list[str]
     splits: dict[str, Rows]
+    groups: Sequence[Hashable] | None = None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    pixels: Pixels | MappedPixels
+    annotations: Annotations
     content_digest: str
     """Of the originals, since another release of a decoder may give slightly different pixels."""
-    groups: Sequence[Hashable] | None = None
     warnings: Sequence[str] = ()
     twins: Sequence[Mapping[int, str]] = ()
     """Sets of identical images, each as file names by row."""

@@ -6,19 +6,14 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from hpo.data.image_set import Rows
+from hpo.data.source import Annotations, Source
 from hpo.domain.errors import InputError
 
 
-def complete_splits(
-    given: dict[str, Rows],
-    labels: Rows,
-    classes: Sequence[str],
-    *,
-    fractions: dict[str, float],
-    seed: int,
-    groups: Sequence[Hashable] | None = None,
-) -> dict[str, Rows]:
-    """Cuts each split of `fractions` that `given` lacks out of the training rows."""
+def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]:
+    """Cuts the splits that did not come with the images out of the training rows."""
+    given, labels, classes, groups = annotations.splits, annotations.labels, annotations.classes, annotations.groups
+    fractions = {"test": source.test_fraction, "val": source.val_fraction}
     splits = {name: rows for name, rows in given.items() if len(rows)}
     available = np.bincount(labels[given["train"]], minlength=len(classes))
     if not available.all():
@@ -29,7 +24,7 @@ def complete_splits(
     missing = [name for name in fractions if name not in splits]
     for name in missing:
         quotas = np.maximum(1, np.round(available * fractions[name])).astype(int).tolist()
-        splits["train"], splits[name] = cut(splits["train"], labels, quotas, seed, groups)
+        splits["train"], splits[name] = cut(splits["train"], labels, quotas, source.seed, groups)
         held = np.bincount(labels[splits[name]], minlength=len(classes))
         if not held.all():
             label = held.argmin()

@@ -17,7 +17,7 @@ _HEADERS = {
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid"),
 }
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN_ROWS = 50
+_HEADER_WITHIN_LINES = 50
 
 _Rows = Iterator[tuple[int, list[str]]]
 
@@ -28,6 +28,8 @@ def list_table(file: Path, columns: Mapping[str, str]) -> Listing:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
     header, places, rows = _find_header(file, text, columns)
 
     entries: dict[str, tuple[int, Entry]] = {}
@@ -55,6 +57,8 @@ def _entry(place: str, cells: dict[str, str]) -> Entry:
     for role in ("path", "label"):
         if not cells[role]:
             raise InputError(f"{place}: the {role} is empty. Fill it in, or remove the row.")
+        if "\n" in cells[role]:
+            raise InputError(f"{place}: the {role} runs over several lines. Look for a stray quote or line break.")
     split = cells.get("split", "train")
     if split.lower() not in SPLIT_NAMES:
         raise InputError(f"{place}: the split is '{split}'. Write train, val or test.")
@@ -66,22 +70,32 @@ def _key(header: str) -> str:
     return re.sub(r"[\W_]+", "", clean(header).casefold())
 
 
-def _rows(file: Path, text: str, separator: str) -> _Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _rows(file: Path, lines: list[str], separator: str, after: int) -> _Rows:
+    # Strict, since a quote that is never closed would otherwise swallow the rest of the file.
+    reader = csv.reader(lines[after:], delimiter=separator, skipinitialspace=True, strict=True)
+    line = after + 1
     try:
         for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
+            yield line, [cell.strip() for cell in row]
+            line = after + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{file}:{reader.line_num}: {error}. Look for a quote that is not closed.") from None
+        raise InputError(f"{file}:{line}: {error}. Look for a quote that does not end its cell.") from None
+
+
+def _places(row: list[str], role: str, names: tuple[str, ...]) -> list[int]:
+    """A column that has the role's own name goes before the other usual names."""
+    places = [place for place, cell in enumerate(row) if _key(cell) in names]
+    return [place for place in places if _key(row[place]) == role] or places
 
 
 def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[list[str], dict[str, int], _Rows]:
     """The header is the first row that names a path and a label, and it settles the separator."""
     names = {role: (_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
-    for separator in _SEPARATORS:
-        rows = _rows(file, text, separator)
-        for line, row in rows:
-            found = {role: [i for i, cell in enumerate(row) if _key(cell) in names[role]] for role in names}
+    lines = io.StringIO(text).readlines()
+    for line, content in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
+        for separator in _SEPARATORS:
+            row = next(csv.reader([content[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+            found = {role: _places(row, role, names[role]) for role in names}
             if found["path"] and found["label"]:
                 for role, places in found.items():
                     if len(places) > 1:
@@ -91,9 +105,8 @@ def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[lis
                         )
                     if role in columns and not places:
                         raise InputError(f"{file}:{line}: there is no column '{columns[role]}' among {row}.")
-                return row, {role: places[0] for role, places in found.items() if places}, rows
-            if line > _HEADER_WITHIN_ROWS:
-                break
+                chosen = {role: places[0] for role, places in found.items() if places}
+                return row, chosen, _rows(file, lines, separator, after=line)
     raise InputError(
         f"{file} has no header that names a '{columns.get('path', 'path')}' and a "
         f"'{columns.get('label', 'label')}' column. Add one, or name yours in the sweep file: "

@@ -4,7 +4,8 @@ import pytest
 
 from hpo.tracking.quiet import QUIET
 
-os.environ.update(QUIET)  # Before any test imports MLflow.
+# Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
+os.environ.update(QUIET, OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,7 +14,6 @@ def _own_surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HPO_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HPO_OUTPUT", str(tmp_path_factory.mktemp("output")))
-        patch.setenv("OMP_NUM_THREADS", "1")
         for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         yield

@@ -26,12 +26,12 @@ def hpo(*arguments, code=0, env=None, **options):
     return done
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, pause=0.05):
     """Returns the first true value of `condition()`. The limit only keeps a fault from hanging the tests."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

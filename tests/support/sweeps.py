@@ -117,3 +117,15 @@ def run_here(sweep, output, *, notes=None, jobs=None):
         if done != jobs:
             coordinator.finish()
     return Sweep(folder)
+
+
+def witnessed_sweep(home, parameters=None, **sections):
+    """A sweep of `nets.faulty`, whose workers write their evidence into `home`."""
+    own = {"model": "tests.support.nets:faulty", "evidence": str(home / "evidence.jsonl")}
+    return small_sweep(dict.fromkeys(("dim", "depth", "heads", "patch_size")) | own | (parameters or {}), **sections)
+
+
+def curves(sweep):
+    """All that a seed decides."""
+    names = ("train_loss", "val_loss", "val_accuracy")
+    return [(t.params["lr"], t.state, [[result[name] for name in names] for result in t.history]) for t in sweep.trials]

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from simpleeval import EvalWithCompoundTypes, InvalidExpression, NameNotDefined
+from simpleeval import EvalWithCompoundTypes, InvalidExpression
 
 from hpo.domain.errors import suggest
 from hpo.domain.hyperparameter import Declarations
@@ -81,7 +81,7 @@ class Expression:
         evaluator = EvalWithCompoundTypes(operators=_OPERATORS, functions=dict(_FUNCTIONS), names=look_up)
         try:
             return bool(evaluator.eval(self.text, previously_parsed=self._tree))
-        except NameNotDefined:
+        except KeyError:
             return None
         except (InvalidExpression, ArithmeticError, TypeError, ValueError) as error:
             given = ", ".join(f"{name}={values[name]}" for name in sorted(self.names) if name in values)

@@ -1,0 +1,80 @@
+"""Holds a sweep that was killed again and again against what its workers wrote down."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import hpo
+from hpo.tracking.quiet import QUIET
+
+
+class Audit:
+    def __init__(self, evidence: Path) -> None:
+        self.evidence = evidence
+        self._finished_by_line: list[tuple[int, dict[int, int]]] = []
+
+    def entries(self) -> list[dict]:
+        lines = self.evidence.read_text().split("\n")[:-1] if self.evidence.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def note_stop(self, folder: Path) -> None:
+        """Call after each kill. An epoch is finished if its checkpoint file is there, whatever the ledger says."""
+        finished: dict[int, int] = defaultdict(int)
+        for file in folder.glob("trials/*/state-*.safetensors"):
+            trial = int(file.parent.name)
+            finished[trial] = max(finished[trial], int(file.stem.removeprefix("state-")))
+        self._finished_by_line.append((len(self.entries()), finished))
+
+    def faults(self, folder: Path) -> dict[str, list[str]]:
+        sweep, entries = hpo.open_sweep(folder), self.entries()
+        kept = {(trial.number, result["epoch"]) for trial in sweep.trials for result in trial.history}
+        trained = {(entry["trial"], entry["epoch"]) for entry in entries if entry["event"] == "trained"}
+        return {
+            "lost": [f"trial {trial} epoch {epoch} is not in the sweep" for trial, epoch in sorted(trained - kept)]
+            + [f"trial {trial} epoch {epoch} was trained by no worker" for trial, epoch in sorted(kept - trained)],
+            "repeated": self._repeated(entries),
+            "duplicated": _repeated_configurations(entries) + _mlflow_faults(sweep),
+        }
+
+    def _repeated(self, entries: list[dict]) -> list[str]:
+        faults, finished, last_worker = [], Counter[int](), {}
+        stops = dict(self._finished_by_line)
+        for line, entry in enumerate(entries):
+            finished |= Counter(stops.get(line, {}))
+            trial, epoch = entry["trial"], entry["epoch"]
+            if entry["event"] == "begun":
+                if epoch <= finished[trial]:
+                    faults.append(f"trial {trial} began epoch {epoch} after it had finished {finished[trial]}")
+                # One write at most is in flight, and a worker takes another job only once its writes are done.
+                finished[trial] = max(finished[trial], epoch - 2)
+                earlier = last_worker.get(entry["pid"], entry)
+                if earlier["trial"] != trial and earlier["event"] == "trained":
+                    finished[earlier["trial"]] = max(finished[earlier["trial"]], earlier["epoch"])
+            last_worker[entry["pid"]] = entry
+        return faults
+
+
+def _repeated_configurations(entries: list[dict]) -> list[str]:
+    pairs = {(entry["lr"], entry["trial"]) for entry in entries}
+    rates, trials = (Counter(column) for column in zip(*pairs, strict=True))
+    return [f"lr {rate} was trained as {count} trials" for rate, count in rates.items() if count > 1] + [
+        f"trial {trial} was trained with {count} configurations" for trial, count in trials.items() if count > 1
+    ]
+
+
+def _mlflow_faults(sweep) -> list[str]:
+    os.environ.update(QUIET)
+    from mlflow import MlflowClient
+
+    client = MlflowClient(sweep.tracking_uri)
+    runs = client.search_runs([client.get_experiment_by_name("hpo").experiment_id])
+    faults = [f"run {run.info.run_name} is still RUNNING" for run in runs if run.info.status == "RUNNING"]
+    if len(runs) != len(sweep.trials) + 1:
+        faults.append(f"there are {len(runs)} MLflow runs for a sweep and its {len(sweep.trials)} trials")
+    for trial in sweep.trials:
+        for name in ("train_loss", "val_accuracy"):
+            points = sorted((point.step, point.value) for point in client.get_metric_history(trial.mlflow_run_id, name))
+            if points != [(result["epoch"], result[name]) for result in trial.history]:
+                faults.append(f"MLflow has other {name} points than trial {trial.number}")
+    return faults

@@ -1,0 +1,61 @@
+import pytest
+
+from hpo.domain.errors import InputError
+from hpo.spec.document import document_of
+from hpo.spec.schema import parse_settings
+
+
+def settings(**sections):
+    return parse_settings(document_of({"data": {"dataset": "mnist"}, "parameters": {}, **sections}))
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"), [(90, 90), ("90s", 90), ("10m", 600), ("1h30m", 5400), ("1.5 Hours", 5400), ("2d", 172800)]
+)
+def test_durations(written, seconds):
+    assert settings(budget={"time": written}).budget.time == seconds
+
+
+@pytest.mark.parametrize(
+    ("sections", "limit"),
+    [
+        ({}, 20),
+        ({"budget": {"trials": "1e2"}}, 100),
+        ({"budget": {"time": 5}}, None),
+        ({"search": {"sampler": "Grid"}}, None),
+    ],
+)
+def test_the_trial_limit(sections, limit):
+    assert settings(**sections).trial_limit == limit
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"budget": {"trails": 3}}, "budget.trails: unknown key. Did you mean 'trials'"),
+        ({"budjet": {}}, "Did you mean 'budget'"),
+        ({"budget": 5}, "must be a mapping, with keys from: trials, time"),
+        ({"budget": {"trials": 0}}, "budget.trials: .*greater than or equal to 1"),
+        ({"budget": {"trials": True}}, "true is not a number"),
+        ({"budget": {"time": "soon"}}, "not a duration"),
+        ({"metric": "val_acuracy"}, "Did you mean 'val_accuracy'"),
+        ({"data": {"dataset": "cifar-1O"}}, "Did you mean 'cifar10'"),
+        ({"data": {}}, "Give either `path`"),
+        ({"resources": {"gpus_per_trial": 2}}, "auto, 0, 1, or a share"),
+        ({"tracking": {"uri": "mlruns"}}, "not a tracking server"),
+        *(
+            ({"name": name}, "cannot name a folder")
+            for name in ("../up", "/etc", "..", ".mlflow", "a\\b", " ", "x" * 201)
+        ),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_names_its_key_and_the_fix(sections, message):
+    with pytest.raises(InputError, match=message):
+        settings(**sections)
+
+
+def test_the_stored_settings_are_a_sweep_file_without_credentials():
+    resolved = settings(tracking={"uri": "https://ann:s3cr@t@mlflow.example/?token=abc"}).resolved()
+    assert resolved["tracking"]["uri"] == "https://mlflow.example/?token=***"
+    assert parse_settings(document_of(resolved)).resolved() == resolved

@@ -1,0 +1,35 @@
+"""Builders that misbehave on request. Sweeps name them as `tests.support.nets:faulty`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from experiments import witness
+
+
+def faulty(image_size, channels, num_classes, lr, evidence: str, fault: str = "none", ballast: int = 0):
+    """While a file `gate` lies beside the evidence, training waits once the evidence has as many lines as it says."""
+    network = witness.build(image_size, channels, num_classes, lr, evidence, ballast)
+    home = Path(evidence).parent
+    if fault == "raises" or (home / "broken").exists():
+        raise RuntimeError("the builder is broken")
+
+    def misbehave(module, inputs, logits):
+        if not module.training:
+            return logits
+        while (home / "gate").exists() and Path(evidence).read_text().count("\n") >= int((home / "gate").read_text()):
+            time.sleep(0.05)
+        in_second_epoch = module[2].num_batches_tracked > 7
+        if fault == "always_dies" or (fault == "dies_once" and in_second_epoch and not (home / "died").exists()):
+            (home / ("died" if fault == "dies_once" else "doomed")).touch()
+            time.sleep(0.3)  # The first epoch's checkpoint is on its way.
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "insatiable" or (fault == "hungry" and len(logits) > 5):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return logits * float("nan") if fault == "nan" or (fault == "unstable" and lr > 3e-3) else logits
+
+    network.register_forward_hook(misbehave)
+    return network

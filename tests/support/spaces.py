@@ -1,0 +1,22 @@
+"""Sweep files read as far as their space, with no data loaded."""
+
+from textwrap import dedent
+
+from hpo.domain.architectures import declarations_of
+from hpo.domain.sizes import size_of
+from hpo.spec.building import build_space
+from hpo.sweep.plan import read_sweep
+from tests.support.training import card
+
+DATA = "data: {dataset: fashion_mnist_sample}\n"
+
+
+def space_of(text, folder, *overrides):
+    """`text` starts on line 2 of `sweep.yaml`."""
+    (file := folder / "sweep.yaml").write_text(DATA + dedent(text).lstrip("\n"))
+    return build_space(
+        *read_sweep(file, overrides),
+        describe=declarations_of,
+        image_size=28,
+        measure=lambda config, quantity: getattr(size_of(card(**config)), quantity),
+    )

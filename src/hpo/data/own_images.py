@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +53,7 @@ def read_own_images(path: Path, source: Source, track: Track) -> Labelled:
         warnings=[
             *listing.warnings,
             *(f"{reason} It is left out." for reason in unreadable.values()),
-            *_case_warnings(annotations.classes),
+            *_lookalikes(annotations.classes),
         ],
         twins=[{row: entries[row].path for row in rows} for rows in index["twins"]],
     )
@@ -129,8 +130,10 @@ def _stamp(file: str) -> tuple[int, int, int] | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _case_warnings(classes: list[str]) -> Iterator[str]:
+def _lookalikes(classes: list[str]) -> Iterator[str]:
     first: dict[str, str] = {}
     for name in classes:
-        if (other := first.setdefault(name.casefold(), name)) != name:
-            yield f"'{other}' and '{name}' differ only in letter case, and count as two classes."
+        # Letter case, full-width forms, spacing, and the ".0" that spreadsheets give whole numbers.
+        look = "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".0")
+        if (other := first.setdefault(look, name)) != name:
+            yield f"'{other}' and '{name}' count as two classes. If they are one, spell them alike."

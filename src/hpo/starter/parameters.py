@@ -30,7 +30,7 @@ class Converted:
     notes: list[str] = field(default_factory=list)
 
     def leave_out(self, path: str, entry: Any, reason: str) -> None:
-        self.notes.append(f"{path}: {flow(entry)} is left out: {reason.rstrip('.')}.")
+        self.notes.append(f"{path}: {flow(entry)} is left out: {reason}{'' if reason[-1] in '.?' else '.'}")
 
     def take(self, name: str, entry: Mapping[str, Any], declared: Hyperparameter) -> None:
         path = self.origins[name]

@@ -3,7 +3,9 @@
 import hashlib
 import importlib
 import inspect
+import linecache
 import sys
+import traceback
 import types
 import typing
 from collections.abc import Callable
@@ -28,11 +30,11 @@ def load(model: str, assets: Assets) -> Callable[..., nn.Module]:
     file = builder_file(model)
     try:
         module = _execute(file.name, assets.sources[file.name]) if file else importlib.import_module(location)
-    except Exception as error:
-        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
     builder: Callable[..., nn.Module] | None = getattr(module, name, None)
     if not callable(builder):
-        defined = [key for key, value in vars(module).items() if callable(value)]
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f"{location} has no function '{name}'. {suggest(name, defined)}")
     return builder
 
@@ -57,6 +59,15 @@ def declarations_of(model: str, assets: Assets) -> Declarations:
     )
 
 
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it, or add its folder to PYTHONPATH."
+    if isinstance(error, SystemExit):
+        return '. Put the part that runs as a script under `if __name__ == "__main__":`.'
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
 def _named(builder: Callable[..., nn.Module]) -> dict[str, inspect.Parameter]:
     return {
         name: argument
@@ -66,15 +77,17 @@ def _named(builder: Callable[..., nn.Module]) -> dict[str, inspect.Parameter]:
 
 
 def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperparameter:
-    hint = argument.annotation
-    if isinstance(hint, str):  # `from __future__ import annotations`
-        try:
-            hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"hint": hint}), namespace)["hint"]
-        except NameError:  # Imported for type checkers only, so not one of the plain types.
-            hint = argument.empty
+    try:  # One at a time, so that an annotation that cannot be resolved does not cost the others.
+        hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": argument.annotation}), namespace)[
+            "it"
+        ]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        hint = argument.empty
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     members = typing.get_args(hint) if is_union else (hint,)
-    hint, *others = (member for member in members if member is not types.NoneType)
+    hint, *others = [member for member in members if member is not types.NoneType] or [argument.empty]
+    if {hint, *others} == {int, float}:
+        hint, others = float, []
     kind = typing.get_origin(hint) or hint
     if hint is argument.empty and isinstance(argument.default, float | bool):
         # An integer default says little: `dropout=0` is as likely as `depth=2`.
@@ -97,6 +110,8 @@ def _execute(file_name: str, source: bytes) -> types.ModuleType:
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = file_name
+        # A worker has no such file, and its tracebacks should show the lines all the same.
+        linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
         try:
             exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
         except BaseException:

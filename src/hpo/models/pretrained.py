@@ -1,5 +1,6 @@
 """Models from timm, with their published weights."""
 
+import os
 from types import ModuleType
 
 import safetensors.torch
@@ -12,6 +13,7 @@ from hpo.models.weights import serialise
 
 
 def _timm(model: str) -> tuple[ModuleType, str]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Read when timm imports the hub's client.
     try:
         import timm
     except ImportError:
@@ -29,15 +31,17 @@ def normalisation(model: str) -> tuple[list[float], list[float]]:
         published = timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise InputError(f"{model}: {error} Try one of {timm.list_pretrained(name.split('.')[0] + '.*')}.") from None
+    published = published or timm.models.PretrainedCfg()  # Some models were never trained.
     return list(published.mean), list(published.std)
 
 
 def fetch(model: str, image_size: int) -> bytes:
     """Downloads the backbone's weights, or takes them from the Hugging Face cache."""
+    timm, name = _timm(model)
+    if not ((published := timm.models.get_pretrained_cfg(name)) and published.has_weights):
+        raise InputError(f"timm has no published weights for '{name}'. Choose another model, or remove `pretrained`.")
     try:
         backbone = _create(model, image_size, pretrained=True, num_classes=0)
-    except InputError:
-        raise
     except Exception as error:
         raise InputError(
             f"The weights of {model} could not be fetched: {error}\n"

@@ -57,7 +57,8 @@ class Classifier:
 
     def _pixels(self, image: Picture) -> Pixels:
         if isinstance(image, Image.Image):
-            return to_pixels(image, self.image_size, self.channels)
+            # A copy, since a JPEG that is not loaded yet would be left at a reduced size.
+            return to_pixels(image.copy(), self.image_size, self.channels)
         with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
             return to_pixels(file, self.image_size, self.channels)
 

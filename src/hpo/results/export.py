@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -30,6 +31,7 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
 
 
 def _write_onnx(model: StoredModel, path: Path) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its official builds report their use to Microsoft.
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  torch's exporter needs it.

@@ -55,7 +55,8 @@ def _save(model: StoredModel, folder: Path) -> Path:
     (data := folder / "export").mkdir()
     model.copy_to(data)
     # The package goes along, so that serving needs nothing that is not on the package index.
-    code = shutil.copytree(Path(__file__).parents[1], folder / "hpo", ignore=shutil.ignore_patterns("__pycache__"))
+    unneeded = shutil.ignore_patterns("__pycache__", "sample")
+    code = shutil.copytree(Path(__file__).parents[1], folder / "hpo", ignore=unneeded)
     libraries = [*_REQUIREMENTS, *(["timm"] if model.card.config["model"].startswith(TIMM_PREFIX) else [])]
     mlflow.pyfunc.save_model(
         str(folder / "model"),

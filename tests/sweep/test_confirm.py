@@ -1,0 +1,79 @@
+from statistics import fmean, stdev
+
+import pytest
+from scipy.stats import binomtest
+
+from hpo.cli.views import print_summary
+from hpo.store.ledger import Ledger
+from tests.support.sweeps import run_here, small_sweep
+
+CONFIRM = {"top": 2, "seeds": 3}
+
+
+def close_race(**sections):
+    """The candidates hardly differ, so luck has its say in who leads."""
+    lr = {"min": 3e-3, "max": 3.3e-3}
+    return small_sweep({"lr": lr, "epochs": 2}, metric="val_loss", **sections)
+
+
+def story(sweep):
+    return [
+        (trial.replica_of, trial.params, trial.seed, [epoch.val_loss for epoch in trial.history])
+        for trial in Ledger(sweep.folder).trials
+    ]
+
+
+@pytest.fixture(scope="module")
+def confirmed(tmp_path_factory):
+    return run_here(close_race(confirm=CONFIRM), tmp_path_factory.mktemp("runs"))
+
+
+def test_the_leaders_are_retrained_on_fresh_seeds_outside_the_budget(confirmed):
+    trials = Ledger(confirmed.folder).trials
+    leaders = sorted((trial for trial in confirmed.trials if trial.state == "completed"), key=lambda t: t.value)[:2]
+    assert len(confirmed.trials) == 4
+    assert [trial.replica_of for trial in trials[4:]] == [leader.number for leader in leaders for _ in range(3)]
+    assert all(trial.config == trials[trial.replica_of].config and trial.epochs_done == 2 for trial in trials[4:])
+    assert len({trial.seed for trial in trials}) == 10
+
+
+def test_the_best_mean_wins_and_only_it_meets_the_test_split(confirmed, capsys):
+    trials, best = Ledger(confirmed.folder).trials, confirmed.best
+    means = {
+        runs[0].replica_of: fmean(min(epoch.val_loss for epoch in run.history) for run in runs)
+        for runs in (trials[4:7], trials[7:])
+    }
+    assert best.number == min(means, key=means.get)
+    assert {trial.number if trial.replica_of is None else trial.replica_of for trial in trials if trial.test} == {
+        best.number
+    }
+    tested = [trial.test.accuracy for trial in trials[4:] if trial.test]
+    expected = {"seeds": 3, "val_mean": means[best.number], "test_mean": fmean(tested), "test_std": stdev(tested)}
+    assert best.confirmation == pytest.approx(expected)
+    print_summary(confirmed)
+    assert f"test accuracy {fmean(tested):.4f} ± {stdev(tested):.4f}" in capsys.readouterr().out
+
+
+def test_a_confirmation_that_is_cut_short_goes_on_to_the_same_end(confirmed, tmp_path):
+    while (sweep := run_here(close_race(confirm=CONFIRM), tmp_path, jobs=3)).state != "finished":
+        assert len(Ledger(sweep.folder).trials) <= 10
+    assert story(sweep) == story(confirmed)
+    assert sweep.best.confirmation == confirmed.best.confirmation
+
+
+def test_a_finished_sweep_has_an_interval_and_can_be_confirmed_later(tmp_path, capsys):
+    sweep = run_here(close_race(), tmp_path)
+    interval = binomtest(round(18 * sweep.best.test_accuracy), 18).proportion_ci(method="wilson")
+    assert (sweep.best.confirmation, sweep.best.test_interval) == (None, pytest.approx(tuple(interval), abs=1e-6))
+    print_summary(sweep)
+    assert f"95% interval {interval.low:.3f} to {interval.high:.3f}" in capsys.readouterr().out
+
+    later = run_here(close_race(confirm=CONFIRM), tmp_path)
+    assert (len(later.trials), later.best.confirmation["seeds"]) == (4, 3)
+    assert later.best.checkpoint is not None
+
+
+def test_a_larger_budget_afterwards_counts_only_searched_trials(tmp_path):
+    run_here(close_race(confirm={"top": 1, "seeds": 2}), tmp_path)
+    sweep = run_here(close_race(confirm={"top": 1, "seeds": 2}, budget={"trials": 6}), tmp_path)
+    assert (len(sweep.trials), sweep.best.confirmation["seeds"]) == (6, 2)

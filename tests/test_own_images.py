@@ -1,0 +1,76 @@
+"""From a messy folder to a model in use, with the four commands and one real sweep."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from hpo import open_sweep
+from tests.support.builders import NETS
+from tests.support.pictures import MESSY_CLASSES, messy_folder
+from tests.support.processes import hpo
+
+# The starter's own space, cut short, with a builder of the user's beside its ResNet.
+CHANGES = (
+    "budget.trials=2",
+    "resources.max_concurrent=1",
+    "search={sampler: grid, early_stopping: none}",
+    "tracking.register=garments",
+    "parameters.model=[resnet, 'nets.py:build']",
+    *(f"parameters.{change}" for change in ("epochs=3", "lr=0.01", "weight_decay=0", "width=8", "augmentation=crop")),
+)
+IN_A_FRESH_PROCESS = """
+import json, pathlib, sys
+import mlflow, pandas
+
+uri, *files = sys.argv[1:]
+mlflow.set_tracking_uri(uri)
+served = mlflow.pyfunc.load_model("models:/garments@best")
+table = served.predict(pandas.DataFrame({"image": [pathlib.Path(file).read_bytes() for file in files]}))
+libraries = sorted({name.split(".")[0] for name in sys.modules})
+
+import hpo
+
+print(json.dumps({
+    "mlflow": table.to_dict("records"),
+    "sweep": [vars(prediction) for prediction in hpo.load_model("runs/sweep").predict(files)],
+    "inputs": served.metadata.get_input_schema().input_names(),
+    "run": mlflow.MlflowClient().get_model_version_by_alias("garments", "best").run_id,
+    "package": hpo.__file__,
+    "libraries": libraries,
+}))
+"""
+
+
+def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
+    here = {"cwd": tmp_path, "env": {"HPO_OUTPUT": "runs"}}
+    messy_folder(tmp_path / "photos")
+    (tmp_path / "nets.py").write_text(NETS)
+
+    (tmp_path / "sweep.yaml").write_text(hpo("init", "photos/", **here).stdout)
+    ran = hpo("run", "sweep.yaml", *(f"--set={change}" for change in CHANGES), **here)
+    assert ran.stderr.count("cut short.jpg") == 1
+    sweep = open_sweep(tmp_path / "runs/sweep")
+    assert sweep.classes == sorted(MESSY_CLASSES)
+    assert {t.params["model"]: t.state for t in sweep.trials} == {"resnet": "completed", "nets.py:build": "completed"}
+    assert sweep.best.test_accuracy > 0.7
+
+    (tmp_path / "nets.py").unlink()
+    shutil.move(tmp_path / "photos/TEST", tmp_path / "new")
+    files = sorted((tmp_path / "new").glob("*/*"))
+    hpo("export", "sweep", "model/", **here)
+    predicted = json.loads(hpo("predict", "model/", *files, "--json", **here).stdout)
+    right = [row["label"] == file.parent.name for row, file in zip(predicted, files, strict=True)]
+    assert sum(right) / len(right) == sweep.best.test_accuracy
+
+    command = [sys.executable, "-c", IN_A_FRESH_PROCESS, sweep.tracking_uri, *files]
+    fresh = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
+    for rows in (fresh["mlflow"], fresh["sweep"]):
+        assert [row["label"] for row in rows] == [row["label"] for row in predicted]
+        assert [row["probability"] for row in rows] == pytest.approx([row["probability"] for row in predicted])
+    assert (fresh["inputs"], fresh["run"]) == (["image"], sweep.best.mlflow_run_id)
+    # The MLflow model runs on the copy of the package that it carries, and on little else.
+    assert "/code/hpo/" in fresh["package"]
+    assert not {"ray", "optuna", "torchvision", "typer", "ruamel", "simpleeval"} & set(fresh["libraries"])

@@ -24,6 +24,7 @@ AS_SAVED = {
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "index column": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
+    "a wrapped header": HEADER + ',"Seen\nby"\n' + BODY,
     "two files joined": CLEAN + CLEAN,
     "split spellings": CLEAN.replace("train", "Training").replace("val", "VALID"),
     "a file name beside the path": HEADER + ",filename\n" + BODY.replace("\n", ",x.png\n"),

@@ -67,7 +67,7 @@ def test_a_whole_file(convert):
         "data": {"dataset": "fashion_mnist_sample", "image_size": 32},
         "metric": "val_accuracy",
         "search": {"sampler": "auto", "early_stopping": "asha"},
-        "budget": {"trials": 30},
+        "budget": {"trials": 30, "target": 0.95},
         "parameters": {
             "model": "vit",
             "optimizer": ["adam", "sgd"],
@@ -82,7 +82,7 @@ def test_a_whole_file(convert):
             "patch_size": [4, 8],
         },
     }
-    for left_out in ("train.py", "${program}", "target: 0.95", "min_iter: 3", "nadam", "num_workers: {value: 4}"):
+    for left_out in ("train.py", "${program}", "min_iter: 3", "nadam", "num_workers: {value: 4}"):
         assert left_out in remarks
     del sweep["data"]["image_size"]  # Spares the test the resizing.
     assert len(make_plan(*read_sweep(sweep, ()), Notes()).space.varied) == 9
@@ -178,6 +178,7 @@ def test_nothing_is_dropped_in_silence(written, remark, parameters):
         ("{name: eval/balanced_accuracy}", "val_balanced_accuracy", None),
         ("{name: test_acc}", "val_accuracy", "compared on the validation split"),
         ("{name: val_loss, goal: maximize}", "val_loss", "metric.goal: maximize is left out"),
+        ("{name: val_acc, target: 95}", "val_accuracy", "metric.target: 95 is left out"),
         ("{name: val_auc}", "val_accuracy", "{name: val_auc} is left out"),
         ("{name: val_acc_top5}", "val_accuracy", "{name: val_acc_top5} is left out"),
     ],

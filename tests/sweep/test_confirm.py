@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import binomtest
 
 from hpo.cli.views import print_summary
+from hpo.results.model_folder import find_model
 from hpo.store.ledger import Ledger
 from tests.support.sweeps import run_here, small_sweep
 
@@ -13,7 +14,7 @@ CONFIRM = {"top": 2, "seeds": 3}
 def close_race(**sections):
     """The candidates hardly differ, so luck has its say in who leads."""
     lr = {"min": 3e-3, "max": 3.3e-3}
-    return small_sweep({"lr": lr, "epochs": 2}, metric="val_loss", **sections)
+    return small_sweep({"lr": lr, "epochs": 2, "batch_size": 42, "precision": "fp32"}, metric="val_loss", **sections)
 
 
 def story(sweep):
@@ -52,6 +53,17 @@ def test_the_best_mean_wins_and_only_it_meets_the_test_split(confirmed, capsys):
     assert best.confirmation == pytest.approx(expected)
     print_summary(confirmed)
     assert f"test accuracy {fmean(tested):.4f} ± {stdev(tested):.4f}" in capsys.readouterr().out
+
+
+def test_a_lucky_leader_is_overtaken_and_the_winner_still_has_its_weights(tmp_path):
+    for seed in range(20):
+        settings = {"budget": {"trials": 3}, "search": {"seed": seed}, "keep_checkpoints": 1}
+        sweep = run_here(close_race(confirm={"top": 3, "seeds": 1}, **settings), tmp_path / str(seed))
+        if sweep.best.value > min(trial.value for trial in sweep.trials):
+            break
+    else:
+        pytest.fail("The trial with the best first score won every time.")
+    assert find_model(sweep.folder).card.config["lr"] == sweep.best.params["lr"]
 
 
 def test_a_confirmation_that_is_cut_short_goes_on_to_the_same_end(confirmed, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hpo.data.image_set import Pixels
 from hpo.domain.errors import InputError
@@ -42,7 +42,7 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
         raise too_large from None
     except (InputError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
     except Exception as error:  # Pillow raises many kinds for a damaged file, from OSError to struct.error.
         raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
@@ -59,8 +59,8 @@ def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         levels = np.asarray(image, dtype=np.float32)
-        levels = levels / 257 if image.mode != "F" else levels * (255 if levels.max() <= 1 else 1)
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        scale = 1 / 257 if image.mode != "F" else 255 if levels.max() <= 1 else 1
+        image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)

@@ -37,8 +37,8 @@ def _statistics(labelled: Labelled, train: Rows) -> tuple[list[float], list[floa
     _, height, width, channels = labelled.pixels.shape
     images = max(100, _PIXELS_FOR_STATISTICS // (height * width))
     sample = labelled.pixels[train[:: max(1, len(train) // images)]].reshape(-1, channels)
-    sample = sample[:: max(1, len(sample) // _PIXELS_FOR_STATISTICS)] / 255
-    return sample.mean(axis=0).round(4).tolist(), sample.std(axis=0).clip(min=0.01).round(4).tolist()
+    levels = sample[:: max(1, len(sample) // _PIXELS_FOR_STATISTICS)] / 255
+    return levels.mean(axis=0).round(4).tolist(), levels.std(axis=0).clip(min=0.01).round(4).tolist()
 
 
 def _leaks(labelled: Labelled, splits: dict[str, Rows]) -> Iterator[str]:

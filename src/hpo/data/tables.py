@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 from hpo.data.listing import SPLIT_NAMES, Entry, Listing, clean
@@ -70,9 +71,9 @@ def _key(header: str) -> str:
     return re.sub(r"[\W_]+", "", clean(header).casefold())
 
 
-def _rows(file: Path, lines: list[str], separator: str, after: int) -> _Rows:
+def _rows(file: Path, text: str, separator: str, after: int) -> _Rows:
     # Strict, since a quote that is never closed would otherwise swallow the rest of the file.
-    reader = csv.reader(lines[after:], delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(islice(io.StringIO(text), after, None), delimiter=separator, skipinitialspace=True, strict=True)
     line = after + 1
     try:
         for row in reader:
@@ -91,10 +92,11 @@ def _places(row: list[str], role: str, names: tuple[str, ...]) -> list[int]:
 def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[list[str], dict[str, int], _Rows]:
     """The header is the first row that names a path and a label, and it settles the separator."""
     names = {role: (_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
-    lines = io.StringIO(text).readlines()
-    for line, content in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
+    top = io.StringIO(text[: csv.field_size_limit()]).readlines()[:_HEADER_WITHIN_LINES]
+    for line in range(1, len(top) + 1):
         for separator in _SEPARATORS:
-            row = next(csv.reader([content[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+            # From each line anew, so that a stray quote in a title hides nothing.
+            row = next(reader := csv.reader(top[line - 1 :], delimiter=separator, skipinitialspace=True))
             found = {role: _places(row, role, names[role]) for role in names}
             if found["path"] and found["label"]:
                 for role, places in found.items():
@@ -106,7 +108,7 @@ def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[lis
                     if role in columns and not places:
                         raise InputError(f"{file}:{line}: there is no column '{columns[role]}' among {row}.")
                 chosen = {role: places[0] for role, places in found.items() if places}
-                return row, chosen, _rows(file, lines, separator, after=line)
+                return row, chosen, _rows(file, text, separator, after=line - 1 + reader.line_num)
     raise InputError(
         f"{file} has no header that names a '{columns.get('path', 'path')}' and a "
         f"'{columns.get('label', 'label')}' column. Add one, or name yours in the sweep file: "

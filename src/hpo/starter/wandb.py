@@ -1,5 +1,6 @@
 """Converts a Weights & Biases sweep file. Whatever does not carry over is listed in a comment."""
 
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from hpo.data.source import SAMPLE
 from hpo.domain.architectures import declarations_of
 from hpo.domain.errors import InputError, suggest
-from hpo.domain.hyperparameter import Hyperparameter
+from hpo.domain.hyperparameter import Hyperparameter, as_number
 from hpo.domain.metric import METRICS
 from hpo.spec.building import build_space
 from hpo.spec.document import Document, document_of, read_document
@@ -29,12 +30,10 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
     if not isinstance(section := rest.pop("parameters", None), dict) or not section:
         raise document.error(("parameters",), "A W&B sweep file has a mapping of parameters. Add it.")
     result = convert_parameters(section)
-    sweep = {
-        **_names(rest, result),
-        "data": _data(result),
-        "metric": _metric(rest.pop("metric", None), result),
-        **_search(document, rest, result),
-    }
+    metric, target = _metric(rest.pop("metric", None), result)
+    sweep = {**_names(rest, result), "data": _data(result), "metric": metric, **_search(document, rest, result)}
+    if target is not None:
+        sweep.setdefault("budget", {})["target"] = target
     for key, value in rest.items():
         result.leave_out(key, value, "it has no counterpart")
     parameters = {name: _entry(entry) for name, entry in result.parameters.items()}
@@ -82,20 +81,28 @@ def _own_size(dataset: str) -> int:
     return 28 if "mnist" in dataset else 32
 
 
-def _metric(section: Any, result: Converted) -> str:
+def _metric(section: Any, result: Converted) -> tuple[str, float | None]:
+    """The metric, and the score at which the search may end."""
     keys = _lowered(section) if isinstance(section, dict) else {"name": section}
     name, goal = keys.pop("name", None), keys.pop("goal", None)
     metric = metric_name(name) or "val_accuracy"
     if name is not None and metric_name(name) is None:
         result.leave_out("metric", section, f"it is none of {', '.join(METRICS)}")
-        return metric
+        return metric, None
     if name is not None and not re.search("val|dev", plain(name)):
         result.notes.append(f"metric: {name} becomes {metric}, since trials are compared on the validation split.")
     if goal is not None and plain(goal).startswith("max") != METRICS[metric].maximize:
         result.leave_out("metric.goal", goal, f"{metric} has its own direction")
+    target = as_number(keys.pop("target", None))
+    highest = 1 if METRICS[metric].maximize else math.inf
+    if target is not None and not (type(target) in (int, float) and 0 < target <= highest):
+        result.leave_out(
+            "metric.target", target, f"{metric} never reaches it" + ". For 90%, write 0.9" * (highest == 1)
+        )
+        target = None
     for key, value in keys.items():
         result.leave_out(f"metric.{key}", value, "it has no counterpart")
-    return metric
+    return metric, target
 
 
 def _search(document: Document, rest: dict[str, Any], result: Converted) -> dict[str, Any]:

@@ -16,7 +16,8 @@ def flow(value: Any) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = True, sys.maxsize
     if isinstance(value, str) and not value.isprintable():
-        yaml.default_style = '"'  # The only style that spells a line break without making one.
+        # The only style that spells a line break without making one.
+        yaml.default_style = '"'  # type: ignore[assignment]
     yaml.dump([value], text)  # In a list, so that commas and brackets get their quotes.
     return text.getvalue().strip()[1:-1]
 

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -45,8 +46,10 @@ def test_an_export_outlives_its_sweep_and_the_users_file(pictures, tmp_path):
     assert hpo.load_model((tmp_path / "new/model").rename(tmp_path / "moved")).predict(pictures) == expected
 
 
-def test_an_earlier_export_is_replaced_with_its_onnx(model, tmp_path):
-    for name in ("model.safetensors", "model.onnx", "notes.txt"):
+@pytest.mark.parametrize("damaged", [[], ["model.safetensors"], ["model.json"]], ids=str)
+def test_an_earlier_export_is_replaced_with_its_onnx(damaged, model, tmp_path):
+    export(model, tmp_path, onnx=False)
+    for name in (*damaged, "model.onnx", "notes.txt"):
         (tmp_path / name).write_text("earlier")
     export(model, tmp_path, onnx=False)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.json", "model.safetensors", "notes.txt"]
@@ -59,6 +62,15 @@ def test_other_things_are_not_overwritten(model, tmp_path):
         with pytest.raises(InputError, match="Choose"):
             export(model, destination, onnx=False)
     assert (tmp_path / "model.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_another_tools_weights_are_not_overwritten(metadata, model, tmp_path):
+    theirs = safetensors.torch.save({"weight": torch.ones(3)}, metadata)
+    (tmp_path / "model.safetensors").write_bytes(theirs)
+    with pytest.raises(InputError, match="not an exported model"):
+        export(model, tmp_path, onnx=False)
+    assert (tmp_path / "model.safetensors").read_bytes() == theirs
 
 
 @pytest.mark.parametrize(

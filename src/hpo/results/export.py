@@ -9,13 +9,15 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from hpo.domain.checkpoint import CARD_KEY
 from hpo.domain.errors import HpoError, InputError, missing_extra
-from hpo.results.model_folder import ONNX, WEIGHTS, StoredModel
+from hpo.results.model_folder import CARD, ONNX, WEIGHTS, StoredModel
+from hpo.store.checkpoints import read_header
 
 
 def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
     """Returns the names of the files. An earlier export is replaced; other things are not touched."""
-    if destination.is_file() or (any(destination.glob("*")) and not (destination / WEIGHTS).exists()):
+    if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
         raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -28,6 +30,15 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
             return [file.replace(destination / file.name).name for file in sorted(Path(staging).iterdir())]
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
+
+
+def _is_export(folder: Path) -> bool:
+    """Other tools name their weights model.safetensors too. Damaged weights are ours if our card lies beside them."""
+    if not (folder / WEIGHTS).is_file():
+        return False
+    if header := read_header(folder / WEIGHTS):
+        return CARD_KEY in header
+    return (folder / CARD).is_file() and b'"preprocessing"' in (folder / CARD).read_bytes()
 
 
 def _write_onnx(model: StoredModel, path: Path) -> None:

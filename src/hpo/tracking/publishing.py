@@ -1,8 +1,9 @@
 """Logs a sweep's winner as an MLflow model, and registers it."""
 
+import ast
 import shutil
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 import mlflow
@@ -10,12 +11,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
-from hpo.domain.architectures import TIMM_PREFIX
+from hpo.domain.architectures import TIMM_PREFIX, is_builder
 from hpo.results.model_folder import StoredModel
-from hpo.tracking.runs import Runs
+from hpo.tracking.runs import PARENT, Runs
 
 ALIAS = "best"
-_MODEL_TAG = "hpo.model_id"
+_MODEL_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.registered"
 _REQUIREMENTS = ("torch", "einops", "safetensors", "pillow", "numpy", "pandas")
 _SIGNATURE = ModelSignature(
     Schema([ColSpec("binary", "image")]), Schema([ColSpec("string", "label"), ColSpec("double", "probability")])
@@ -34,7 +35,9 @@ def publish(runs: Runs, key: str, model: StoredModel, registered_name: str | Non
         client.log_outputs(remote.id, [mlflow.entities.LoggedModelOutput(model_id, step=0)])
         runs.tag(remote, _MODEL_TAG, model_id)
 
-    if registered_name and remote.tags.get("hpo.registered_as") != registered_name:
+    # Noted on the sweep's run, since a trial that lost the lead may win it back, and the alias with it.
+    parent, registration = runs.known[PARENT], f"trial {key} as {registered_name}"
+    if registered_name and parent.tags.get(_REGISTERED_TAG) != registration:
         try:
             client.create_registered_model(registered_name)
         except MlflowException as error:
@@ -48,7 +51,7 @@ def publish(runs: Runs, key: str, model: StoredModel, registered_name: str | Non
             else client.create_model_version(registered_name, f"models:/{model_id}", remote.id, model_id=model_id)
         )
         client.set_registered_model_alias(registered_name, ALIAS, str(registered.version))
-        runs.tag(remote, "hpo.registered_as", registered_name)
+        runs.tag(parent, _REGISTERED_TAG, registration)
 
 
 def _save(model: StoredModel, folder: Path) -> Path:
@@ -57,13 +60,30 @@ def _save(model: StoredModel, folder: Path) -> Path:
     # The package goes along, so that serving needs nothing that is not on the package index.
     unneeded = shutil.ignore_patterns("__pycache__", "sample")
     code = shutil.copytree(Path(__file__).parents[1], folder / "hpo", ignore=unneeded)
-    libraries = [*_REQUIREMENTS, *(["timm"] if model.card.config["model"].startswith(TIMM_PREFIX) else [])]
     mlflow.pyfunc.save_model(
         str(folder / "model"),
         loader_module="hpo.tracking.pyfunc",
         data_path=str(data),
         code_paths=[str(code)],
         signature=_SIGNATURE,
-        pip_requirements=[f"{library}=={version(library).split('+')[0]}" for library in libraries],
+        pip_requirements=[f"{library}=={version(library).split('+')[0]}" for library in _libraries(model)],
     )
     return folder / "model"
+
+
+def _libraries(model: StoredModel) -> list[str]:
+    """Those of every model, and the installed ones that this model's code comes from or imports."""
+    name = model.card.config["model"]
+    modules = ["timm"] if name.startswith(TIMM_PREFIX) else []
+    if model.builder is not None:
+        for node in ast.walk(ast.parse(model.builder.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                modules.append(node.module)
+    elif is_builder(name):
+        modules.append(name.partition(":")[0])
+    packages = [package for module in modules if (package := module.partition(".")[0]) != "hpo"]
+    installed = packages_distributions() if packages else {}
+    imported = (library for package in packages for library in installed.get(package, ()))
+    return list(dict.fromkeys([*_REQUIREMENTS, *imported]))

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import mlflow
+import pytest
+
+from hpo.store.ledger import Ledger
+from hpo.tracking.mirror import Mirror
+from tests.support.builders import NETS, builder_sweep
+from tests.support.sweeps import run_here, small_sweep
+
+
+@pytest.fixture(scope="module")
+def publish(tmp_path_factory):
+    """Runs or continues a sweep, and mirrors it to a store that these tests share."""
+    output = tmp_path_factory.mktemp("runs")
+
+    def run_and_mirror(sweep):
+        finished = run_here(sweep, output)
+        Mirror(Ledger(finished.folder), "", lambda **_: None).catch_up()
+        return finished
+
+    yield run_and_mirror
+    mlflow.set_tracking_uri(None)
+
+
+def test_the_alias_follows_the_winner_also_back_to_an_earlier_one(publish):
+    found = []
+    for lr in ([1e-6], [1e-6, 1e-2], [1e-6, 1e-2], [1e-6]):
+        publish(small_sweep({"lr": lr}, search={"early_stopping": "none"}, tracking={"register": "garments"}))
+        client = mlflow.MlflowClient()
+        best = client.get_model_version_by_alias("garments", "best")
+        found.append((int(best.version), float(client.get_run(best.run_id).data.params["lr"])))
+    assert found == [(1, 1e-6), (2, 1e-2), (2, 1e-2), (1, 1e-6)]
+    assert len(client.search_model_versions("name = 'garments'")) == 2
+
+
+def test_the_model_requires_what_its_builder_imports(publish, tmp_path):
+    source = f"import json\nfrom scipy.special import erf\nimport hpo.models\n{NETS}"
+    publish(builder_sweep(tmp_path, source, {"lr": 0.01, "epochs": 1}, name="own", tracking={"register": "own"}))
+    lines = Path(mlflow.pyfunc.get_model_dependencies("models:/own@best")).read_text().split()
+    required = {line.partition("==")[0] for line in lines}
+    assert required == {"mlflow", "torch", "einops", "safetensors", "pillow", "numpy", "pandas", "scipy"}

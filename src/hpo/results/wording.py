@@ -5,7 +5,7 @@ def count(number: float) -> str:
     for size, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if number >= 0.9995 * size:
             return f"{number / size:.3g}{letter}"
-    return f"{number:g}"
+    return f"{number:.3g}"
 
 
 def duration(seconds: float) -> str:

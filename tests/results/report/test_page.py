@@ -106,6 +106,15 @@ def test_a_running_sweep(tmp_path, page, jobs):
     assert ("provisional" if jobs else "No trial has a score yet") in page.inner_text("body")
 
 
+def test_a_pareto_search_shows_its_front(tmp_path, page):
+    space = {"dim": [8, 16, 32, 64], "lr": 3e-3}
+    sweep = run_here(small_sweep(space, metric=["val_accuracy", "flops"], search={"early_stopping": "none"}), tmp_path)
+    visit(page, write_report(sweep))
+    front = sweep._ranking.front
+    assert page.locator("#front td:first-child").all_inner_texts() == [str(trial.number) for trial in front]
+    assert page.evaluate("document.getElementById('flops').data[0].x") == sorted(trial.flops for trial in front)
+
+
 def test_a_failed_trial_shows_its_error(sweep_of):
     (trial,) = invented_search(1, likes_high_lr)
     failed = replace(trial, state=TrialState.FAILED, error="Traceback\nKeyError: <oops>")

@@ -12,7 +12,7 @@ from hpo.results.progress import best_so_far
 from hpo.results.report.spans import span_of
 
 Chart = dict[str, Any]
-_WINNER, _FULL, _BRIEF = "#e8590c", "#2b5fd9", "#a9b6cf"
+_WINNER, _FULL, _BRIEF, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
 _MOST_CURVES = 200
 
 
@@ -65,10 +65,24 @@ class Charts:
             axis |= _log_axis(values)
         return self._scatter(trials, lambda trial: trial.params[name], axis)
 
-    def size(self) -> Chart:
-        sizes = [trial.num_parameters or 1 for trial in self._scored]
-        axis = {"title": {"text": "parameters in the model"}, **_log_axis(sizes), "tickformat": "~s"}
-        return self._scatter(self._scored, lambda trial: trial.num_parameters, axis)
+    def cost(self, name: str) -> Chart | None:
+        """In a Pareto search for this cost, the front is ringed, and joined by a line if it is the only cost."""
+        if not (trials := [trial for trial in self._scored if getattr(trial, name)]):
+            return None
+        axis = {"title": {"text": name}, **_log_axis([getattr(trial, name) for trial in trials])}
+        chart = self._scatter(
+            trials, lambda t: getattr(t, name), axis | {"tickformat": "~g" if "_ms" in name else "~s"}
+        )
+        front = sorted((t for t in self._ranking.front if t in trials), key=lambda trial: getattr(trial, name))
+        rings = {
+            "x": [getattr(trial, name) for trial in front],
+            "y": [self._metric.score(trial) for trial in front],
+            "mode": "lines+markers" if len(self._ranking.costs) == 1 else "markers",
+            "line": {"shape": "hv", "color": _FRONT, "width": 1.5},
+            "marker": {"symbol": "circle-open", "size": 17, "color": _FRONT},
+            "hoverinfo": "skip",
+        }
+        return {**chart, "data": [*([rings] if front else []), *chart["data"]]}
 
     def _scatter(self, trials: Sequence[Trial], x: Callable[[Trial], Any], axis: dict[str, Any]) -> Chart:
         trials = self._back_to_front(trials)

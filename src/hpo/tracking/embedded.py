@@ -33,6 +33,13 @@ def prepare(output: Path) -> str:
     return embedded_uri(output)
 
 
+def experiment_with(output: Path, tag: str) -> str | None:
+    """The newest experiment that has this tag, found without the seconds that importing MLflow takes."""
+    with closing(sqlite3.connect(mlflow_home(output) / "mlflow.db", timeout=60)) as connection:
+        (found,) = connection.execute("SELECT max(experiment_id) FROM experiment_tags WHERE key = ?", (tag,)).fetchone()
+    return None if found is None else str(found)
+
+
 def _create(database: Path, artifacts: str) -> None:
     """Under another name first: MLflow cannot recover from being killed halfway through its migrations."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore

@@ -6,10 +6,9 @@ import sys
 import threading
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-from hpo.domain.secrets import redact
 from hpo.store.ledger import Ledger
+from hpo.tracking.faults import summary
 
 _PASS_EVERY_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 20.0
@@ -38,7 +37,7 @@ def main(folder: Path) -> None:
             mirror.catch_up()
             pause = _PASS_EVERY_SECONDS
         except Exception as error:
-            tell(behind=_summary(error, uri))
+            tell(behind=summary(error, uri))
             mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if last:
             os._exit(0)
@@ -49,15 +48,6 @@ def _follow_driver(finishing: threading.Event) -> None:
     for _ in sys.stdin:
         finishing.set()
     os._exit(0)  # The driver is gone, and its successor will start a mirror of its own.
-
-
-def _summary(error: BaseException, uri: str) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    text = redact(str(error).strip().split("\n")[0]) or type(error).__name__
-    if password := uri.partition("://")[2].rpartition("@")[0].partition(":")[2]:
-        text = text.replace(password, "***").replace(unquote(password), "***")
-    return text[:300].rstrip(".")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
 """One sweep's runs on a tracking server. Sending the same content twice changes nothing."""
 
+import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 
 from hpo.data.source import digest
-from hpo.tracking.content import RunContent
+from hpo.tracking.content import KEY_TAG, PARENT, SWEEP_TAG, RunContent
 
-PARENT = "sweep"
-_SWEEP_ID, _KEY, _SENT = "hpo.sweep_id", "hpo.trial", "hpo.sent"
+_SENT = "hpo.sent"
 _METRICS_PER_REQUEST = 800
 
 
@@ -21,10 +21,11 @@ class Remote:
 
     id: str
     artifact_uri: str
-    status: str
+    ending: tuple[str, int | None]
     tags: dict[str, str]
+    latest: dict[str, float]
     unread_metrics: set[str]
-    points: set[tuple[str, int]] = field(default_factory=set)
+    points: set[Hashable] = field(default_factory=set)
 
 
 class Runs:
@@ -35,7 +36,7 @@ class Runs:
         self.known: dict[str, Remote] = {}
         self.restored = False
         for run in sorted(self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)):
-            active, key = run.info.lifecycle_stage == "active", run.data.tags[_KEY]
+            active, key = run.info.lifecycle_stage == "active", run.data.tags[KEY_TAG]
             if key not in self.known:
                 self.known[key] = _remote(run)
                 if not active:
@@ -45,55 +46,58 @@ class Runs:
                 client.delete_run(run.info.run_id)
 
     def send(self, key: str, content: RunContent) -> Remote:
-        tags = {**content.tags, "mlflow.runName": content.name}
+        tags = {name: value for name, value in content.tags.items() if value is not None}
+        tags["mlflow.runName"] = content.name
         if key != PARENT:
             tags["mlflow.parentRunId"] = self.known[PARENT].id
         if key not in self.known:
-            first_tags = {**tags, _SWEEP_ID: self._sweep_id, _KEY: key}
+            first_tags = {**tags, SWEEP_TAG: self._sweep_id, KEY_TAG: key}
             self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), first_tags))
-        remote, sent = self.known[key], digest(content, tags)
-        if remote.status != content.status:
+        remote, tags[_SENT] = self.known[key], digest(replace(content, ended_at=0), tags)
+        if remote.tags.get(_SENT) != tags[_SENT]:
+            self._fill(remote, content, tags)
+        # Last, so that a run that is shown as ended is whole.
+        ending = (content.status, remote.ending[1] if content.status == "RUNNING" else _ms(content.ended_at))
+        if remote.ending != ending:
             if content.status == "RUNNING":
                 self.client.update_run(remote.id, status=content.status)
             else:
-                ended_at = max((point[3] for point in content.points), default=time.time())
-                self.client.set_terminated(remote.id, content.status, _ms(ended_at))
-            remote.status = content.status
-        if remote.tags.get(_SENT) == sent:
-            return remote
+                self.client.set_terminated(remote.id, *ending)
+            remote.ending = ending
+        return remote
 
+    def tag(self, remote: Remote, name: str, value: str | None) -> None:
+        if value is not None:
+            self.client.set_tag(remote.id, name, value)
+            remote.tags[name] = value
+        elif remote.tags.pop(name, None) is not None:
+            self.client.delete_tag(remote.id, name)
+
+    def _fill(self, remote: Remote, content: RunContent, tags: dict[str, str]) -> None:
         for name, text in content.texts.items():
-            if remote.tags.get(f"hpo.{name}") != digest(text):
-                self.client.log_text(remote.id, text, name)
-            tags[f"hpo.{name}"] = digest(text)
+            self.client.log_text(remote.id, text, name)
+        for name in content.tags.keys() - tags.keys():
+            self.tag(remote, name, None)
         while remote.unread_metrics:
-            history = self.client.get_metric_history(remote.id, remote.unread_metrics.pop())
-            remote.points |= {(point.key, point.step) for point in history if point.value == point.value}
-        # By step, since an epoch that is trained again after a damaged checkpoint has another time.
-        metrics = [
-            Metric(key, value, _ms(at), step)
-            for key, step, value, at in content.points
-            if (key, step) not in remote.points
-        ]
+            remote.points |= set(map(_identity, self.client.get_metric_history(remote.id, remote.unread_metrics.pop())))
+        wanted = (Metric(key, value, _ms(at), step) for key, step, value, at in content.points)
+        metrics = [metric for metric in wanted if _identity(metric) not in remote.points]
+        changed = {key: value for key, value in content.summary.items() if remote.latest.get(key) != value}
+        metrics += [Metric(key, value, _ms(time.time()), 0) for key, value in changed.items()]
         for start in range(_METRICS_PER_REQUEST, len(metrics), _METRICS_PER_REQUEST):
             self.client.log_batch(remote.id, metrics=metrics[start : start + _METRICS_PER_REQUEST])
-        tags[_SENT] = sent
         self.client.log_batch(
             remote.id,
             metrics=metrics[:_METRICS_PER_REQUEST],
             params=[] if _SENT in remote.tags else [Param(name, value) for name, value in content.params.items()],
             tags=[RunTag(name, value) for name, value in tags.items() if remote.tags.get(name) != value],
         )
-        remote.points |= {(metric.key, metric.step) for metric in metrics if metric.value == metric.value}
+        remote.points |= set(map(_identity, metrics))
+        remote.latest |= changed
         remote.tags |= tags
-        return remote
-
-    def tag(self, remote: Remote, name: str, value: str) -> None:
-        self.client.set_tag(remote.id, name, value)
-        remote.tags[name] = value
 
     def _search(self) -> Iterator[Run]:
-        query, token = f"tags.`{_SWEEP_ID}` = '{self._sweep_id}'", None
+        query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep_id}'", None
         while True:
             page = self.client.search_runs([self.experiment_id], query, ViewType.ALL, page_token=token)
             yield from page
@@ -101,8 +105,17 @@ class Runs:
                 return
 
 
+def _identity(point: Metric) -> Hashable:
+    """An epoch that is trained again has another time, and a record has another step once earlier epochs come in."""
+    if point.key == "best_score":
+        return point.key, point.value
+    return point.key, point.step, math.isnan(point.value)
+
+
 def _remote(run: Run) -> Remote:
-    return Remote(run.info.run_id, run.info.artifact_uri, run.info.status, dict(run.data.tags), set(run.data.metrics))
+    info, data = run.info, run.data
+    ending = (info.status, info.end_time)
+    return Remote(info.run_id, info.artifact_uri, ending, dict(data.tags), dict(data.metrics), set(data.metrics))
 
 
 def _ms(seconds: float) -> int:

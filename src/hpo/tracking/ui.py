@@ -12,11 +12,14 @@ from pathlib import Path
 
 from hpo.domain.environment import environment
 from hpo.domain.errors import HpoError, InputError
+from hpo.store.folder import LEDGER, sweep_folders
+from hpo.store.ledger import Ledger
 from hpo.store.mlflow_home import mlflow_home
-from hpo.tracking import embedded
+from hpo.tracking import embedded, views
 from hpo.tracking.quiet import QUIET
 
 HOST = "127.0.0.1"
+_LINKS = 8
 
 
 @contextmanager
@@ -28,13 +31,8 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
         uri = embedded.prepare(output)
     log = mlflow_home(output) / "ui.log"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += [
-        "--backend-store-uri",
-        uri,
-        "--default-artifact-root",
-        embedded.artifact_root(output),
-        "--no-serve-artifacts",
-    ]
+    command += ["--backend-store-uri", uri, "--default-artifact-root", embedded.artifact_root(output)]
+    command += ["--no-serve-artifacts"]
     with log.open("wb") as file:
         # Background jobs serve MLflow's LLM features, at the price of several more processes.
         settings = {**os.environ, **QUIET, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -49,6 +47,26 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGTERM)
         server.wait()
+
+
+def links(output: Path, port: int) -> dict[str, str]:
+    """Where to find each of the newest sweeps, by name, and all of them side by side."""
+
+    def link(view: str) -> str | None:
+        experiment = embedded.experiment_with(output, views.TAG_PREFIX + view)
+        return experiment and f"http://{HOST}:{port}{views.route(experiment, view)}"
+
+    found = {}
+    for folder in sorted(sweep_folders(output), key=lambda folder: (folder / LEDGER).stat().st_mtime)[-_LINKS:]:
+        with suppress(InputError):  # `hpo status` says what is wrong with it.
+            sweep = Ledger(folder).sweep
+            if uri := sweep.settings["tracking"]["uri"]:
+                found[folder.name] = f"not here, but at {uri}"
+            else:
+                found[folder.name] = link(views.key_of(sweep)) or "not here yet: `hpo run` sends it"
+    if everything := link(views.ALL_SWEEPS):
+        found["all sweeps"] = everything
+    return found
 
 
 def _is_listening(port: int) -> bool:

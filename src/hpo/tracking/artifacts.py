@@ -1,0 +1,79 @@
+"""Keeps the best checkpoints and the report in MLflow, and nothing else of any size."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from hpo.data.source import digest
+from hpo.domain.ranking import Ranking
+from hpo.domain.trial import Trial, TrialState
+from hpo.results.model_folder import StoredModel
+from hpo.store.checkpoints import Checkpoints
+from hpo.store.folder import REPORT
+from hpo.store.ledger import Ledger
+from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING
+from hpo.tracking.runs import Remote, Runs
+
+_REPORT_TAG = "hpo.report"
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
+
+
+class Artifacts:
+    def __init__(self, ledger: Ledger, runs: Runs, tell: Callable[..., None]) -> None:
+        self._ledger, self._runs, self._tell = ledger, runs, tell
+        self._undeletable: set[str] = set()
+
+    def send_checkpoints(self, ranking: Ranking) -> None:
+        keepers = {str(t.number): t for t in ranking.keepers(self._ledger.sweep.settings["keep_checkpoints"])}
+        for key, trial in keepers.items():
+            remote, epoch = self._runs.known[key], str(ranking.metric.best_epoch(trial.history).epoch)
+            if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != epoch:
+                with tempfile.TemporaryDirectory() as folder:
+                    if not self._stage(trial, Path(folder)):
+                        continue
+                    # Marked first, so that an upload cut short is either redone or cleared away.
+                    self._runs.tag(remote, CHECKPOINT_TAG, UPLOADING)
+                    self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
+                self._runs.tag(remote, CHECKPOINT_TAG, epoch)
+        for key, remote in self._runs.known.items():
+            if key not in keepers and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
+                self._delete_checkpoint(remote)
+
+    def send_report(self) -> None:
+        path, parent = self._ledger.folder / REPORT, self._runs.known[PARENT]
+        if path.is_file() and parent.tags.get(_REPORT_TAG) != (version := digest(path.read_bytes())):
+            self._announce(path)
+            self._runs.client.log_artifact(parent.id, str(path))
+            self._runs.tag(parent, _REPORT_TAG, version)
+
+    def model_of(self, trial: Trial) -> StoredModel | None:
+        if (weights := Checkpoints(self._ledger.folder).best_weights(trial, self._ledger.sweep.metric)) is None:
+            return None
+        self._announce(weights)
+        return StoredModel.at(weights)
+
+    def _announce(self, upload: Path) -> None:
+        self._tell(seconds=upload.stat().st_size / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
+
+    def _stage(self, trial: Trial, folder: Path) -> bool:
+        """False if the driver has deleted the weights since the ledger was read."""
+        with suppress(FileNotFoundError):
+            if model := self.model_of(trial):
+                model.copy_to(folder)
+                return True
+        return False
+
+    def _delete_checkpoint(self, remote: Remote) -> None:
+        try:
+            get_artifact_repository(remote.artifact_uri).delete_artifacts(CHECKPOINT)
+        except (MlflowException, NotImplementedError, PermissionError):
+            self._runs.client.get_run(remote.id)  # Raises if the server is down rather than unwilling.
+            self._undeletable.add(remote.id)
+            warning = "MLflow refuses to delete checkpoints that are no longer among the best, so they pile up there."
+            self._tell(kind="deletion", warning=f"{warning} A server with login wants the MANAGE permission for it.")
+        else:
+            self._runs.tag(remote, CHECKPOINT_TAG, None)

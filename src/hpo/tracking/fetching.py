@@ -1,0 +1,92 @@
+"""Finds a model by its MLflow URI."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpo.domain.environment import environment
+from hpo.domain.errors import HpoError, InputError, NoResultError
+from hpo.domain.secrets import redact
+from hpo.results.model_folder import WEIGHTS, StoredModel, find_model
+from hpo.store.folder import output_folder
+from hpo.store.mlflow_home import mlflow_home
+from hpo.tracking import content, embedded
+from hpo.tracking.faults import summary
+from hpo.tracking.quiet import QUIET
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_RUN = re.compile(r"runs:/(?P<id>\w+)(/checkpoint)?/?")
+_RUN_PAGE = re.compile(r"(?P<server>https?://[^#]*?)/?#/experiments/\w+/runs/(?P<id>\w+)([/?].*)?")
+
+
+@contextmanager
+def model_at(place: str, trial: int | None = None) -> Iterator[StoredModel]:
+    """Takes whatever `find_model` does, `runs:/ID`, `models:/NAME@ALIAS`, or the address of a run's page."""
+    if not re.match(r"(runs|models|https?):/", place):
+        yield find_model(place, trial)
+        return
+    page = _RUN_PAGE.fullmatch(place)
+    if not (run := page or _RUN.fullmatch(place)) and not place.startswith("models:/"):
+        raise InputError(f"{redact(place)} names no run. Give runs:/RUN_ID, or the address of a run's page in MLflow.")
+    if not run and trial is not None:
+        raise InputError("A models:/ URI is one model. For --trial, give the sweep's runs:/RUN_ID.")
+    with environment(QUIET), tempfile.TemporaryDirectory() as folder:
+        server = page["server"] if page else _default_server()
+        with environment({"MLFLOW_TRACKING_URI": server}):  # `models:/` is looked up there, whatever is passed.
+            try:
+                _download(server, place, run["id"] if run else None, trial, folder)
+            except HpoError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"{redact(place)} cannot be read from MLflow at {redact(server)}: {summary(error, server)}. Check "
+                    "MLFLOW_TRACKING_URI and, for a login, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+                ) from None
+        if (weights := next(Path(folder).rglob(WEIGHTS), None)) is None:
+            raise InputError(f"{redact(place)} is not a model that hpo wrote.")
+        yield StoredModel.at(weights)
+
+
+def _default_server() -> str:
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    if not mlflow_home(output_folder()).is_dir():
+        raise InputError("Set MLFLOW_TRACKING_URI to the MLflow server that has this model.")
+    return embedded.prepare(output_folder())
+
+
+def _download(server: str, place: str, run_id: str | None, trial: int | None, folder: str) -> None:
+    import mlflow
+
+    mlflow.set_tracking_uri(server)
+    if run_id is None:
+        mlflow.artifacts.download_artifacts(place, dst_path=folder)
+    else:
+        client = mlflow.MlflowClient()
+        client.download_artifacts(_run_with_weights(client, run_id, trial), content.CHECKPOINT, folder)
+
+
+def _run_with_weights(client: "MlflowClient", run_id: str, trial: int | None) -> str:
+    """A sweep's run stands for its winner."""
+    run = client.get_run(run_id)
+    if content.SWEEP_TAG not in (tags := run.data.tags):
+        raise InputError(f"The run {run_id} is not one of hpo's.")
+    if trial is not None or tags[content.KEY_TAG] == content.PARENT:
+        if (number := tags.get(content.BEST_TRIAL_TAG) if trial is None else trial) is None:
+            raise NoResultError(f"The sweep {run.info.run_name} has no winner yet, since no trial is trained in full.")
+        query = f"tags.`{content.SWEEP_TAG}` = '{tags[content.SWEEP_TAG]}' and tags.`{content.KEY_TAG}` = '{number}'"
+        if not (found := client.search_runs([run.info.experiment_id], query)):
+            raise InputError(f"MLflow has no trial {number} of this sweep.")
+        run = found[0]
+    if run.data.tags.get(content.CHECKPOINT_TAG, content.UPLOADING) == content.UPLOADING:
+        raise NoResultError(
+            f"MLflow has no weights for {run.info.run_name}. They are sent when a trial pauses or ends, and only the "
+            "best `keep_checkpoints` are kept."
+        )
+    return str(run.info.run_id)

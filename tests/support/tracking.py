@@ -1,0 +1,55 @@
+"""Sends a sweep to MLflow, and reads back what is there."""
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import ViewType
+
+from hpo.store.ledger import Ledger
+from hpo.store.mlflow_home import embedded_uri
+from hpo.tracking.mirror import Mirror
+
+
+def send(folder, uri=""):
+    """One pass of a new mirror, in this process. Returns its warnings."""
+    messages = []
+    try:
+        Mirror(Ledger(folder), uri, lambda **message: messages.append(message)).catch_up()
+    finally:
+        mlflow.set_tracking_uri(None)
+    return [message["warning"] for message in messages if "warning" in message]
+
+
+class Mirrored:
+    """One sweep's runs, as a user of MLflow's own client sees them."""
+
+    def __init__(self, folder, uri=""):
+        self.ledger = Ledger(folder)
+        self.client = MlflowClient(uri or embedded_uri(folder.parent))
+        self.experiment = self.client.get_experiment_by_name(self.ledger.sweep.settings["tracking"]["experiment"])
+        self.runs = self.search(f"tags.`hpo.sweep_id` = '{self.ledger.sweep.uuid}'", ViewType.ALL)
+        (self.parent,) = [run for run in self.runs if "mlflow.parentRunId" not in run.data.tags]
+        self.trials = sorted((run for run in self.runs if run is not self.parent), key=lambda run: run.info.run_name)
+
+    def search(self, query, *arguments, **options):
+        return self.client.search_runs([self.experiment.experiment_id], query, *arguments, **options)
+
+    def history(self, run, metric):
+        points = self.client.get_metric_history(run.info.run_id, metric)
+        return [(point.step, point.value) for point in sorted(points, key=lambda point: (point.step, point.timestamp))]
+
+    def with_checkpoints(self):
+        return [n for n, run in enumerate(self.trials) if self.client.list_artifacts(run.info.run_id, "checkpoint")]
+
+    def everything(self):
+        return [(run.to_dictionary(), {m: self.history(run, m) for m in run.data.metrics}) for run in self.runs]
+
+    def assert_matches_ledger(self):
+        """One live run for each trial, under the sweep's, with each epoch's points once."""
+        assert {run.info.lifecycle_stage for run in self.runs} == {"active"}
+        for run, trial in zip(self.trials, self.ledger.trials, strict=True):
+            assert run.data.tags["mlflow.parentRunId"] == self.parent.info.run_id
+            assert run.data.tags["state"] == trial.state
+            assert run.data.params == {name: str(value) for name, value in trial.params.items()}
+            assert run.info.status != "RUNNING"
+            for metric in ("train_loss", "val_accuracy"):
+                assert self.history(run, metric) == [(r.epoch, getattr(r, metric)) for r in trial.history]

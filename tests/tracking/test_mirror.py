@@ -1,0 +1,221 @@
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from ruamel.yaml import YAML
+
+import hpo
+from hpo.domain.errors import InputError, NoResultError
+from hpo.domain.trial import TrialState
+from hpo.results.report.page import write_report
+from hpo.store.ledger import Ledger
+from hpo.tracking import embedded, publishing
+from hpo.tracking.fetching import model_at
+from tests.support.sweeps import run_here, small_sweep
+from tests.support.tracking import Mirrored, send
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    return tmp_path_factory.mktemp("output")
+
+
+@pytest.fixture
+def spec(request):
+    return small_sweep(name=request.node.name, keep_checkpoints=2)
+
+
+@pytest.fixture(scope="module")
+def sent(output):
+    sweep = run_here(small_sweep(budget={"trials": 6}, keep_checkpoints=2, tracking={"register": "garments"}), output)
+    write_report(sweep)
+    assert send(sweep.folder) == []
+    return sweep
+
+
+def test_a_trial_is_a_child_run_with_its_parameters_and_curves(sent):
+    mirrored = Mirrored(sent.folder)
+    mirrored.assert_matches_ledger()
+    assert [run.info.run_name for run in mirrored.trials] == [f"small-00{number}" for number in range(6)]
+    curves = {"score", "train_loss", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_f1", "images_per_second"}
+    assert set(mirrored.trials[sent.best.number].data.metrics) == {*curves, "num_parameters", "test_accuracy"}
+
+
+def test_the_parent_has_the_sweep_file_versions_fingerprint_result_and_report(sent, tmp_path):
+    mirrored = Mirrored(sent.folder)
+    parent, record = mirrored.parent, mirrored.ledger.sweep
+    assert (parent.info.run_name, parent.info.status) == ("small", "FINISHED")
+    assert parent.data.tags["data_fingerprint"] == record.data.fingerprint
+    assert parent.data.tags["version.torch"] == record.versions["torch"]
+    assert parent.data.tags["best_trial"] == str(sent.best.number)
+    assert parent.data.metrics == {
+        "best_score": max(trial.value for trial in sent.trials),
+        "best_val_accuracy": sent.best.value,
+        "test_accuracy": sent.best.test_accuracy,
+    }
+    artifacts = Path(mirrored.client.download_artifacts(parent.info.run_id, "", str(tmp_path)))
+    assert YAML(typ="safe").load(artifacts / "sweep.yaml") == record.settings
+    assert (artifacts / "report.html").read_bytes() == (sent.folder / "report.html").read_bytes()
+
+
+def test_sending_twice_changes_nothing(sent):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in (sent.folder.parent / ".mlflow" / "artifacts").rglob("*")}
+
+    before = Mirrored(sent.folder).everything(), files()
+    write_report(sent)
+    assert send(sent.folder) == []
+    assert (Mirrored(sent.folder).everything(), files()) == before
+
+
+def test_following_a_sweep_keeps_only_the_best_checkpoints_and_the_latest_result(spec, output):
+    ever = set()
+    for trials, jobs in [(3, 2), (3, None), (8, 3), (8, None)]:
+        sweep = run_here({**spec, "budget": {"trials": trials}}, output, jobs=jobs)
+        send(sweep.folder)
+        mirrored = Mirrored(sweep.folder)
+        assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.keepers(2))
+        assert mirrored.parent.data.metrics["best_score"] == max(trial.value for trial in sweep.trials)
+        ever |= set(mirrored.with_checkpoints())
+    assert len(ever) > 2
+    mirrored.assert_matches_ledger()
+    assert mirrored.parent.data.metrics["test_accuracy"] == sweep.best.test_accuracy
+    records = [value for _, value in mirrored.history(mirrored.parent, "best_score")]
+    assert records == sorted(set(records))
+
+
+def test_sorting_by_score_gives_the_leaderboard_and_broken_trials_can_be_found(spec, output, tmp_path):
+    ledger = Ledger(folder := run_here(spec, output).folder)
+    best, second = ledger.sweep.rank(ledger.trials).leaderboard[:2]
+    traceback = "Traceback (most recent call last):\n  ...\nKeyError: 'oops'\n"
+    send(folder)
+    ledger.write(replace(best, state=TrialState.DIVERGED), replace(second, state=TrialState.FAILED, error=traceback))
+    send(folder)
+
+    mirrored = Mirrored(folder)
+    children = f"tags.`mlflow.parentRunId` = '{mirrored.parent.info.run_id}'"
+    scores = [run.data.metrics["score"] for run in mirrored.search(children, order_by=["metrics.score DESC"])]
+    assert scores[:2] == list(hpo.open_sweep(folder).to_dataframe()["value"][:2])
+    assert all(map(math.isnan, scores[2:]))
+    (failed,) = mirrored.search(f"{children} and tags.state = 'failed'")
+    assert (failed.info.status, failed.data.tags["error"]) == ("FAILED", "KeyError: 'oops'")
+    assert Path(mirrored.client.download_artifacts(failed.info.run_id, "error.txt", tmp_path)).read_text() == traceback
+
+    ledger.write(second)  # As when the cause is mended, and the trial is tried again.
+    send(folder)
+    assert "error" not in Mirrored(folder).trials[second.number].data.tags
+
+
+def test_the_pareto_front_is_tagged_and_keeps_its_checkpoints(spec, output):
+    spec |= {"metric": ["val_loss", "num_parameters"], "search": {"early_stopping": "none"}, "keep_checkpoints": 1}
+    spec["parameters"] |= {"dim": [8, 16, 32, 64]}
+    for trials in (2, 6):
+        sweep = run_here({**spec, "budget": {"trials": trials}}, output)
+        send(sweep.folder)
+        mirrored, front = Mirrored(sweep.folder), sorted(trial.number for trial in sweep._ranking.front)
+        assert [n for n, run in enumerate(mirrored.trials) if run.data.tags.get("pareto_front") == "true"] == front
+        assert mirrored.with_checkpoints() == front
+    assert len(front) > 1
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_mirror_that_dies_after_every_single_write_still_sends_everything_once(spec, output, monkeypatch):
+    folder, deaths = run_here({**spec, "budget": {"trials": 2}}, output).folder, set()
+    monkeypatch.setattr("hpo.tracking.mirror.publish", lambda *arguments: None)
+
+    def dying(method):
+        def write(client, *arguments, **options):
+            result = method(client, *arguments, **options)
+            if (moment := (method.__name__, *(str(a) for a in arguments if "/" not in str(a)))) not in deaths:
+                deaths.add(moment)
+                raise Killed
+            return result
+
+        return write
+
+    for name in ("create_run", "log_batch", "log_text", "log_artifacts", "set_tag", "set_terminated"):
+        monkeypatch.setattr(MlflowClient, name, dying(getattr(MlflowClient, name)))
+    while True:
+        try:
+            send(folder)
+            break
+        except Killed:
+            pass
+    assert len(deaths) >= 15
+    (mirrored := Mirrored(folder)).assert_matches_ledger()
+    assert mirrored.with_checkpoints() == [0, 1]
+
+
+@pytest.mark.parametrize("victim", ["trial", "parent", "experiment"])
+def test_what_was_deleted_is_restored_with_a_warning(sent, victim):
+    mirrored = Mirrored(sent.folder)
+    if victim == "experiment":
+        mirrored.client.delete_experiment(mirrored.experiment.experiment_id)
+    else:
+        mirrored.client.delete_run((mirrored.parent if victim == "parent" else mirrored.trials[1]).info.run_id)
+    (warning,) = send(sent.folder)
+    assert "restored" in warning
+    assert Mirrored(sent.folder).everything() == mirrored.everything()
+
+
+def test_a_run_that_is_gone_for_good_is_made_again(spec, output):
+    send(folder := run_here(spec, output).folder)
+    before = Mirrored(folder)
+    for run in (before.parent, before.trials[0]):
+        before.client.delete_run(run.info.run_id)
+        before.client._tracking_client.store._hard_delete_run(run.info.run_id)  # What `mlflow gc` does.
+    send(folder)
+    Mirrored(folder).assert_matches_ledger()
+
+
+def test_a_moved_output_folder_with_odd_characters_keeps_its_runs_and_artifacts(tmp_path, monkeypatch):
+    first, second = tmp_path / 'it\'s 100% "é" #1?', tmp_path / "new %41 & 猫"
+    spec = small_sweep(name='l\'été `x` "y" 50%')
+    send(run_here(spec, first).folder)
+    shutil.move(first, second)
+    sweep = run_here({**spec, "budget": {"trials": 5}}, second)
+    send(sweep.folder)
+
+    (mirrored := Mirrored(sweep.folder)).assert_matches_ledger()
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.keepers(3))
+    assert list(tmp_path.iterdir()) == [second]
+    monkeypatch.setenv("HPO_OUTPUT", str(second))
+    with model_at(f"runs:/{mirrored.parent.info.run_id}") as model:
+        assert model.weights.read_bytes() == Path(sweep.best.checkpoint).read_bytes()
+
+
+def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", embedded.prepare(sent.folder.parent))
+    mirrored = Mirrored(sent.folder)
+    parent, winner = (run.info.run_id for run in (mirrored.parent, mirrored.trials[sent.best.number]))
+    for place, trial in [
+        (f"runs:/{parent}", None),
+        (f"runs:/{parent}", sent.best.number),
+        (f"runs:/{winner}/checkpoint", None),
+        (f"models:/garments@{publishing.ALIAS}", None),
+    ]:
+        with model_at(place, trial) as model:
+            assert model.weights.read_bytes() == Path(sent.best.checkpoint).read_bytes()
+
+    dropped = min(set(range(6)) - set(mirrored.with_checkpoints()))
+    for place, trial, error, message in [
+        (f"runs:/{parent}", dropped, NoResultError, "keep_checkpoints"),
+        (f"runs:/{parent}", 99, InputError, "no trial 99"),
+        ("runs:/0123", None, InputError, "not found"),
+        ("models:/nothing@best", None, InputError, "cannot be read from MLflow"),
+        ("models:/garments@best", 1, InputError, "--trial"),
+        ("http://127.0.0.1/#/experiments/1", None, InputError, "names no run"),
+    ]:
+        with pytest.raises(error, match=message), model_at(place, trial):
+            pass
+
+
+def test_a_uri_without_a_server_names_the_variable():
+    with pytest.raises(InputError, match="Set MLFLOW_TRACKING_URI"), model_at("runs:/0123"):
+        pass

@@ -45,6 +45,7 @@ def run(
     """Start a sweep, or continue it."""
     try:
         from hpo.cli.live import observing
+        from hpo.cli.remote import print_submitted_summary, was_submitted
         from hpo.cli.views import print_summary
         from hpo.sweep.run import run_sweep
 
@@ -56,7 +57,23 @@ def run(
         again = redact(shlex.join(["hpo", *sys.argv[1:]]))
         print(f"Interrupted. No finished epoch is lost. To continue, run the same command:\n  {again}", file=sys.stderr)
         raise typer.Exit(130) from None
-    print_summary(sweep)
+    (print_submitted_summary if was_submitted() else print_summary)(sweep)
+
+
+@app.command()
+def submit(
+    file: File,
+    address: Annotated[str, typer.Option(metavar="URL", help="The Ray dashboard, such as http://127.0.0.1:8265.")],
+    output: Annotated[
+        Path | None, typer.Option(help="An absolute path on the head. [default: its HPO_OUTPUT, else ~/hpo-sweeps]")
+    ] = None,
+    overrides: Overrides = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return at once.")] = False,
+) -> None:
+    """Start or continue a sweep on a cluster, as a Ray job, and follow its log."""
+    from hpo.cli.remote import submit_and_follow
+
+    raise typer.Exit(submit_and_follow(file, address, output, overrides or (), wait=not no_wait))
 
 
 @app.command()
@@ -78,13 +95,18 @@ def status(
     output: Output = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    address: Annotated[str | None, typer.Option(metavar="URL", help="Look on the cluster that `submit` used.")] = None,
 ) -> None:
     """Show a sweep's leaderboard or, with no FOLDER, all sweeps."""
+    from hpo.cli.remote import print_remote_status
     from hpo.cli.status import print_status
 
     if as_json and as_csv:
         raise InputError("Give --json or --csv, not both.")
-    print_status(folder, output, "json" if as_json else "csv" if as_csv else "table")
+    form = "json" if as_json else "csv" if as_csv else "table"
+    if address is not None:
+        raise typer.Exit(print_remote_status(folder, address, output, form))
+    print_status(folder, output, form)
 
 
 @app.command()
@@ -93,13 +115,14 @@ def ui(
 ) -> None:
     """Serve the MLflow UI for the sweeps in the output folder."""
     from hpo.store.folder import output_folder, sweep_folders
-    from hpo.tracking.ui import HOST, serving
+    from hpo.tracking.ui import HOST, links, serving
 
     if not sweep_folders(home := output_folder(output)):
         raise InputError(f"There is no sweep in {home}. Start one with `hpo run`, or name another --output.")
     print("Starting MLflow...", file=sys.stderr)
     with serving(home, port) as server:
-        print(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", flush=True)
+        lines = [f"  {name}: {link}" for name, link in links(home, port).items()]
+        print(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", *lines, sep="\n", flush=True)
         raise typer.Exit(1 if server.wait() else 0)
 
 
@@ -128,32 +151,33 @@ def init(
 
 @app.command()
 def export(
-    folder: Folder,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder or name, or an MLflow URI.")],
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")],
     format: Annotated[Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")] = Format.SAFETENSORS,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
     """Write the winner as a self-contained model folder."""
     from hpo.results.export import export as write
-    from hpo.results.model_folder import find_model
+    from hpo.tracking.fetching import model_at
 
-    files = write(find_model(folder, trial), dest.absolute(), onnx=format is Format.ONNX)
+    with model_at(folder, trial) as model:
+        files = write(model, dest.absolute(), onnx=format is Format.ONNX)
     print(f"Wrote {', '.join(files)} to {dest}\nNext: hpo predict {shlex.quote(str(dest))} IMAGE")
 
 
 @app.command()
 def predict(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An exported folder, a sweep or a checkpoint.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An export, a sweep, a checkpoint or an MLflow URI.")],
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Image files.")],
     as_json: AsJson = False,
 ) -> None:
     """Classify images."""
-    from hpo.results.model_folder import find_model
+    from hpo.tracking.fetching import model_at
 
-    stored = find_model(model)
-    from hpo.results.classifier import Classifier
+    with model_at(model) as stored:
+        from hpo.results.classifier import Classifier
 
-    predictions = Classifier(stored).predict(images)
+        predictions = Classifier(stored).predict(images)
     rows = [{"path": path, **vars(prediction)} for path, prediction in zip(images, predictions, strict=True)]
     if as_json:
         print(json.dumps(rows, indent=2))

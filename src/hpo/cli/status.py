@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from hpo.cli.remote import server_uri
 from hpo.domain.errors import InputError
 from hpo.results.spreadsheet import to_csv
 from hpo.results.sweep import Sweep
@@ -23,6 +24,8 @@ def print_status(folder: str | None, output: Path | None, form: str) -> None:
         from hpo.cli.views import print_sweep
 
         print_sweep(sweep)
+        if uri := server_uri(sweep):
+            print(f"MLflow      {uri} at {sweep.tracking_uri}")
 
 
 def _print_all(home: Path, form: str) -> None:

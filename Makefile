@@ -3,6 +3,7 @@ SWEEP ?= search_spaces/vit.yaml
 BIN := .venv/bin
 
 .PHONY: run test lint
+.DELETE_ON_ERROR:
 
 run: .venv/.for-run
 	$(BIN)/python -m hpo run $(SWEEP)
@@ -15,6 +16,10 @@ lint: .venv/.for-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The secrets of docker-compose.yml. An existing file is left alone.
+.env:
+	umask 077 && $(PYTHON) docker/new_env.py >$@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hpo needs Python 3.11 or later: make PYTHON=python3.11")'

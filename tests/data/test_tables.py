@@ -74,3 +74,13 @@ def test_a_table_that_cannot_be_read_names_the_line_and_the_cause(text, message,
 def test_a_named_column_must_exist(tmp_path):
     with pytest.raises(InputError, match="no column 'ward'"):
         read(tmp_path, CLEAN, group="ward")
+
+
+def test_spaces_that_look_alike_make_one_class_and_one_group(tmp_path):
+    entries = read(tmp_path, "path,label,group\na.png,red fox,den 1\nb.png,red\xa0fox,den  1\n")
+    assert {(entry.label, entry.group) for entry in entries} == {("red fox", "den 1")}
+
+
+def test_rows_without_a_group_are_pointed_out(tmp_path):
+    (file := tmp_path / "labels.csv").write_text("path,label,patient\na.png,ill,7\nb.png,ill,\nc.png,well,\n")
+    assert list_table(file, {}).warnings == [f"{file}:3: 2 row(s) have no group, so each may land in any split."]

@@ -35,6 +35,8 @@ def test_files_as_editors_save_them_read_alike(tmp_path, content):
         ("a:\n  b: 1\n  b: 2\n", r"sweep.yaml:3: a.b: duplicate key, first given at .*sweep.yaml:2"),
         ("a:\n\tb: 1\n", "sweep.yaml:2: .*Indent with spaces"),
         ("a: [1, 2\nb: 3\n", "sweep.yaml:2: this is not valid YAML"),
+        ("a: 1\nb:\xa02\nc: 3\n", "Line 2 has a no-break space"),
+        ("```yaml\na: 1\n```\n", "sweep.yaml:1: .*Remove the ``` lines"),
         ("", "a YAML mapping"),
         ("- 1\n", "a YAML mapping"),
         (b"name: caf\xe9\n", "not YAML in UTF-8"),

@@ -40,6 +40,9 @@ def test_the_trial_limit(sections, limit):
         ({"budget": {"time": "soon"}}, "not a duration"),
         ({"metric": "val_acuracy"}, "Did you mean 'val_accuracy'"),
         ({"data": {"dataset": "cifar-1O"}}, "Did you mean 'cifar10'"),
+        ({"name": None}, "name: this has no value"),
+        ({"search": {"sampler": None}}, "search.sampler: this has no value"),
+        ({"data": None}, "Give either `path`"),
         ({"data": {}}, "Give either `path`"),
         ({"resources": {"gpus_per_trial": 2}}, "auto, 0, 1, or a share"),
         ({"tracking": {"uri": "mlruns"}}, "not a tracking server"),
@@ -59,3 +62,16 @@ def test_the_stored_settings_are_a_sweep_file_without_credentials():
     resolved = settings(tracking={"uri": "https://ann:s3cr@t@mlflow.example/?token=abc"}).resolved()
     assert resolved["tracking"]["uri"] == "https://mlflow.example/?token=***"
     assert parse_settings(document_of(resolved)).resolved() == resolved
+
+
+def test_every_number_may_be_written_as_text():
+    numbers = {
+        "data": {"image_size": 32, "channels": 3, "val_fraction": 0.2, "test_fraction": 0.1, "seed": 7},
+        "budget": {"trials": 5, "time": 60, "target": 0.9},
+        "resources": {"gpus_per_trial": 0.5, "cpus_per_trial": 2, "max_concurrent": 3},
+        "search": {"seed": 1, "max_paused": 4},
+        "confirm": {"top": 2, "seeds": 2},
+    }
+    numbers["data"]["dataset"] = "mnist"
+    quoted = {section: {key: str(value) for key, value in keys.items()} for section, keys in numbers.items()}
+    assert settings(**quoted) == settings(**numbers)

@@ -7,6 +7,7 @@ from hpo.data.source import untracked
 from hpo.domain.errors import InputError
 from hpo.starter import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
+from tests.support.processes import hpo
 from tests.support.sweeps import Notes
 
 WHOLE = """\
@@ -216,3 +217,9 @@ def test_a_space_that_cannot_run_is_printed_with_a_warning(convert):
 def test_bad_files(text, message, convert):
     with pytest.raises(InputError, match=message):
         convert(text)
+
+
+def test_a_name_keeps_its_accents_however_they_are_stored_and_whatever_the_locale(tmp_path):
+    (file := tmp_path / "wandb.yaml").write_bytes("name: Cafe\u0301\xa0one\nparameters: {lr: {value: 1}}\n".encode())
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "\nname: Café one\n" in hpo("init", file, env=ascii_locale, encoding="utf-8").stdout

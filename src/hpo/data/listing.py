@@ -55,5 +55,5 @@ def annotate(path: Path, entries: list[Entry]) -> Annotations:
 
 
 def clean(text: str) -> str:
-    """One spelling for what looks the same: macOS stores é as two characters, other systems as one."""
-    return unicodedata.normalize("NFC", text).strip()
+    """One spelling for what looks the same: macOS stores é as two characters, and pasted spaces may be no-break."""
+    return " ".join(unicodedata.normalize("NFC", text).split())

@@ -51,7 +51,10 @@ def list_table(file: Path, columns: Mapping[str, str]) -> Listing:
             )
     if not entries:
         raise InputError(f"{file} has a header but no rows. Add a row for each image.")
-    return Listing(file.parent, [entry for _, entry in entries.values()], [])
+    warnings = []
+    if "group" in places and (lone := [line for line, entry in entries.values() if not entry.group]):
+        warnings.append(f"{file}:{lone[0]}: {len(lone):,} row(s) have no group, so each may land in any split.")
+    return Listing(file.parent, [entry for _, entry in entries.values()], warnings)
 
 
 def _entry(place: str, cells: dict[str, str]) -> Entry:

@@ -94,14 +94,24 @@ def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
         raise
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
-        advice = (
-            "Indent with spaces." if "'\\t'" in str(error.problem) else "Check the indentation, quotes and brackets."
-        )
+        advice = _advice(str(error.problem), os.fsencode(content))
         raise InputError(f"{origin}:{line}: this is not valid YAML: {error.problem}. {advice}") from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         raise InputError(f"{origin} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{origin} nests deeper than {_MAX_DEPTH} levels, which is the limit.") from None
+
+
+def _advice(problem: str, content: bytes) -> str:
+    if "'\\t'" in problem:
+        return "Indent with spaces."
+    if "'`'" in problem:
+        return "Remove the ``` lines around it."
+    before, no_break_space, _ = content.partition("\xa0".encode())
+    if no_break_space:
+        line = len((before + no_break_space).splitlines())
+        return f"Line {line} has a no-break space, as text from a web page often does. Type a plain one in its place."
+    return "Check the indentation, quotes and brackets."
 
 
 def _locate(node: Node | None, key: Key, origin: str, places: dict[Key, str]) -> None:

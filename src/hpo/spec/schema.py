@@ -99,7 +99,7 @@ class Data(Section):
     path: str | None = None
     columns: Columns = Columns()
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
-    channels: Literal[1, 3] | None = None
+    channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     val_fraction: Fraction = Source.val_fraction
     test_fraction: Fraction = Source.test_fraction
     seed: Seed = Source.seed
@@ -196,6 +196,8 @@ def parse_settings(document: Document) -> Settings:
             message = f"unknown key. {suggest(key[-1], _keys_of(key[:-1]))}"
         case "missing":
             message = "this section is required. Add it."
+        case _ if error["input"] is None and key not in (("data",), ("parameters",)):
+            message = "this has no value. Give one, or remove the line."
         case "value_error":
             message = str(error["ctx"]["error"])
         case "model_type":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hpo.data.listing import clean
 from hpo.data.source import SAMPLE
 from hpo.domain.architectures import declarations_of
 from hpo.domain.errors import InputError, suggest
@@ -57,8 +58,8 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
 def _names(rest: dict[str, Any], result: Converted) -> dict[str, Any]:
     names: dict[str, Any] = {}
     if (name := rest.pop("name", None)) is not None:
-        names["name"] = re.sub(r"[^\w .+-]+", "-", str(name)).strip(" .-")[:50] or "sweep"
-        if names["name"] != str(name):
+        names["name"] = re.sub(r"[^\w .+-]+", "-", clean(str(name))).strip(" .-")[:50] or "sweep"
+        if names["name"] != clean(str(name)):
             result.notes.append(f"name: '{name}' is respelled, since it names a folder.")
     if project := rest.pop("project", None):
         names["tracking"] = {"experiment": str(project)}

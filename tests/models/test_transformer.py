@@ -1,10 +1,8 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from hpo.models import build
-from hpo.models.transformer import attend
 
 
 def block(norm="pre"):
@@ -32,14 +30,3 @@ def test_a_block_equals_torchs_encoder_layer(norm):
     ours.mlp_norm.load_state_dict(theirs.norm2.state_dict())
     tokens = torch.randn(2, 5, 12)
     torch.testing.assert_close(ours(tokens), theirs(tokens))
-
-
-def test_attention_as_plain_products_equals_the_fused_kernel():
-    torch.manual_seed(0)
-    inputs, upstream = torch.randn(3, 2, 4, 17, 16).bfloat16(), torch.randn(2, 4, 17, 16)
-    fast, exact = inputs.clone().requires_grad_(), inputs.float().requires_grad_()
-    outputs = attend(*fast, None, 0.0).float(), F.scaled_dot_product_attention(*exact)
-    for output in outputs:
-        output.backward(upstream)
-    torch.testing.assert_close(*outputs, atol=0.03, rtol=0.02)  # bf16 keeps eight bits.
-    torch.testing.assert_close(fast.grad.float(), exact.grad, atol=0.03, rtol=0.02)

@@ -50,7 +50,7 @@ def connected(address: str | None, folder: Path) -> Iterator[Path]:
         stack.enter_context(_chatter_to(folder / LOG))
         stack.enter_context(environment(_SETTINGS))
         if not ray.is_initialized():
-            stack.enter_context(_joining(address) if address else _private(scratch))
+            stack.enter_context(_joining(address) if address else private_ray(scratch))
         yield scratch
 
 
@@ -69,7 +69,7 @@ def _joining(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private(scratch: Path) -> Iterator[None]:
+def private_ray(scratch: Path) -> Iterator[None]:
     """A Ray that listens on 127.0.0.1, has a token of its own, and contacts nobody."""
     # A head asks the cloud metadata addresses where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")

@@ -1,5 +1,6 @@
 """Dropping activations, and whole residual branches."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,13 +14,15 @@ def dropout(x: Tensor, rate: float) -> Tensor:
         return x
     if x.device.type != "cpu":
         return F.dropout(x, rate)
-    # torch's CPU kernel draws a double for each element, which costs a quarter of a small ViT's
-    # step. One 64-bit draw serves four elements here.
-    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+    # torch's CPU kernel draws a double for each element, which costs a quarter of a small ViT's step.
+    # Here one 64-bit word of a faster generator, seeded by torch's, serves four elements.
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((x.numel() + 3) // 4)
+    draws = torch.from_numpy(words.view(np.int16))[: x.numel()].view(x.shape)
     dropped = round(rate * _LEVELS)
-    kept = draws.ge_(dropped - _LEVELS // 2).to(x.dtype)
-    return (x * kept).mul_(_LEVELS / (_LEVELS - dropped))
+    kept = draws.ge_(dropped - _LEVELS // 2)
+    if x.dtype == torch.bfloat16:  # Multiplying by the bits of a number writes that number, without a conversion.
+        return x * kept.mul_(torch.tensor(1 / (1 - rate), dtype=x.dtype).view(torch.int16)).view(x.dtype)
+    return x * kept.to(x.dtype).mul_(1 / (1 - rate))
 
 
 class Dropout(nn.Dropout):

@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 
 from hpo.domain.architectures import ImageSize, is_small
-from hpo.models.convolution import convolution
+from hpo.models.convolution import Convolution
 
 
 def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    return [convolution(inputs, outputs, size, stride=stride), nn.BatchNorm2d(outputs)]
+    return [Convolution(inputs, outputs, size, stride=stride), nn.BatchNorm2d(outputs)]
 
 
 def _activated(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:

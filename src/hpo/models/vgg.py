@@ -3,7 +3,7 @@
 from torch import nn
 
 from hpo.domain.architectures import VGG_LISTED_WIDTH, ImageSize, is_small, sides
-from hpo.models.convolution import convolution
+from hpo.models.convolution import Convolution
 
 
 class VGG(nn.Sequential):
@@ -25,7 +25,7 @@ class VGG(nn.Sequential):
         for layer in layers:
             if isinstance(layer, int):
                 inputs, channels = channels, max(1, layer * width // VGG_LISTED_WIDTH)
-                self.features.append(convolution(inputs, channels, 3, bias=True))
+                self.features.append(Convolution(inputs, channels, 3, bias=True))
                 if batch_norm:
                     self.features.append(nn.BatchNorm2d(channels))
                 self.features.append(nn.ReLU(inplace=True))

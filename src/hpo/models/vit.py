@@ -6,13 +6,26 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from hpo.domain.architectures import VIT_STEM_CHANNELS, ImageSize, default_patch_size, mlp_width, sides
+from hpo.models.attention import Attention
 from hpo.models.dropout import Dropout
-from hpo.models.transformer import Attention, Block, Encoder, layer_norm
+from hpo.models.transformer import Block, Encoder, layer_norm
 
 
 def patchify(images: Tensor, size: int) -> Tensor:
     """Cuts images into contiguous squares, row by row."""
-    return rearrange(images, "b c (row ph) (col pw) -> b (row col) (c ph pw)", ph=size, pw=size)
+    pixels = rearrange(images, "b c h w -> b h w c")  # In two steps, the gradient keeps its channels last.
+    return rearrange(pixels, "b (row ph) (col pw) c -> b (row col) (ph pw c)", ph=size, pw=size)
+
+
+class PatchEmbedding(nn.Conv2d):
+    """A strided convolution, computed as the one matrix product that it amounts to, which is faster."""
+
+    def __init__(self, channels: int, dim: int, size: int) -> None:
+        super().__init__(channels, dim, size, stride=size)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = rearrange(self.weight, "dim c ph pw -> dim (ph pw c)")
+        return F.linear(patchify(input, self.stride[0]), weight, self.bias)
 
 
 class ViT(nn.Module):
@@ -48,7 +61,7 @@ class ViT(nn.Module):
         tokens = (height // self.patch_size) * (width // self.patch_size) + (pool == "cls")
 
         self.stem = _conv_stem(channels) if conv_stem else nn.Identity()
-        self.embed = nn.Linear((VIT_STEM_CHANNELS if conv_stem else channels) * self.patch_size**2, dim)
+        self.embed = PatchEmbedding(VIT_STEM_CHANNELS if conv_stem else channels, dim, self.patch_size)
         self.class_token = nn.Parameter(torch.zeros(1, 1, dim)) if pool == "cls" else None
         self.position = nn.Parameter(nn.init.normal_(torch.empty(1, tokens, dim), std=0.02))
         self.embedding_dropout = Dropout(dropout if embedding_dropout is None else embedding_dropout)
@@ -84,15 +97,17 @@ class ViT(nn.Module):
         `may_attend` is True for what can be looked at: (batch, patch) hides whole patches, and
         (batch, query patch, key patch) hides pairs.
         """
-        x: Tensor = self.embed(patchify(self.stem(images), self.patch_size))
+        x: Tensor = self.embed(self.stem(images))
+        # Under mixed precision on a CPU, tokens stay in 16 bits: converting them at each layer is a sixth of a step.
+        dtype = x.dtype if x.is_cpu else self.position.dtype
         if self.class_token is not None:
-            x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
-        x = self.embedding_dropout(x + self.position)
+            x = torch.cat([self.class_token.to(x.dtype).expand(x.shape[0], -1, -1), x], dim=1)
+        x = self.embedding_dropout(x + self.position.to(dtype))
         x = self.encoder(x) if may_attend is None else self.encoder(x, self._token_mask(may_attend))
-        x = self.norm(x)
+        tokens: Tensor = self.norm(x)
         if self.head is None:
-            return x
-        logits: Tensor = self.head(self._pool(x, may_attend))
+            return tokens
+        logits: Tensor = self.head(self._pool(tokens, may_attend))
         return logits
 
     def _token_mask(self, may_attend: Tensor) -> Tensor:

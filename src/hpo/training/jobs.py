@@ -3,7 +3,7 @@
 import logging
 import time
 import traceback
-from typing import Protocol
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
@@ -60,7 +60,7 @@ def _train(job: Job, feed: Feed, assets: Assets, shelf: Shelf) -> Outcome:
     trainer = Trainer(job.card, assets, feed, job.seed)
     device = torch.cuda.get_device_name(feed.device) if feed.device.type == "cuda" else "cpu"
     history = job.history
-    costs = {
+    costs: dict[str, Any] = {
         name: measure_cost(name, trainer.network, job.card, assets, feed.device) if known is None else known
         for name, known in job.costs.items()
     }

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,11 +21,13 @@ from hpo.domain.job import derive_seed
 from hpo.domain.trial import EpochResult, Evaluation
 from hpo.models.network import Normalise, build_network
 from hpo.training.evaluation import evaluate
-from hpo.training.optimizers import build_optimizers, restore_state, state_tensors
+from hpo.training.optimizer import Optimizer
 from hpo.training.precision import autocast, compute_dtype
 from hpo.training.schedule import lr_factor
 
 T = TypeVar("T")
+Targets = list[tuple[Tensor, float]]
+"""Labels with their shares. A mixed image has two."""
 _GPU_STEPS_PER_LOSS_CHECK = 100
 """Reading the loss makes the host wait for a GPU. A CPU is checked at every step."""
 
@@ -42,7 +44,7 @@ class Trainer:
         _seed_everything(seed)
         self.network = build_network(card, assets).to(feed.device)
         self.normalise = Normalise(card).to(feed.device)
-        self.optimizers = build_optimizers(self.network, self.config)
+        self.optimizer = Optimizer(self.network, self.config)
         self.dtype = compute_dtype(self.config["precision"], feed.device)
         self.scaler = torch.amp.GradScaler(feed.device.type, enabled=self.dtype == torch.float16)
         self.micro_batch_size: int = self.config["batch_size"]
@@ -78,7 +80,7 @@ class Trainer:
         check_every = 1 if self.feed.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK
         total = torch.zeros((), device=self.feed.device)
         for index, batch in enumerate(batches):
-            loss = self._fitting_memory(partial(self._backward, batch))
+            loss = self._fitting_memory(partial(self._backward, *self._prepare(batch)))
             self._update(lr_factor(self.config, (epoch - 1) * len(batches) + index, len(batches)))
             total.add_(loss, alpha=len(batch) / len(rows))
             if (index + 1) % check_every == 0:
@@ -96,7 +98,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         parts = {
             "network": self.network.state_dict(),
-            "optimizer": state_tensors(self.optimizers),
+            "optimizer": self.optimizer.state_dict(),
             "scaler": {name: torch.tensor(value) for name, value in self.scaler.state_dict().items()},
         }
         return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
@@ -106,7 +108,7 @@ class Trainer:
             return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
         self.network.load_state_dict(part("network/"))
-        restore_state(self.optimizers, part("optimizer/"))
+        self.optimizer.load_state_dict(part("optimizer/"))
         if scaler := part("scaler/"):
             self.scaler.load_state_dict({name: tensor.item() for name, tensor in scaler.items()})
 
@@ -117,19 +119,21 @@ class Trainer:
             if isinstance(module, nn.BatchNorm2d) and module.affine and not module.weight.requires_grad:
                 module.eval()
 
-    def _backward(self, rows: Tensor) -> Tensor:
-        """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
+    def _prepare(self, rows: Tensor) -> tuple[Tensor, Targets]:
         config = self.config
         pixels, labels = self.feed.batch(rows)
         images = self.normalise(augment(pixels, config["augmentation"]))
         images, own_share = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
-        targets = [(labels, own_share)] + ([(labels.roll(1), 1 - own_share)] if own_share < 1 else [])
+        return images, [(labels, own_share)] + ([(labels.roll(1), 1 - own_share)] if own_share < 1 else [])
+
+    def _backward(self, images: Tensor, targets: Targets) -> Tensor:
+        """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
         losses, start = [], 0
         for micro_batch in _chunks(images, self.micro_batch_size):
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.feed.device, self.dtype):
                 logits = self.network(micro_batch).float()
-            loss = sum(self._summed_loss(logits, target[part]) * (share / len(rows)) for target, share in targets)
+            loss = sum(self._summed_loss(logits, target[part]) * (share / len(images)) for target, share in targets)
             assert isinstance(loss, Tensor)
             self.scaler.scale(loss).backward()
             losses.append(loss.detach())
@@ -143,15 +147,12 @@ class Trainer:
         return (losses if self.class_weights is None else losses * self.class_weights[labels]).sum()
 
     def _update(self, factor: float) -> None:
-        for optimizer in self.optimizers:
-            self.scaler.unscale_(optimizer)
+        optimizer = cast(torch.optim.Optimizer, self.optimizer)
+        self.scaler.unscale_(optimizer)
         if self.config["grad_clip"]:
-            nn.utils.clip_grad_norm_(self.network.parameters(), self.config["grad_clip"], foreach=True)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.config["grad_clip"])
+        self.scaler.step(optimizer, factor)
+        self.optimizer.zero_grad()
         self.scaler.update()
 
     def _fitting_memory(self, work: Callable[[], T]) -> T:

@@ -1,0 +1,152 @@
+"""Training images per second: hpo's own training pass against timm or torchvision with a DataLoader.
+
+python -m experiments.throughput [--device cuda] [--only vit]
+
+Needs none of Ray, Optuna and MLflow. Each side runs in a process of its own, which gives its peak memory.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import geometric_mean, median
+
+import numpy as np
+import torch
+
+from hpo.data.feed import Feed
+from hpo.data.image_set import ImageSet
+from hpo.data.loading import load
+from hpo.data.source import SAMPLE, Source
+from hpo.domain.architectures import declarations_of
+from hpo.domain.assets import Assets
+from hpo.domain.card import ModelCard
+from hpo.domain.hyperparameter import defaults_of
+from hpo.domain.recipe import OPTIMIZERS, TRAINING
+from hpo.domain.sizes import size_of
+from hpo.training.device import claim_device
+from hpo.training.precision import compute_dtype
+from hpo.training.trainer import Trainer
+
+BATCH_SIZE, PASSES = 128, 3
+VIT = {"model": "vit", "depth": 4, "heads": 4, "mlp_ratio": 2}
+# Each has its settings, its image size, and the batches in one timed pass.
+CASES = {
+    "cpu": {
+        "vit, patch 7, dim 64": (VIT | {"patch_size": 7, "dim": 64}, 28, 20),
+        "vit, patch 7, dim 64, dropout 0.1": (VIT | {"patch_size": 7, "dim": 64, "dropout": 0.1}, 28, 20),
+        "vit, patch 4, dim 128": (VIT | {"patch_size": 4, "dim": 128}, 28, 4),
+        "vit, patch 4, dim 128, dropout 0.1": (VIT | {"patch_size": 4, "dim": 128, "dropout": 0.1}, 28, 4),
+        "resnet18": ({"model": "resnet18"}, 32, 1),
+        "vgg11": ({"model": "vgg11"}, 32, 2),
+    },
+    "cuda": {
+        "vit, patch 4, dim 192": (VIT | {"patch_size": 4, "dim": 192, "depth": 6, "heads": 3}, 32, 390),
+        "resnet18": ({"model": "resnet18"}, 32, 390),
+    },
+}
+
+
+def ingredients(device: str, case: str) -> tuple[ModelCard, ImageSet]:
+    settings, side, batches = CASES[device][case]
+    images = load(Source(dataset=SAMPLE, image_size=side, channels=1 if side == 28 else 3))
+    images = replace(images, splits={"train": np.resize(images.splits["train"], batches * BATCH_SIZE)})
+    config = defaults_of({**TRAINING, **OPTIMIZERS["adamw"], **declarations_of(settings["model"])})
+    config |= settings | {"batch_size": BATCH_SIZE, "augmentation": "crop_flip"}
+    return ModelCard(config, images.classes, side, images.channels, images.mean, images.std), images
+
+
+def our_pass(card: ModelCard, images: ImageSet, device: torch.device) -> Callable[[int], float]:
+    trainer = Trainer(card, Assets(), Feed(images, claim_device(1, device.type == "cuda")), seed=0)
+    return lambda epoch: float(trainer.train_pass(epoch))
+
+
+def peer_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str) -> Callable[[int], float]:
+    from experiments import peers
+
+    rows, on_gpu = images.splits["train"], device.type == "cuda"
+    torch.backends.cudnn.benchmark = True
+    loader = torch.utils.data.DataLoader(
+        peers.Images(images.pixels[rows], images.labels[rows], images.mean, images.std, crop_flip=True),
+        BATCH_SIZE,
+        shuffle=True,
+        num_workers=min(12, os.cpu_count() - 1) if on_gpu else 0,  # On a CPU both sides have one core.
+        persistent_workers=on_gpu,
+        pin_memory=on_gpu,
+    )
+    layout = torch.channels_last if "channels last" in side else torch.preserve_format
+    model = peers.model_for(card.config, image_size=card.image_size, channels=card.channels, classes=len(card.classes))
+    optimizer = torch.optim.AdamW(model.to(device, memory_format=layout).parameters(), fused=True)
+    return lambda epoch: peers.train_epoch(model, loader, optimizer, bf16="bf16" in side, layout=layout)
+
+
+def typical_seconds(work: Callable[[int], float]) -> float:
+    """The median, after one pass to warm up. `work` returns a float, which makes a GPU finish."""
+    seconds = []
+    for epoch in range(1, PASSES + 2):
+        started = time.perf_counter()
+        work(epoch)
+        seconds.append(time.perf_counter() - started)
+    return median(seconds[1:])
+
+
+def peak_flops(device: torch.device) -> float:
+    side = 8192 if device.type == "cuda" else 1536
+    matrix = torch.randn(side, side, device=device, dtype=compute_dtype("auto", device))
+    return 5 * 2 * side**3 / typical_seconds(lambda _: float(sum((matrix @ matrix)[0, 0] for _ in range(5))))
+
+
+def measure_here(device: torch.device, case: str, side: str) -> dict[str, float]:
+    card, images = ingredients(device.type, case)
+    work = our_pass(card, images, device) if side == "hpo" else peer_pass(card, images, device, side)
+    speed = len(images.splits["train"]) / typical_seconds(work)
+    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"speed": speed, "megabytes": (torch.cuda.max_memory_reserved() if device.type == "cuda" else on_host) / 1e6}
+
+
+def compare(device: torch.device, case: str, peak: float) -> float:
+    def measure(side: str) -> dict[str, float]:
+        command = [sys.executable, "-m", __spec__.name, "--device", device.type, "--one", case, side]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+    ours, peers = measure("hpo"), {side: measure(side) for side in ("bf16", "fp32")[: 1 + (device.type == "cpu")]}
+    precision, peer = max(peers.items(), key=lambda item: item[1]["speed"])
+    tuned = "" if case.startswith("vit") else f"{ours['speed'] / measure(f'{precision} channels last')['speed']:.2f}x"
+    share = 3 * size_of(ingredients(device.type, case)[0]).flops * ours["speed"] / peak
+    print(
+        f"| {case} | {ours['speed']:,.0f} | {peer['speed']:,.0f} ({precision}) | {ours['speed'] / peer['speed']:.2f}x "
+        f"| {tuned} | {share:.0%} | {ours['megabytes']:,.0f} / {peer['megabytes']:,.0f} |",
+        flush=True,
+    )
+    return ours["speed"] / peer["speed"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", default="", help="the cases whose names contain this")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    device = torch.device(options.device)
+    torch.set_num_threads(1)
+    if options.one:
+        print(json.dumps(measure_here(device, *options.one)))
+        return
+
+    peak = peak_flops(device)
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "one CPU core"
+    print(f"{hardware}, torch {torch.__version__}: matrix products peak at {peak / 1e9:,.0f} GFLOP/s\n")
+    print("| Case | hpo, images/s | Peer, images/s | Ratio | To a peer with channels last | Of peak | MB, hpo / peer |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    ratios = {case: compare(device, case, peak) for case in CASES[device.type] if options.only in case}
+    if vits := [ratio for case, ratio in ratios.items() if case.startswith("vit")]:
+        print(f"\nViT, geometric mean: {geometric_mean(vits):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -83,7 +83,7 @@ def test_identical_images_across_splits_are_reported(tmp_path):
     assert "test/cat/again.bmp (test) = train/cat/0.png (train)" in warning
 
 
-@pytest.mark.parametrize("names", [("Cat", "cat"), ("1", "1.0"), ("bigcat", "big cat")])
+@pytest.mark.parametrize("names", [("Cat", "cat"), ("1", "1.0"), ("big cat", "bigcat")])
 def test_classes_that_look_like_one_are_pointed_out(names, tmp_path):
     (warning,) = load(Source(path=class_folders(tmp_path, dict.fromkeys(names, 3)))).warnings
     assert "'{}' and '{}' count as two classes".format(*names) in warning

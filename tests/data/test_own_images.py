@@ -29,8 +29,9 @@ def test_a_messy_folder(tmp_path):
     assert images.classes == ["007", "NA bag", "sandále"]
     assert [images.counts(split).tolist() for split in SPLITS] == [[27, 27, 27], [8, 8, 0], [13, 13, 13]]
     assert (images.image_size, images.channels) == (32, 3)
-    (warning,) = images.warnings
-    assert "cut short.jpg cannot be read" in warning
+    corrupt, unscored = images.warnings
+    assert "cut short.jpg cannot be read" in corrupt
+    assert unscored == "The val split has no image of 1 class(es), so the search overlooks them: 'sandále'."
 
 
 def test_pixels_and_labels_stay_in_step_around_unreadable_files(photos):

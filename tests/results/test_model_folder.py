@@ -54,6 +54,8 @@ def test_other_files_are_not_taken_for_models(sweep, tmp_path):
     for name in ("foreign.safetensors", "short.safetensors"):
         with pytest.raises(InputError, match="damaged, or is not a model that hpo wrote"):
             find_model(tmp_path / name)
+    with pytest.raises(InputError, match=r"no exported model at .*modle\. There is no sweep"):
+        find_model(tmp_path / "modle")
 
 
 def test_a_sweep_without_a_winner_says_how_to_get_one(tmp_path):

@@ -42,6 +42,8 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
         raise too_large from None
     except (InputError, MemoryError):
         raise
+    except IsADirectoryError:
+        raise UnreadableImageError(f"{name} is a folder. Name the images in it, as in {Path(name, '*')}.") from None
     except UnidentifiedImageError:
         raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
     except Exception as error:  # Pillow raises many kinds for a damaged file, from OSError to struct.error.

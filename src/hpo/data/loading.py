@@ -29,7 +29,7 @@ def load(source: Source, track: Track = untracked) -> ImageSet:
         labels.tolist(),
         [splits[split].tolist() for split in SPLITS],
     )
-    warnings = (*labelled.warnings, *_leaks(labelled, splits))
+    warnings = (*labelled.warnings, *_leaks(labelled, splits), *_unscored(labels, classes, splits))
     return ImageSet(name, labelled.pixels, labels, splits, classes, mean, std, fingerprint, warnings)
 
 
@@ -49,3 +49,10 @@ def _leaks(labelled: Labelled, splits: dict[str, Rows]) -> Iterator[str]:
     if leaks := [files for files in by_split if len(files) > 1]:
         examples = "; ".join(" = ".join(f"{file} ({split})" for split, file in leak.items()) for leak in leaks[:3])
         yield f"{len(leaks)} identical image(s) are in more than one split, which flatters the scores: {examples}."
+
+
+def _unscored(labels: Rows, classes: list[str], splits: dict[str, Rows]) -> Iterator[str]:
+    for split, score in {"val": "the search", "test": "the test accuracy"}.items():
+        if len(absent := np.setdiff1d(np.arange(len(classes)), labels[splits[split]])):
+            names = ", ".join(f"'{classes[label]}'" for label in absent[:3]) + (", ..." if len(absent) > 3 else "")
+            yield f"The {split} split has no image of {len(absent):,} class(es), so {score} overlooks them: {names}."

@@ -50,7 +50,8 @@ class StoredModel:
     def copy_to(self, folder: Path) -> None:
         shutil.copyfile(self.weights, folder / WEIGHTS)
         readable = {**json.loads(self.card.to_json()), "preprocessing": _PREPROCESSING}
-        (folder / CARD).write_text(json.dumps(readable, indent=2) + "\n")
+        text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
+        (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
         if self.builder is not None:
             shutil.copyfile(self.builder, folder / self.builder.name)
 
@@ -62,7 +63,13 @@ def find_model(place: StrPath, trial: int | None = None) -> StoredModel:
         if weights.is_file() and trial is None:
             return StoredModel.at(weights)
 
-    ledger = Ledger(find_sweep(place))
+    try:
+        folder = find_sweep(place)
+    except InputError as error:
+        if trial is not None:
+            raise
+        raise InputError(f"There is no exported model at {place}. {error}") from None
+    ledger = Ledger(folder)
     if trial is not None and not 0 <= trial < len(ledger.trials):
         raise InputError(f"There is no trial {trial}. `hpo status {place}` lists them.")
     chosen = ledger.sweep.rank(ledger.trials).winner if trial is None else ledger.trials[trial]

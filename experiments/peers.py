@@ -19,6 +19,12 @@ class Images(Dataset):
             [*augmentation * crop_flip, v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std, inplace=True)]
         )
 
+    @classmethod
+    def of(cls, arrays: dict, split: str, augmentation: str) -> "Images":
+        pixels, labels, mean, std = (arrays[key] for key in (f"{split}_pixels", f"{split}_labels", "mean", "std"))
+        crop_flip = split == "train" and augmentation == "crop_flip"
+        return cls(pixels, labels, mean.tolist(), std.tolist(), crop_flip=crop_flip)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -51,6 +57,19 @@ def model_for(config: dict, *, image_size: int, channels: int, classes: int) -> 
         return model
     features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["A"], batch_norm=True)
     return nn.Sequential(features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
+
+
+def adamw(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    from timm.optim import param_groups_weight_decay
+
+    return torch.optim.AdamW(param_groups_weight_decay(model, weight_decay, model.no_weight_decay()), lr, fused=True)
+
+
+def warm_cosine(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
+    """A tenth of the steps warm up and the rest follow a cosine, as in hpo's default."""
+    return torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, [group["lr"] for group in optimizer.param_groups], steps, pct_start=0.1, cycle_momentum=False
+    )
 
 
 def train_epoch(

@@ -48,3 +48,11 @@ def lacking(what):
 
 def program(name):
     return shutil.which(name) or lacking(name)
+
+
+def isolated(*namespaces):
+    """The start of a command that runs in namespaces of its own. Skips where the system grants none."""
+    command = [program("unshare"), *["--map-root-user"] * (os.geteuid() != 0), *namespaces]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip(f"needs the right to `unshare {' '.join(namespaces)}`")
+    return command

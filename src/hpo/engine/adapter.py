@@ -25,8 +25,12 @@ class Dispatcher(Protocol):
         """Called several times a second. Whatever it raises ends the run."""
 
 
+class NoMoreJobs(BaseException):
+    """Leaves Tune without its closing snapshot and analysis, which take seconds for a thousand jobs."""
+
+
 class _NotPickled:
-    """Tune snapshots its searcher and callbacks. Nothing restores them, so they are saved empty."""
+    """Tune snapshots its searcher, scheduler and callbacks. Nothing restores them, so they are saved empty."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -50,7 +54,9 @@ class JobSearcher(_NotPickled, Searcher):
         if job := self.dispatcher.next_job(self._workers):
             self.jobs[trial_id] = job
             return {"job": job}
-        return None if self.jobs else Searcher.FINISHED
+        if not self.jobs:
+            raise NoMoreJobs
+        return None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """Only a callback is told what the error was, so `Reporter` handles both endings."""
@@ -72,21 +78,28 @@ class Reporter(_NotPickled, Callback):
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         # The dispatcher is called from here because Tune would wrap what it raises in the hooks above.
-        self._dispatcher.poll()
         while self._ended:
             trial_id, outcome = self._ended.pop(0)
             if job := self._jobs.pop(trial_id, None):
                 if outcome.ending is Ending.WORKER_DIED:
                     ray.get(self._depot.supersede.remote(job.trial, job.attempt))
                 self._dispatcher.job_ended(job, outcome)
+        self._dispatcher.poll()
 
 
-class PatientScheduler(FIFOScheduler):
+class PatientScheduler(_NotPickled, FIFOScheduler):
     """Lets a starting actor start.
 
     The stock scheduler hands the oldest waiting job to whichever actor comes free, and discards the
     actor that was starting for it. When jobs are shorter than a start, that GPU never gets to work.
     """
 
+    _actors: Any = None
+
     def choose_trial_to_run(self, tune_controller: Any) -> None:
-        return None
+        self._actors = tune_controller._tune_controller._actor_manager
+
+    def kill_actors(self) -> None:
+        """Tune leaves them training when it is interrupted, and a Ray that is not ours lives on."""
+        if self._actors is not None:
+            self._actors.cleanup()

@@ -7,7 +7,7 @@ from ray import tune
 
 from hpo.data.image_set import ImageSet
 from hpo.domain.assets import Assets
-from hpo.engine.adapter import Dispatcher, JobSearcher, PatientScheduler, Reporter
+from hpo.engine.adapter import Dispatcher, JobSearcher, NoMoreJobs, PatientScheduler, Reporter
 from hpo.engine.depot import start_depot
 from hpo.engine.resources import Allotment, cluster_nodes
 from hpo.engine.worker import Kit, Worker
@@ -18,12 +18,13 @@ def run_jobs(
 ) -> None:
     depot = start_depot(folder)
     searcher = JobSearcher(dispatcher, lambda: allotment.workers(cluster_nodes()))
+    scheduler = PatientScheduler()  # type: ignore[no-untyped-call]
     worker = tune.with_parameters(Worker, kit=Kit(images, assets, depot, allotment.cpus, allotment.gpus))
     tuner = tune.Tuner(
         tune.with_resources(worker, {"CPU": allotment.cpus, "GPU": allotment.gpus}),
         tune_config=tune.TuneConfig(
             search_alg=searcher,
-            scheduler=PatientScheduler(),  # type: ignore[no-untyped-call]
+            scheduler=scheduler,
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -38,5 +39,8 @@ def run_jobs(
     )
     try:
         tuner.fit()
+    except NoMoreJobs:
+        pass
     finally:
         ray.kill(depot)  # Nothing may reach the folder once the driver has stopped watching it.
+        scheduler.kill_actors()

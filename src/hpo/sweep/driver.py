@@ -1,5 +1,6 @@
 """The driver's loop while trials run."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,9 @@ from hpo.sweep.observer import Observer
 from hpo.sweep.plan import Plan
 from hpo.sweep.signals import StopRequests
 from hpo.tracking.link import MirrorLink
+
+_POLL_SECONDS = 0.25
+"""A poll may write to the ledger, which waits for the disk."""
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Driver:
     stop: StopRequests
     workers: int = 1
     expects_gpu: bool = False
+    _polled_at: float = 0.0
 
     def train(self, plan: Plan, address: str | None) -> None:
         try:
@@ -63,6 +68,9 @@ class Driver:
 
     def poll(self) -> None:
         self.stop.check()
+        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+            return
+        self._polled_at = time.monotonic()
         self.coordinator.poll()
         self._record_run_ids()
         self.observer.show(self.coordinator.ledger, self.coordinator.seconds, self.workers)

@@ -12,6 +12,7 @@ from hpo.tracking.faults import summary
 
 _PASS_EVERY_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 20.0
+_LONGEST_YIELD_SECONDS = 20
 
 
 def main(folder: Path) -> None:
@@ -24,9 +25,10 @@ def main(folder: Path) -> None:
     def tell(**message: Any) -> None:
         print(json.dumps(message), file=to_driver)
 
+    ledger, mirror, pause = Ledger(folder), None, _PASS_EVERY_SECONDS
+    _yield_to_first_epoch(ledger, finishing)
     from hpo.tracking.mirror import Mirror
 
-    ledger, mirror, pause = Ledger(folder), None, _PASS_EVERY_SECONDS
     while True:
         last = finishing.is_set()
         try:
@@ -42,6 +44,14 @@ def main(folder: Path) -> None:
         if last:
             os._exit(0)
         finishing.wait(pause)
+
+
+def _yield_to_first_epoch(ledger: Ledger, finishing: threading.Event) -> None:
+    """Loading MLflow takes seconds of a core, which Ray and the workers need to start."""
+    for _ in range(_LONGEST_YIELD_SECONDS):
+        if any(trial.history for trial in ledger.trials) or finishing.wait(1):
+            return
+        ledger.refresh()
 
 
 def _follow_driver(finishing: threading.Event) -> None:

@@ -1,0 +1,17 @@
+# Narrow ResNets on the bundled Fashion-MNIST sample. Needs no GPU and no network.
+#   python -m hpo run search_spaces/resnet.yaml
+data:
+  dataset: fashion_mnist_sample
+budget:
+  trials: 12
+parameters:
+  model: {values: [resnet18, resnet34], start: resnet18}
+  epochs: 6
+  optimizer: muon
+  width: {values: [8, 12, 16], start: 16}
+  dropout: {min: 0, max: 0.3, start: 0.1}
+  batch_size: {values: [64, 128], start: 64}
+  lr: {min: 3e-3, max: 5e-2, log: true, start: 1.5e-2}
+  weight_decay: {min: 1e-2, max: 0.5, log: true, start: 0.1}
+constraints:
+  - flops <= 6.5e7

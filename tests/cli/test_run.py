@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import hpo
+from tests.support.sweeps import run_here, small_sweep, witnessed_sweep, write_sweep
+
+VIT = Path(__file__).parents[2] / "search_spaces" / "vit.yaml"
+HEAD = "data: {dataset: fashion_mnist_sample}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("parameters:\n  depht: [2, 3]\n", ["sweep.yaml:3", "depht", "'depth'"]),
+        ("parameters:\n  dim: 50\n  heads: [3, 4]\n", ["sweep.yaml:", "heads", "dim"]),
+        ("parameters: {depth: 2}\nresources: {gpus_per_trial: 1}\n", ["sweep.yaml:3", "gpus_per_trial", "auto"]),
+        ("parameters: {depth: 2}\nresources: {cpus_per_trial: 9999}\n", ["sweep.yaml:3", "cpus_per_trial", "Lower"]),
+    ],
+)
+def test_bad_input_stops_with_its_place_and_writes_nothing(text, said, tmp_path):
+    (file := tmp_path / "sweep.yaml").write_text(HEAD + text)
+    done = hpo("run", file, "--output", tmp_path / "runs", code=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert [words for words in said if words not in done.stderr] == [], done.stderr
+    assert "Traceback" not in done.stderr and done.stdout == ""
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_when_every_trial_fails_it_shows_the_error_once_and_exits_1(tmp_path):
+    sweep = witnessed_sweep(tmp_path, {"fault": "raises"}, budget={"trials": 50}, resources={"max_concurrent": 1})
+    file, path = write_sweep(tmp_path / "sweep.yaml", sweep), os.pathsep.join(sys.path)
+    done = hpo("run", file, "--output", tmp_path, code=1, env={"PYTHONPATH": path})
+    assert done.stderr.count("RuntimeError: the builder is broken") == 1
+    assert "3 trial(s) in a row failed" in done.stderr
+
+
+def test_check_shows_the_data_sample_trials_and_the_plan():
+    shown = hpo("check", VIT).stdout
+    assert [words for words in ("1,500 test", "patch_size", "sandal", "epoch") if words not in shown.lower()] == []
+
+
+def test_help_and_status_load_no_heavy_library(tmp_path):
+    folder = run_here(small_sweep(budget={"trials": 1}), tmp_path).folder
+    for arguments in (["--help"], ["status", folder], ["status", folder, "--json"]):
+        command = [sys.executable, "-X", "importtime", "-m", "hpo", *arguments]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+        loaded = {line.rpartition("|")[2].strip() for line in lines}
+        assert "typer" in loaded and not loaded & {"torch", "ray", "mlflow", "optuna", "pandas"}

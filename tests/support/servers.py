@@ -1,7 +1,7 @@
 """Real servers on loopback addresses, each with ports and folders of its own."""
 
+import ctypes
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.processes import free_port, wait_for
+from tests.support.processes import lacking, program, wait_for
 
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -40,7 +40,7 @@ class Server:
             assert self.process.poll() is None, self.log.read_text()
             return condition()
 
-        return wait_for(ready)
+        return wait_for(ready, pause=1)
 
     def kill(self):
         """As a power cut would."""
@@ -72,22 +72,20 @@ def short_folder():
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def ray_environment(home):
-    """For a cluster with a token of its own that sends no statistics and looks up no cloud metadata."""
-    home.mkdir(exist_ok=True)
-    shutil.copy(ROOT / "docker" / "ray_bootstrap_config.yaml", home)
-    return {
-        "HOME": str(home),
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-        "AUTOSCALER_METRIC_PORT": str(free_port()),
-        "DASHBOARD_METRIC_PORT": str(free_port()),
-    }
+@contextmanager
+def own_network():
+    """Moves this thread, and all that it starts, into a network with nothing but loopback addresses.
 
-
-def ray_node_options(ip, folder):
-    """What lets several nodes, and several clusters, share a machine."""
-    ports = ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"]
-    return [f"--node-ip-address={ip}", f"--temp-dir={folder}", *ports]
+    The nodes of a Ray cluster look for a route to the internet, and listen on every address.
+    """
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    if sys.platform != "linux":
+        lacking("Linux")
+    with Path("/proc/thread-self/ns/net").open() as usual:
+        if libc.unshare(new_network):
+            lacking("root, to make a network namespace")
+        try:
+            subprocess.run([program("ip"), "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert libc.setns(usual.fileno(), new_network) == 0

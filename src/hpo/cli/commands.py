@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that `--help` and `status` start at once."""
 
 import json
+import os
 import shlex
 import sys
 from enum import StrEnum
@@ -9,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from hpo.cli.remote import SUBMITTED_TO, print_remote_status, print_submitted_summary, submit_and_follow
 from hpo.domain.errors import InputError
 
 app = typer.Typer(
@@ -43,9 +45,9 @@ def run(
     address: Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")] = None,
 ) -> None:
     """Start a sweep, or continue it."""
+    submitted = SUBMITTED_TO in os.environ
     try:
         from hpo.cli.live import observing
-        from hpo.cli.remote import print_submitted_summary, was_submitted
         from hpo.cli.views import print_summary
         from hpo.sweep.run import run_sweep
 
@@ -55,9 +57,10 @@ def run(
         from hpo.domain.secrets import redact
 
         again = redact(shlex.join(["hpo", *sys.argv[1:]]))
-        print(f"Interrupted. No finished epoch is lost. To continue, run the same command:\n  {again}", file=sys.stderr)
+        way_on = "submit it again." if submitted else f"run the same command:\n  {again}"
+        print(f"Interrupted. No finished epoch is lost. To continue, {way_on}", file=sys.stderr)
         raise typer.Exit(130) from None
-    (print_submitted_summary if was_submitted() else print_summary)(sweep)
+    (print_submitted_summary if submitted else print_summary)(sweep)
 
 
 @app.command()
@@ -71,8 +74,6 @@ def submit(
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return at once.")] = False,
 ) -> None:
     """Start or continue a sweep on a cluster, as a Ray job, and follow its log."""
-    from hpo.cli.remote import submit_and_follow
-
     raise typer.Exit(submit_and_follow(file, address, output, overrides or (), wait=not no_wait))
 
 
@@ -98,7 +99,6 @@ def status(
     address: Annotated[str | None, typer.Option(metavar="URL", help="Look on the cluster that `submit` used.")] = None,
 ) -> None:
     """Show a sweep's leaderboard or, with no FOLDER, all sweeps."""
-    from hpo.cli.remote import print_remote_status
     from hpo.cli.status import print_status
 
     if as_json and as_csv:

@@ -5,11 +5,14 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpo.domain.secrets import redact
-from hpo.results.sweep import Sweep
 
-_SUBMITTED_TO = "HPO_SUBMITTED_TO"
+if TYPE_CHECKING:
+    from hpo.results.sweep import Sweep
+
+SUBMITTED_TO = "HPO_SUBMITTED_TO"
 """Tells a submitted `run` how its user reaches the cluster."""
 
 
@@ -17,7 +20,7 @@ def submit_and_follow(file: Path, address: str, output: Path | None, overrides: 
     from hpo.sweep.submit import submit
 
     place = ["--address", redact(address), *(["--output", str(output)] if output else [])]
-    sent = submit(file, address, output, overrides, {_SUBMITTED_TO: shlex.join(place)})
+    sent = submit(file, address, output, overrides, {SUBMITTED_TO: shlex.join(place)})
     commands = (
         f"  {shlex.join(['hpo', 'status', sent.name, *place])}\n"
         f"  {shlex.join(['ray', 'job', 'stop', *place[:2], sent.job])}"
@@ -34,21 +37,17 @@ def submit_and_follow(file: Path, address: str, output: Path | None, overrides: 
         return 130
 
 
-def was_submitted() -> bool:
-    return _SUBMITTED_TO in os.environ
-
-
-def print_submitted_summary(sweep: Sweep) -> None:
+def print_submitted_summary(sweep: "Sweep") -> None:
     """The folder is on the head, so the next commands are those that work from afar."""
     from hpo.cli.views import print_sweep
 
     print_sweep(sweep, rows=5)
-    print(f"\nNext:\n  hpo status {shlex.quote(sweep.name)} {os.environ[_SUBMITTED_TO]}  # list the trials")
+    print(f"\nNext:\n  hpo status {shlex.quote(sweep.name)} {os.environ[SUBMITTED_TO]}  # list the trials")
     if uri := server_uri(sweep):
         print(f"  hpo export {uri} model/  # fetch the winner from MLflow")
 
 
-def server_uri(sweep: Sweep) -> str | None:
+def server_uri(sweep: "Sweep") -> str | None:
     """None unless the sweep is on a tracking server."""
     record = sweep._record
     return f"runs:/{record.mlflow_run_id}" if record.settings["tracking"]["uri"] and record.mlflow_run_id else None

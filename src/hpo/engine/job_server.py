@@ -28,7 +28,8 @@ class JobServer:
             raise missing_extra("Reaching a cluster", "cluster")
         from ray.job_submission import JobSubmissionClient
 
-        logging.getLogger("ray").setLevel(logging.ERROR)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         self.address = redact(address)
         self._output = _DEFAULT_OUTPUT if output is None else shlex.quote(str(output))
         # Ray prefers its variables to the address that it is given.
@@ -107,8 +108,8 @@ class JobServer:
             yield
         except AuthenticationError:
             raise InputError(
-                f"Ray at {self.address} needs its token. Set RAY_AUTH_TOKEN to the cluster's, or RAY_AUTH_MODE=disabled "
-                "for a cluster that has none."
+                f"The token for Ray at {self.address} is missing or wrong. Set RAY_AUTH_TOKEN to the cluster's, or "
+                "RAY_AUTH_MODE=disabled for a cluster that has none."
             ) from None
         except (OSError, RuntimeError, ValueError, ClientError) as error:
             raise InputError(

@@ -1,12 +1,14 @@
 """Keeps the best checkpoints and the report in MLflow, and nothing else of any size."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from hpo.data.source import digest
 from hpo.domain.ranking import Ranking
@@ -69,11 +71,19 @@ class Artifacts:
 
     def _delete_checkpoint(self, remote: Remote) -> None:
         try:
-            get_artifact_repository(remote.artifact_uri).delete_artifacts(CHECKPOINT)
-        except (MlflowException, NotImplementedError, PermissionError):
+            _delete(get_artifact_repository(remote.artifact_uri))
+        except Exception:  # Each kind of artifact store refuses with its own library's error.
             self._runs.client.get_run(remote.id)  # Raises if the server is down rather than unwilling.
             self._undeletable.add(remote.id)
             warning = "MLflow refuses to delete checkpoints that are no longer among the best, so they pile up there."
             self._tell(kind="deletion", warning=f"{warning} A server with login wants the MANAGE permission for it.")
         else:
             self._runs.tag(remote, CHECKPOINT_TAG, None)
+
+
+def _delete(repository: ArtifactRepository) -> None:
+    if isinstance(repository, LocalArtifactRepository):  # Its own method decodes a path's % signs twice.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(Path(repository.artifact_dir, CHECKPOINT))
+    else:
+        repository.delete_artifacts(CHECKPOINT)

@@ -1,5 +1,6 @@
 """The report's charts, as the JSON that plotly.js draws. Plotly reads tags in text, so users' text is escaped."""
 
+import math
 from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
@@ -10,10 +11,12 @@ from hpo.domain.record import SweepRecord
 from hpo.domain.trial import Trial, TrialState
 from hpo.results.progress import best_so_far
 from hpo.results.report.spans import span_of
+from hpo.results.wording import count
 
 Chart = dict[str, Any]
 _WINNER, _FULL, _BRIEF, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
 _MOST_CURVES = 200
+_MOST_TICKS = 5
 
 
 class Charts:
@@ -62,14 +65,14 @@ class Charts:
             axis |= {"tickvals": distinct, "ticktext": [show(value) for value in distinct]}
         span = span_of(self._sweep.settings["parameters"][name], trials[0])
         if span and span.log and min(values) > 0:
-            axis |= _log_axis(values)
+            axis = _log_axis(values, "{:g}".format) | axis
         return self._scatter(trials, lambda trial: trial.params[name], axis)
 
     def cost(self, name: str) -> Chart | None:
         """In a Pareto search for this cost, the front is ringed, and joined by a line if it is the only cost."""
         if not (trials := [trial for trial in self._scored if getattr(trial, name)]):
             return None
-        axis = {"title": {"text": name}, **_log_axis([getattr(trial, name) for trial in trials])}
+        axis = {"title": {"text": name}, **_log_axis([getattr(trial, name) for trial in trials], count)}
         chart = self._scatter(
             trials, lambda t: getattr(t, name), axis | {"tickformat": "~g" if "_ms" in name else "~s"}
         )
@@ -114,8 +117,15 @@ class Charts:
         return "<br>".join(escape(line, quote=False) for line in lines)
 
 
-def _log_axis(values: Sequence[float]) -> dict[str, Any]:
-    """Ticks at 1, 2 and 5 where the span is short, and at powers of ten where it is long."""
-    if max(values) < 4 * min(values):
+def _log_axis(values: Sequence[float], label: Callable[[float], str]) -> dict[str, Any]:
+    """At most five round ticks, which is what a small chart has room for. A short span stays linear."""
+    low, high = min(values), max(values)
+    if high < 4 * low:
         return {}
-    return {"type": "log", "dtick": "D2" if max(values) < 200 * min(values) else 1, "minorloglabels": "complete"}
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for steps in ((1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for power in powers for step in steps if low / 1.2 <= (tick := step * 10.0**power) <= high * 1.2]
+        if len(ticks) <= _MOST_TICKS:
+            break
+    ticks = ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
+    return {"type": "log", "tickvals": ticks, "ticktext": [label(tick) for tick in ticks]}

@@ -112,7 +112,8 @@ class JobServer:
                 "RAY_AUTH_MODE=disabled for a cluster that has none."
             ) from None
         except (OSError, RuntimeError, ValueError, ClientError) as error:
+            cause = redact(str(error)).rstrip(".")[:300]
             raise InputError(
-                f"Ray's job server at {self.address} does not answer as expected: {redact(str(error)).rstrip('.')[:300]}."
-                " Check that this is the dashboard's address, usually on port 8265. A sweep that has started goes on."
+                f"Ray's job server at {self.address} does not answer as expected: {cause}. "
+                "Check that this is the dashboard's address, usually on port 8265. A sweep that has started goes on."
             ) from None

@@ -1,4 +1,4 @@
-"""The files that a submitted sweep takes along: the sweep file, its builders, and what those import from beside them."""
+"""What a submitted sweep takes along: the sweep file, its builders, and what those import from beside them."""
 
 import os
 from contextlib import suppress

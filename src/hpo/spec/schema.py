@@ -142,7 +142,7 @@ class Search(Section):
 class Tracking(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     experiment: Annotated[str, Field(min_length=1, max_length=200)] = "hpo"
-    register_as: Annotated[str, Field(pattern=r"^[^/:%]{1,200}$")] | None = Field(None, alias="register")
+    register_as: Annotated[str, Field(pattern=r"^[^/:%]{1,200}$")] | None = Field(default=None, alias="register")
 
 
 class Confirm(Section):

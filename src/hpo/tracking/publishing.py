@@ -13,7 +13,8 @@ from mlflow.types import ColSpec, Schema
 
 from hpo.domain.architectures import TIMM_PREFIX, is_builder
 from hpo.results.model_folder import StoredModel
-from hpo.tracking.runs import PARENT, Runs
+from hpo.tracking.content import PARENT
+from hpo.tracking.runs import Runs
 
 ALIAS = "best"
 _MODEL_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.registered"

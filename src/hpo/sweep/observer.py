@@ -25,7 +25,7 @@ class Observer:
     def track(self, items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
         for index, item in enumerate(items):
             if index % max(2000, total // 10) == 0:
-                self.note(f"{title}: {index:,} of {total:,}")
+                self.note(f"{title}: {index:,} of {total:,}" if index else f"{title}: {total:,} to do")
             yield item
 
     def job_ended(self, trial: Trial, sweep: SweepRecord) -> None:

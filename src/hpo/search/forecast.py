@@ -5,7 +5,7 @@ from statistics import fmean
 
 from hpo.domain.record import SweepRecord
 from hpo.domain.trial import RESUMABLE, Trial
-from hpo.search.halving import FACTOR, rung_epochs, shares_of
+from hpo.search.halving import FACTOR, SCHEDULES, rung_epochs
 
 
 def seconds_left(sweep: SweepRecord, trials: Sequence[Trial], seconds: float, workers: int) -> float | None:
@@ -15,7 +15,7 @@ def seconds_left(sweep: SweepRecord, trials: Sequence[Trial], seconds: float, wo
     timed = [trial for trial in trials if trial.history]
     if timed and sweep.trial_limit is not None:
         epochs = round(fmean(trial.epochs for trial in timed))
-        stops = [0, *rung_epochs(shares_of(sweep.settings["search"]["early_stopping"]), epochs)]
+        stops = [0, *sorted(set(rung_epochs(SCHEDULES[sweep.settings["search"]["early_stopping"]].shares, epochs)))]
         planned = sum(
             -(-sweep.trial_limit // FACTOR**rung) * (stops[rung + 1] - stops[rung]) for rung in range(len(stops) - 1)
         )

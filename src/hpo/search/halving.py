@@ -2,65 +2,111 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache, partial
+from statistics import geometric_mean
 
 from hpo.domain.metric import Metric
 from hpo.domain.pareto import pareto_order
 from hpo.domain.trial import Trial, TrialState
 
 FACTOR = 3
+_COST_POWER = 0.5
 
 
-def shares_of(early_stopping: str) -> tuple[Fraction, ...]:
-    return (Fraction(1),) if early_stopping == "none" else (Fraction(1, FACTOR**2), Fraction(1, FACTOR), Fraction(1))
+@dataclass(frozen=True)
+class Schedule:
+    shares: tuple[Fraction, ...]
+    factors: tuple[int, ...]
+    """One trial in so many goes on from each rung but the last."""
+    eager: bool = False
+    """Whether a rung above the first promotes with one trial fewer than its factor."""
+
+
+SCHEDULES = {
+    "auto": Schedule((Fraction(1, 16), Fraction(1, 6), Fraction(2, 5), Fraction(1)), (4, 4, 4), eager=True),
+    "asha": Schedule((Fraction(1, 9), Fraction(1, 3), Fraction(1)), (FACTOR, FACTOR)),
+    "none": Schedule((Fraction(1),), ()),
+}
 
 
 def rung_epochs(shares: Sequence[Fraction], epochs: int) -> list[int]:
     return [max(1, (2 * epochs * share.numerator + share.denominator) // (2 * share.denominator)) for share in shares]
 
 
+class Scorer:
+    """Remembers what it has worked out for each trial, until that trial changes."""
+
+    def __init__(self, metric: Metric, shares: Sequence[Fraction]) -> None:
+        self._metric = metric
+        self.stops = cache(partial(rung_epochs, shares))
+        self._known: dict[int, tuple[Trial, tuple[float, ...], float]] = {}
+
+    def look_up(self, trial: Trial) -> tuple[Trial, tuple[float, ...], float]:
+        """The trial, its loss at each rung that it has reached, and the seconds of a full training."""
+        known = self._known.get(trial.number)
+        if known is None or known[0] is not trial:
+            reached = (epoch for epoch in self.stops(trial.epochs) if epoch <= trial.epochs_done)
+            losses = tuple(self._metric.loss(self._metric.score(trial, epoch)) for epoch in reached)
+            known = self._known[trial.number] = trial, losses, trial.seconds / max(1, trial.epochs_done) * trial.epochs
+        return known
+
+
 class Ladder:
     """The trials that have reached each rung, best first by their score at that rung, and by any costs."""
 
-    def __init__(self, trials: Sequence[Trial], objectives: Sequence[Metric], shares: Sequence[Fraction]) -> None:
-        metric, *costs = objectives
-        self.trials = trials
-        self._epochs = {epochs: rung_epochs(shares, epochs) for epochs in {trial.epochs for trial in trials}}
-        entries: list[list[tuple[float, int, Trial]]] = [[] for _ in shares]
-        for trial in trials:
-            for rung, epoch in zip(entries, self._epochs[trial.epochs], strict=True):
-                if trial.epochs_done >= epoch:
-                    rung.append((metric.loss(metric.score(trial, epoch)), trial.number, trial))
-        self.rungs = [[trial for *_, trial in sorted(rung)] for rung in entries]
-        for index, scored in enumerate(map(sorted, entries) if costs else ()):
-            points = [(loss, *(cost.loss(cost.score(trial)) for cost in costs)) for loss, _, trial in scored]
-            self.rungs[index] = [scored[place][2] for place in pareto_order(points)]
+    def __init__(
+        self, trials: Sequence[Trial], schedule: Schedule, scorer: Scorer, costs: Sequence[Metric], *, timed: bool
+    ) -> None:
+        """With `timed`, the budget is one of time, so that a slow trial is an expensive one."""
+        self.trials, self._schedule, self._stops = trials, schedule, scorer.stops
+        known = [scorer.look_up(trial) for trial in trials]
+        self.marks = [losses for _, losses, _ in known]
+        """What orders each trial at each rung that it has reached. Lower is better."""
+        self.prices = {trial.number: seconds for trial, _, seconds in known if timed and seconds > 0}
+        self.rungs: list[list[Trial]] = []
+        for rung in range(len(schedule.shares)):
+            scored = sorted((marks[rung], index) for index, marks in enumerate(self.marks) if len(marks) > rung)
+            if costs:
+                points = [(loss, *(cost.loss(cost.score(trials[i])) for cost in costs)) for loss, i in scored]
+                scored = [scored[place] for place in pareto_order(points)]
+                for place, (_, index) in enumerate(scored):
+                    self.marks[index] = (*self.marks[index][:rung], place, *self.marks[index][rung + 1 :])
+            self.rungs.append([trials[index] for _, index in scored])
         self._places = {t.number: (i, place) for i, rung in enumerate(self.rungs) for place, t in enumerate(rung)}
+        self._usual_price = geometric_mean(self.prices.values()) if self.prices else 1.0
 
     def standing(self, trial: Trial) -> tuple[int, int]:
         """The highest rung that it has reached, or -1, and its place there from 0."""
         return self._places.get(trial.number, (-1, 0))
 
-    def share_ahead(self, trial: Trial) -> float:
-        """How much of its rung is better than it."""
-        rung, place = self.standing(trial)
-        return place / len(self.rungs[rung]) if rung >= 0 else 0.0
-
     def next_stop(self, trial: Trial) -> int:
-        return next(epoch for epoch in self._epochs[trial.epochs] if epoch > trial.epochs_done)
+        return next(epoch for epoch in self._stops(trial.epochs) if epoch > trial.epochs_done)
+
+    def wait(self, trial: Trial) -> float:
+        """How far it is from promotion, which it has earned at 1 or below. An expensive trial has to rank higher."""
+        rung, place = self.standing(trial)
+        if not 0 <= rung < len(self._schedule.factors):
+            return 0.0
+        rivals = len(self.rungs[rung]) + (self._schedule.eager and rung > 0)
+        price = self.prices.get(trial.number, self._usual_price) / self._usual_price if self._schedule.eager else 1.0
+        return float((place + 1) * self._schedule.factors[rung] / rivals * price**_COST_POWER)
 
     def promotable(self, *, last_call: bool) -> Iterator[Trial]:
-        """Paused trials in the top third of their rung, from the highest rung down.
+        """The paused trials that have earned it, from the highest rung down.
 
-        With `last_call`, no new trial will come. A rung that is complete then rounds its third up,
-        so that its best always goes on.
+        With `last_call`, no new trial will come. A rung that is complete then sends on its best third,
+        rounded up, so that its best always goes on.
         """
         running = [self.standing(trial)[0] for trial in self.trials if trial.state is TrialState.RUNNING]
+        paused = sorted((trial for trial in self.trials if trial.state is TrialState.PAUSED), key=self.wait)
         found: list[list[Trial]] = []
         for index, rung in enumerate(self.rungs[:-1]):
             complete = last_call and not any(found) and all(reached >= index for reached in running)
-            top = rung[: math.ceil(len(rung) / FACTOR) if complete else len(rung) // FACTOR]
-            found.append([t for t in top if t.state is TrialState.PAUSED and self.standing(t)[0] == index])
+            places = math.ceil(len(rung) / FACTOR) if complete else 0
+            waiting = (trial for trial in paused if self.standing(trial)[0] == index)
+            found.append([trial for trial in waiting if self.wait(trial) <= 1 or self.standing(trial)[1] < places])
         # A trial that is short of the first rung has not been judged yet, and goes before all others.
-        yield from (t for t in self.trials if t.state is TrialState.PAUSED and self.standing(t)[0] < 0)
+        yield from (trial for trial in paused if self.standing(trial)[0] < 0)
         yield from (trial for trials in reversed(found) for trial in trials)

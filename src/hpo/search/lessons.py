@@ -1,10 +1,15 @@
 """What an earlier sweep has to teach a new one."""
 
+import random
 from collections.abc import Sequence
+from typing import Any
 
 from hpo.domain.metric import Metric
 from hpo.domain.record import Lesson
 from hpo.domain.trial import Trial, TrialState
+from hpo.spec.domains import Choice, Range
+from hpo.spec.parameters import NO_START, Case
+from hpo.spec.space import Point, Space
 
 _BEST_KEPT = 20
 _OTHERS_KEPT = 60
@@ -16,8 +21,30 @@ def lessons_of(trials: Sequence[Trial], metric: Metric, names: Sequence[str]) ->
     judged.sort(key=lambda trial: metric.loss(metric.score(trial)))
     step = max(1, -(-(len(judged) - _BEST_KEPT) // _OTHERS_KEPT))
     lessons = (
-        Lesson({name: trial.config[name] for name in names if name in trial.config}, round(place / len(judged), 4))
+        Lesson(
+            {name: trial.config[name] for name in names if name in trial.config}, round((place + 0.5) / len(judged), 4)
+        )
         for place, trial in enumerate(judged)
         if place < _BEST_KEPT or (place - _BEST_KEPT) % step == 0
     )
     return [lesson for lesson in lessons if lesson.params]
+
+
+def translate(lesson: Lesson, space: Space, rng: random.Random) -> Point:
+    """The nearest point of this space. What the lesson cannot say is the `start` value, or else drawn."""
+
+    def choose(name: str, case: Case) -> Any:
+        value, domain = lesson.params.get(name), case.domain
+        if name in lesson.params and isinstance(domain, Choice) and value in domain:
+            return domain.values[domain.values.index(value)]
+        if _is_number(value) and isinstance(domain, Range):
+            return domain.snap(min(max(lesson.params[name], domain.low), domain.high))
+        if _is_number(value) and all(map(_is_number, domain)):
+            return min(domain, key=lambda listed: abs(listed - lesson.params[name]))
+        return domain.sample(rng) if case.start is NO_START else case.start
+
+    return space.draw(choose)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)

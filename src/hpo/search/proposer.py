@@ -1,34 +1,34 @@
-"""Proposes the next configuration: Optuna samples it from a study built afresh from the ledger."""
+"""Proposes the next configuration, as a function of the ledger and the seed alone."""
 
 import random
-import warnings
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any
+from functools import cached_property
 
-import optuna
-from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial, create_trial
-from optuna.trial import TrialState as OptunaState
+import numpy as np
 
 from hpo.domain.job import derive_seed
-from hpo.domain.trial import BROKEN, Trial
-from hpo.search.encoding import decode, distribution, encode, name_of, suggest
+from hpo.domain.record import Lesson
+from hpo.domain.trial import Trial
+from hpo.search.encoding import Array, Cube
+from hpo.search.evidence import gather
 from hpo.search.halving import Ladder
+from hpo.search.lessons import translate
+from hpo.search.surrogate import Guide, rank_candidates
 from hpo.spec.building import candidates, start_candidates
-from hpo.spec.parameters import Case
 from hpo.spec.space import Point, Space, identity
 
-_RANDOM_TRIALS = 8
-_SAMPLER_TRIES = 12
-_WORST = 1.0
+_RESULTS_BEFORE_LEARNING = 6
+_LESSONS_TRIED = 3
+_RANDOM_EVERY = 3
+"""Early ranks can mislead, and a model that only ever follows them never finds that out."""
 
 
 class Proposer:
-    def __init__(self, space: Space, sampler: str, seed: int) -> None:
+    def __init__(self, space: Space, sampler: str, seed: int, lessons: Sequence[Lesson] = ()) -> None:
         self.space, self.sampler, self.seed = space, sampler, seed
+        self._cube, self._lessons = Cube(space), lessons
         self._identities: dict[int, str] = {}
-        self._encoded: dict[int, tuple[dict[str, Any], dict[str, BaseDistribution]]] = {}
+        self._located: dict[int, Array] = {}
         self._exhausted = False
 
     def propose(self, trials: Sequence[Trial], ladder: Ladder) -> Point | None:
@@ -39,70 +39,52 @@ class Proposer:
             if trial.number not in self._identities:
                 self._identities[trial.number] = identity(self.space.complete(trial.config))
         tried = set(self._identities.values())
-        # A seeded sampler repeats its draws in each new process, so each trial has a seed of its own.
-        seed = derive_seed(self.seed, "proposal", len(trials))
-        rng = random.Random(seed)
-
-        points: Iterator[Point] = self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
-        if self.sampler != "grid":
-            points = chain(self._from_optuna(ladder, seed), points)
-        if self.space.has_start and not any(trial.uses_budget for trial in trials):
-            points = chain(start_candidates(self.space, rng), points)
-        for point in points:
+        for point in self._points(trials, ladder):
             if identity(point.config) not in tried and self.space.rejection(point.config) is None:
                 return point
         self._exhausted = True
         return None
 
-    def _from_optuna(self, ladder: Ladder, seed: int) -> Iterator[Point]:
-        observed = [] if self.sampler == "random" else self._observations(ladder)
-        learning = sum(trial.state is OptunaState.COMPLETE for trial in observed) >= _RANDOM_TRIALS
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            study = optuna.create_study(
-                sampler=self._sampler(seed) if learning else optuna.samplers.RandomSampler(seed)
-            )
-            study.add_trials(observed if learning else [])
-        for _ in range(_SAMPLER_TRIES):
-            asked = study.ask()
+    def _points(self, trials: Sequence[Trial], ladder: Ladder) -> Iterator[Point]:
+        # A seeded sampler repeats its draws in each new process, so each trial has a seed of its own.
+        seed = derive_seed(self.seed, "proposal", len(trials))
+        rng = random.Random(seed)
+        if self.space.has_start and not any(trial.uses_budget for trial in trials):
+            yield from start_candidates(self.space, rng)
+        if len(ladder.trials) < _LESSONS_TRIED + self.space.has_start:
+            yield from self._translated
+        wanders = self.sampler == "auto" and len(trials) % _RANDOM_EVERY == _RANDOM_EVERY - 1
+        if self.sampler not in ("random", "grid") and self._cube.axes and not wanders:
+            for places in self._learned(ladder, seed):
+                yield self.space.draw(lambda _, case, places=places: self._cube.value(case, places))  # type: ignore[misc]
+        yield from self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
 
-            def choose(name: str, case: Case, asked: optuna.Trial = asked) -> Any:
-                if case.domain.size == 1:
-                    return next(iter(case.domain))
-                return decode(case.domain, suggest(asked, case))
+    def _learned(self, ladder: Ladder, seed: int) -> Iterator[list[float]]:
+        rng = np.random.default_rng(seed)
+        evidence = gather(ladder, rng)
+        if evidence.judged < (1 if self._lessons and self.sampler == "auto" else _RESULTS_BEFORE_LEARNING):
+            return iter(())
+        from hpo.search import samplers
 
-            with warnings.catch_warnings(action="ignore"):
-                point = self.space.draw(choose)
-            yield point
-            study.tell(asked, _WORST)  # It was invalid or a repeat, so the next draw should look elsewhere.
+        for trial in evidence.trials:
+            if trial.number not in self._located:
+                self._located[trial.number] = self._cube.locate(trial.config)
+        points = self._cube.stack(self._located[trial.number] for trial in evidence.trials)
+        if self.sampler != "auto":
+            return samplers.ask_stock(self.sampler, seed, self._cube, points, evidence)
+        costs = np.array([ladder.prices.get(trial.number, 0) for trial in evidence.trials]) if ladder.prices else None
+        return samplers.ask_surrogate(
+            self._cube, lambda: rank_candidates(self._cube, points, evidence, costs, self._guide, rng)
+        )
 
-    def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        if self.sampler == "gp":
-            return optuna.samplers.GPSampler(seed=seed, n_startup_trials=0, warn_independent_sampling=False)
-        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, multivariate=True, group=True)
+    @cached_property
+    def _translated(self) -> list[Point]:
+        rng = random.Random(derive_seed(self.seed, "lessons", 0))
+        return [translate(lesson, self.space, rng) for lesson in self._lessons]
 
-    def _observations(self, ladder: Ladder) -> list[FrozenTrial]:
-        """Each trial's value is its rank: by the rung that it reached, then by its score at that rung.
-
-        Scores from different rungs never meet, and a paused trial is COMPLETE, because TPE learns
-        nothing from a RUNNING one and ranks every PRUNED one last.
-        """
-        standings = {t.number: ladder.standing(t) for t in ladder.trials if t.state not in BROKEN}
-        order = sorted((-rung, place, number) for number, (rung, place) in standings.items() if rung >= 0)
-        values = {number: rank / len(order) for rank, (*_, number) in enumerate(order)}
-        observed = []
-        for trial in ladder.trials:
-            params, distributions = self._encode(trial)
-            value = _WORST if trial.state in BROKEN else values.get(trial.number)
-            state = OptunaState.RUNNING if value is None else OptunaState.COMPLETE
-            observed.append(create_trial(state=state, value=value, params=params, distributions=distributions))
-        return observed
-
-    def _encode(self, trial: Trial) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
-        if trial.number not in self._encoded:
-            drawn = [(case, value) for case, value in self.space.locate(trial.config) or () if case.domain.size > 1]
-            self._encoded[trial.number] = (
-                {name_of(case): encode(case.domain, value) for case, value in drawn},
-                {name_of(case): distribution(case.domain) for case, _ in drawn},
-            )
-        return self._encoded[trial.number]
+    @cached_property
+    def _guide(self) -> Guide | None:
+        if not self._lessons:
+            return None
+        points = self._cube.stack(self._cube.locate(point.config) for point in self._translated)
+        return Guide(self._cube, points, [lesson.share_ahead for lesson in self._lessons])

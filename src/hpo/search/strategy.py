@@ -7,7 +7,7 @@ from hpo.domain.ranking import Ranking
 from hpo.domain.record import Lesson
 from hpo.domain.trial import RESUMABLE, Trial, TrialState
 from hpo.search.decisions import Continue, Decision, Evaluate, Start
-from hpo.search.halving import Ladder, rung_epochs, shares_of
+from hpo.search.halving import SCHEDULES, Ladder, Scorer, rung_epochs
 from hpo.search.proposer import Proposer
 from hpo.search.timing import epoch_seconds, outlook
 from hpo.spec.schema import Settings
@@ -22,8 +22,10 @@ class Strategy:
         self.metric, *self.costs = settings.objectives
         self.measured = [cost.name for cost in self.costs if cost.name != "num_parameters"]
         """The costs that workers are to measure. They always count parameters."""
-        self.shares = shares_of(settings.search.early_stopping)
-        self.proposer = Proposer(space, settings.search.sampler, settings.search.seed)
+        self._schedule = SCHEDULES[settings.search.early_stopping]
+        self.shares = self._schedule.shares
+        self._scorer = Scorer(self.metric, self.shares)
+        self.proposer = Proposer(space, settings.search.sampler, settings.search.seed, lessons)
 
     def decide(
         self, trials: Sequence[Trial], *, seconds_left: float | None = None, workers: int = 1
@@ -56,7 +58,7 @@ class Strategy:
         paused.sort(
             key=lambda t: (
                 not t.in_space,
-                ladder.share_ahead(t),
+                ladder.wait(t),
                 -ladder.standing(t)[0],
                 self.metric.loss(self.metric.score(t)),
             )
@@ -64,7 +66,10 @@ class Strategy:
         return paused[self.settings.search.max_paused :]
 
     def _ladder(self, trials: Sequence[Trial]) -> Ladder:
-        return Ladder([t for t in trials if t.in_space and t.uses_budget], self.settings.objectives, self.shares)
+        # A Pareto search is after slow and quick networks alike.
+        timed = self.settings.budget.time is not None and not self.costs
+        searched = [trial for trial in trials if trial.in_space and trial.uses_budget]
+        return Ladder(searched, self._schedule, self._scorer, self.costs, timed=timed)
 
     def _search(self, ranking: Ranking, seconds_left: float | None, workers: int) -> Start | Continue | None:
         ladder = self._ladder(ranking.trials)

@@ -1,0 +1,1 @@
+"""The parts of `replay.py`: recorded curves, simulated workers, and the searches that compete on them."""

@@ -1,0 +1,105 @@
+"""The product's own search, with a table in the place of Ray, the ledger and the training."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hpo.domain.record import Lesson
+from hpo.domain.trial import EpochResult, Trial, TrialState
+from hpo.search.decisions import Continue, Start
+from hpo.search.strategy import Strategy
+from hpo.spec.document import Document
+from hpo.spec.domains import Choice, Range
+from hpo.spec.parameters import NO_START, Case, Parameter
+from hpo.spec.schema import Settings
+from hpo.spec.space import Space
+from replaying.table import Column, Pool, Table
+
+
+class Ours:
+    """Like its peers, it sees the columns' ranges, and the loss and time of each step that it has paid for."""
+
+    def __init__(
+        self,
+        table: Table,
+        seed: int,
+        trials: int,
+        *,
+        workers: int,
+        time: float | None,
+        search: dict[str, str],
+        lessons: Sequence[Lesson] = (),
+    ) -> None:
+        settings = Settings(
+            name="replay",
+            data={"path": "."},
+            metric="val_loss",
+            budget={"trials": trials, "time": time},
+            search={**search, "seed": seed},
+            parameters={},
+        )
+        self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
+        self.space = space_of(table)
+        self.strategy = Strategy(settings, self.space, lessons)
+        self.trials: list[Trial] = []
+        self._rows: list[int] = []
+        self._jobs: dict[int, tuple[int, float]] = {}
+        """By row: the trial, and when it has to stop."""
+
+    def next_row(self, now: float) -> int | None:
+        for trial in self.strategy.evictions(self.trials):
+            self.trials[trial.number] = replace(trial, state=TrialState.STOPPED)
+        left = None if self._time is None else self._time - now
+        decision = self.strategy.decide(self.trials, seconds_left=left, workers=self._workers)
+        if isinstance(decision, Start):
+            self._rows.append(row := self._pool.take([decision.point.params[name] for name in self.space.varied]))
+            codes = zip(self._table.columns, self._table.codes[row].tolist(), strict=True)
+            params = {_name(column): _value(column, code) for column, code in codes}
+            self.trials.append(trial := Trial(len(self.trials), params, self.space.complete(params), seed=0))
+        elif isinstance(decision, Continue):
+            trial = self.trials[decision.trial]
+        else:
+            return None
+        self.trials[trial.number] = replace(trial, state=TrialState.RUNNING, target_epoch=decision.until_epoch)
+        row = self._rows[trial.number]
+        self._jobs[row] = trial.number, math.inf if decision.seconds is None else now + decision.seconds
+        return row
+
+    def report(self, row: int, loss: float, cost: float, now: float) -> bool:
+        number, deadline = self._jobs[row]
+        trial = self.trials[number]
+        if math.isnan(loss):
+            self.trials[number] = replace(trial, state=TrialState.DIVERGED)
+            return False
+        result = EpochResult(trial.epochs_done + 1, 0, loss, 0, 0, 0, 0, seconds=cost, finished_at=now)
+        trial = replace(trial, history=(*trial.history, result))
+        stays = trial.epochs_done < trial.target_epoch and now < deadline
+        self.trials[number] = trial if stays else trial.at_rest()
+        return stays
+
+
+def space_of(table: Table) -> Space:
+    parameters = []
+    for column in table.columns:
+        name = _name(column)
+        domain = Choice(tuple(_value(column, code) for code in range(column.levels))) if column.levels else Range(0, 1)
+        parameters.append(Parameter(name, (Case(domain, None, NO_START, ("parameters", name)),)))
+    models = {"table": dict.fromkeys(parameter.name for parameter in parameters)}
+    defaults = {"training": {"model": "table", "optimizer": "adamw", "epochs": table.steps}}
+    return Space(Document({}, table.name, Path()), tuple(parameters), (), models, defaults, 0, lambda *_: 1)
+
+
+def _name(column: Column) -> str:
+    """Apart from the product's own parameters, whose names carry a meaning."""
+    return f"column {column.name}"
+
+
+class _Label(int):
+    """A code with no order, as a name has none."""
+
+
+def _value(column: Column, code: float) -> float:
+    if column.levels is None:
+        return code
+    return int(code) if column.ordered else _Label(code)

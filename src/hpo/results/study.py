@@ -12,11 +12,11 @@ from hpo.domain.trial import BROKEN, Trial, TrialState
 
 
 def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
+    """A Pareto search gives a study with several objectives, whose `best_trials` are the front."""
     metric = sweep.metric
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(
-        study_name=sweep.settings["name"], direction="maximize" if metric.maximize else "minimize"
-    )
+    directions = ["maximize" if objective.maximize else "minimize" for objective in sweep.objectives]
+    study = optuna.create_study(study_name=sweep.settings["name"], directions=directions)
     params = [
         {
             name: str(value) if isinstance(value, list) else value
@@ -35,10 +35,11 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
             state = (
                 OptunaState.COMPLETE if trial.state is TrialState.COMPLETED and trial.in_space else OptunaState.PRUNED
             )
+        scores = [score for objective in sweep.objectives if (score := objective.score(trial)) is not None]
         study.add_trial(
             optuna.trial.create_trial(
                 state=state,
-                value=metric.score(trial),
+                values=scores if len(scores) == len(directions) else None,
                 params=own,
                 distributions={name: distributions[name] for name in own},
                 intermediate_values={result.epoch: getattr(result, metric.name) for result in trial.history},

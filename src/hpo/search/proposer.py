@@ -19,7 +19,7 @@ from hpo.spec.space import Point, Space, identity
 
 _RESULTS_BEFORE_LEARNING = 6
 _LESSONS_TRIED = 3
-_RANDOM_EVERY = 3
+_RANDOM_EVERY = 2
 """Early ranks can mislead, and a model that only ever follows them never finds that out."""
 
 

@@ -82,7 +82,7 @@ class Strategy:
         seconds_left -= self._confirmation_seconds(ranking, workers)
         if seconds_left <= 0 and any(t.history or t.state is TrialState.RUNNING for t in ladder.trials):
             return None
-        ahead = outlook(ladder, self.metric, ranking.contenders, seconds_left)
+        ahead = outlook(ladder, self.metric, seconds_left)
         if ahead.exploring_seconds > 0 or seconds_left <= 0:
             decision = self._explore(ranking, ladder)
             return decision and replace(decision, seconds=ahead.exploring_seconds)

@@ -1,5 +1,6 @@
 """Fitting the end of a search into its time budget."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,11 +28,12 @@ class Outlook:
     """The unfinished trials that there is still time for, the likeliest winner first."""
 
 
-def outlook(ladder: Ladder, metric: Metric, contenders: Sequence[Trial], seconds_left: float) -> Outlook:
+def outlook(ladder: Ladder, metric: Metric, seconds_left: float) -> Outlook:
     timed = [trial for trial in ladder.trials if trial.history]
     if not timed:
         return Outlook(seconds_left, [])
-    to_beat = metric.loss(metric.score(contenders[0]) if contenders else None)
+    contenders = [trial for trial in timed if trial.state is TrialState.COMPLETED]
+    to_beat = min((metric.loss(metric.score(trial)) for trial in contenders), default=math.inf)
 
     def could_win(trial: Trial) -> bool:
         return ladder.standing(trial)[1] == 0 or metric.loss(metric.score(trial)) < to_beat

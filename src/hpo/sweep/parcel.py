@@ -19,7 +19,8 @@ def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path,
             raise document.error(("data", key), "Images are not uploaded. Give their absolute path on the head.")
 
     sweep_file = Path(os.path.normpath(file.absolute()))
-    placed, imported = [sweep_file], {}
+    placed = [sweep_file]
+    imported: dict[Path, Path] = {}
     for model in filter(is_builder, possible_values(document, settings, "model")):
         builder = builder_file(model)
         if builder and str(builder).startswith(("/", "~")):

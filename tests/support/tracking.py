@@ -3,6 +3,7 @@
 import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from hpo.store.ledger import Ledger
 from hpo.store.mlflow_home import embedded_uri
@@ -12,6 +13,7 @@ from hpo.tracking.mirror import Mirror
 def send(folder, uri=""):
     """One pass of a new mirror, in this process. Returns its warnings."""
     messages = []
+    _artifact_repos_cache.clear()  # A real mirror is a new process, which knows no run's old place.
     try:
         Mirror(Ledger(folder), uri, lambda **message: messages.append(message)).catch_up()
     finally:

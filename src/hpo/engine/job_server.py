@@ -16,6 +16,8 @@ from hpo.domain.secrets import redact
 _DEFAULT_OUTPUT = '"${HPO_OUTPUT:-$HOME/hpo-sweeps}"'
 """For the head's shell. A relative folder would lie in Ray's cache of uploads, and be lost with it."""
 _COMMAND_NOT_FOUND = 127
+_WRONG_PLACE = "Check that this is the dashboard's address, usually on port 8265."
+_CUT_OFF = "While the head is up, the job goes on. Run the same command again to follow it, or to continue it."
 
 
 class JobServer:
@@ -33,7 +35,7 @@ class JobServer:
         self.address = redact(address)
         self._output = _DEFAULT_OUTPUT if output is None else shlex.quote(str(output))
         # Ray prefers its variables to the address that it is given.
-        with self._talking(), environment({"RAY_API_SERVER_ADDRESS": address}):
+        with self._talking(_WRONG_PLACE), environment({"RAY_API_SERVER_ADDRESS": address}):
             self._client = JobSubmissionClient(address)
 
     def start(
@@ -48,7 +50,7 @@ class JobServer:
         command, *rest = arguments
         # Stopping a job would otherwise leave it 3 s to put its trials to rest.
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": "30", **(variables or {})}
-        with self._talking():
+        with self._talking("Run the same command again."):
             return self._client.submit_job(
                 entrypoint=f"exec python -m hpo {command} --output {self._output} {shlex.join(rest)}",
                 runtime_env={"env_vars": variables, **({"working_dir": str(files)} if files else {})},
@@ -57,7 +59,7 @@ class JobServer:
 
     def unfinished(self) -> dict[str, dict[str, str]]:
         """Their labels, by id."""
-        with self._talking():
+        with self._talking("Run the same command again."):
             jobs = self._client.list_jobs()
         return {j.submission_id: j.metadata or {} for j in jobs if j.submission_id and not j.status.is_terminal()}
 
@@ -100,7 +102,7 @@ class JobServer:
         return info.driver_exit_code
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _talking(self, advice: str = _CUT_OFF) -> Iterator[None]:
         from aiohttp import ClientError
         from ray.exceptions import AuthenticationError
 
@@ -113,7 +115,4 @@ class JobServer:
             ) from None
         except (OSError, RuntimeError, ValueError, ClientError) as error:
             cause = redact(str(error)).rstrip(".")[:300]
-            raise InputError(
-                f"Ray's job server at {self.address} does not answer as expected: {cause}. "
-                "Check that this is the dashboard's address, usually on port 8265. A sweep that has started goes on."
-            ) from None
+            raise InputError(f"Ray at {self.address} does not answer as expected: {cause}. {advice}") from None

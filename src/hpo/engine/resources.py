@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import ray
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
+from hpo.domain.errors import InputError
 from hpo.spec.document import Document
 from hpo.spec.schema import Resources
 
@@ -50,6 +51,8 @@ class Allotment:
 
 def allot(asked: Resources, nodes: Sequence[Node], document: Document) -> Allotment:
     """Refuses a request that no node can meet, since Ray would wait for it for ever."""
+    if not any(node.get("CPU") for node in nodes):
+        raise InputError("No node of the cluster offers cores for trials. Start a worker, then try again.")
     has_gpu = any(node.get("GPU") for node in nodes)
     gpus = float(has_gpu) if asked.gpus_per_trial == "auto" else asked.gpus_per_trial
     if gpus and not has_gpu:

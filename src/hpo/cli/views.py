@@ -15,7 +15,7 @@ from hpo.domain.ranking import Ranking
 from hpo.domain.trial import BROKEN, Trial, TrialState
 from hpo.results.sweep import Best, Sweep
 from hpo.results.wording import count, duration
-from hpo.store.folder import output_folder
+from hpo.store.folder import REPORT, output_folder
 
 _STATUS_ROWS = 50
 _SUMMARY_ROWS = 5
@@ -132,6 +132,8 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Confirmed"] = "no: the time ran out first. Raise budget.time to finish it."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
+    if sweep.state == "finished" and (sweep.folder / REPORT).exists():
+        lines["Report"] = _short(sweep.folder / REPORT)
     return [f"{label:11} {text}" for label, text in lines.items()]
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hpo.spec.domains import Choice
 from hpo.spec.parameters import Case
-from hpo.spec.space import Space
+from hpo.spec.space import Point, Space
 
 Array = NDArray[np.float64]
 _UNUSED = 0.5
@@ -86,9 +86,12 @@ class Cube:
                 places[index] = self.axes[index].place(value)
         return places
 
-    def value(self, case: Case, places: Sequence[float]) -> Any:
-        index = self._indices.get(case.key)
-        return next(iter(case.domain)) if index is None else self.axes[index].value(places[index])
+    def point(self, places: Sequence[float]) -> Point:
+        def choose(_: str, case: Case) -> Any:
+            index = self._indices.get(case.key)
+            return next(iter(case.domain)) if index is None else self.axes[index].value(places[index])
+
+        return self._space.draw(choose)
 
     def stack(self, points: Iterable[Array]) -> Array:
         return np.array(rows := list(points)).reshape(len(rows), len(self.axes))

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from hpo.domain.record import SweepRecord
 from hpo.domain.trial import RESUMABLE, Trial
-from hpo.search.halving import FACTOR, SCHEDULES, rung_epochs
+from hpo.search.halving import SCHEDULES, rung_epochs
 
 
 def seconds_left(sweep: SweepRecord, trials: Sequence[Trial], seconds: float, workers: int) -> float | None:
@@ -15,9 +15,11 @@ def seconds_left(sweep: SweepRecord, trials: Sequence[Trial], seconds: float, wo
     timed = [trial for trial in trials if trial.history]
     if timed and sweep.trial_limit is not None:
         epochs = round(fmean(trial.epochs for trial in timed))
-        stops = [0, *sorted(set(rung_epochs(SCHEDULES[sweep.settings["search"]["early_stopping"]].shares, epochs)))]
+        schedule = SCHEDULES[sweep.settings["search"]["early_stopping"]]
+        stops = [0, *rung_epochs(schedule.shares, epochs)]
         planned = sum(
-            -(-sweep.trial_limit // FACTOR**rung) * (stops[rung + 1] - stops[rung]) for rung in range(len(stops) - 1)
+            -(-sweep.trial_limit // schedule.closing_factor**rung) * (stops[rung + 1] - stops[rung])
+            for rung in range(len(stops) - 1)
         )
         if confirm := sweep.settings["confirm"]:
             planned += confirm["top"] * confirm["seeds"] * epochs

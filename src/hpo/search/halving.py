@@ -11,23 +11,30 @@ from hpo.domain.metric import Metric
 from hpo.domain.pareto import pareto_order
 from hpo.domain.trial import Trial, TrialState
 
-FACTOR = 3
-_COST_POWER = 0.5
-
 
 @dataclass(frozen=True)
 class Schedule:
     shares: tuple[Fraction, ...]
-    factors: tuple[int, ...]
-    """One trial in so many goes on from each rung but the last."""
-    eager: bool = False
-    """Whether a rung above the first promotes with one trial fewer than its factor."""
+    factor: int = 3
+    """One trial in so many goes on from a rung."""
+    closing_factor: int = 3
+    """The same, once the last trial has started. The winner is then among those at hand, so more get a chance."""
+    spare_places: int = 0
+    """A rung above the first promotes as if it had this many more trials."""
+    cost_power: float = 0
+    """How much higher a slow trial has to rank, under a time budget."""
 
 
 SCHEDULES = {
-    "auto": Schedule((Fraction(1, 16), Fraction(1, 6), Fraction(2, 5), Fraction(1)), (4, 4, 4), eager=True),
-    "asha": Schedule((Fraction(1, 9), Fraction(1, 3), Fraction(1)), (FACTOR, FACTOR)),
-    "none": Schedule((Fraction(1),), ()),
+    "auto": Schedule(
+        (Fraction(1, 16), Fraction(1, 6), Fraction(2, 5), Fraction(1)),
+        factor=4,
+        closing_factor=2,
+        spare_places=1,
+        cost_power=0.5,
+    ),
+    "asha": Schedule((Fraction(1, 9), Fraction(1, 3), Fraction(1))),
+    "none": Schedule((Fraction(1),)),
 }
 
 
@@ -87,24 +94,24 @@ class Ladder:
     def wait(self, trial: Trial) -> float:
         """How far it is from promotion, which it has earned at 1 or below. An expensive trial has to rank higher."""
         rung, place = self.standing(trial)
-        if not 0 <= rung < len(self._schedule.factors):
+        if not 0 <= rung < len(self.rungs) - 1:
             return 0.0
-        rivals = len(self.rungs[rung]) + (self._schedule.eager and rung > 0)
-        price = self.prices.get(trial.number, self._usual_price) / self._usual_price if self._schedule.eager else 1.0
-        return float((place + 1) * self._schedule.factors[rung] / rivals * price**_COST_POWER)
+        rivals = len(self.rungs[rung]) + (self._schedule.spare_places if rung else 0)
+        price = self.prices.get(trial.number, self._usual_price) / self._usual_price
+        return float((place + 1) * self._schedule.factor / rivals * price**self._schedule.cost_power)
 
     def promotable(self, *, last_call: bool) -> Iterator[Trial]:
         """The paused trials that have earned it, from the highest rung down.
 
-        With `last_call`, no new trial will come. A rung that is complete then sends on its best third,
-        rounded up, so that its best always goes on.
+        With `last_call`, no new trial will come. A rung that is complete then rounds its share up,
+        so that its best always goes on.
         """
         running = [self.standing(trial)[0] for trial in self.trials if trial.state is TrialState.RUNNING]
         paused = sorted((trial for trial in self.trials if trial.state is TrialState.PAUSED), key=self.wait)
         found: list[list[Trial]] = []
         for index, rung in enumerate(self.rungs[:-1]):
             complete = last_call and not any(found) and all(reached >= index for reached in running)
-            places = math.ceil(len(rung) / FACTOR) if complete else 0
+            places = math.ceil(len(rung) / self._schedule.closing_factor) if complete else 0
             waiting = (trial for trial in paused if self.standing(trial)[0] == index)
             found.append([trial for trial in waiting if self.wait(trial) <= 1 or self.standing(trial)[1] < places])
         # A trial that is short of the first rung has not been judged yet, and goes before all others.

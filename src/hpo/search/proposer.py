@@ -56,7 +56,7 @@ class Proposer:
         wanders = self.sampler == "auto" and len(trials) % _RANDOM_EVERY == _RANDOM_EVERY - 1
         if self.sampler not in ("random", "grid") and self._cube.axes and not wanders:
             for places in self._learned(ladder, seed):
-                yield self.space.draw(lambda _, case, places=places: self._cube.value(case, places))  # type: ignore[misc]
+                yield self._cube.point(places)
         yield from self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
 
     def _learned(self, ladder: Ladder, seed: int) -> Iterator[list[float]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
 from hpo.domain.record import SweepRecord
@@ -15,7 +16,7 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
     """A Pareto search gives a study with several objectives, whose `best_trials` are the front."""
     metric = sweep.metric
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    directions = ["maximize" if objective.maximize else "minimize" for objective in sweep.objectives]
+    directions = [StudyDirection.MAXIMIZE if each.maximize else StudyDirection.MINIMIZE for each in sweep.objectives]
     study = optuna.create_study(study_name=sweep.settings["name"], directions=directions)
     params = [
         {

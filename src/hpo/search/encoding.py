@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpo.domain.hyperparameter import Config
 from hpo.spec.domains import Choice
 from hpo.spec.parameters import Case
 from hpo.spec.space import Point, Space
@@ -78,7 +79,7 @@ class Cube:
         """The axis of each feature."""
         self._level_of = np.array([level for width in widths for level in range(width)])
 
-    def locate(self, config: dict[str, Any]) -> Array:
+    def locate(self, config: Config) -> Array:
         """NaN on the axes that do not apply."""
         places = np.full(len(self.axes), np.nan)
         for case, value in self._space.locate(config) or ():

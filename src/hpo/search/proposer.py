@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from hpo.domain.job import derive_seed
 from hpo.domain.record import Lesson
@@ -21,6 +22,8 @@ _RESULTS_BEFORE_LEARNING = 6
 _LESSONS_TRIED = 3
 _RANDOM_EVERY = 2
 """Early ranks can mislead, and a model that only ever follows them never finds that out."""
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Proposer:
@@ -73,9 +76,13 @@ class Proposer:
         if self.sampler != "auto":
             return samplers.ask_stock(self.sampler, seed, self._cube, points, evidence)
         costs = np.array([ladder.prices.get(trial.number, 0) for trial in evidence.trials]) if ladder.prices else None
-        return samplers.ask_surrogate(
-            self._cube, lambda: rank_candidates(self._cube, points, evidence, costs, self._guide, rng)
-        )
+
+        def rank() -> Array:
+            # The matrices are small: more threads would only spin, on the cores that are training.
+            with _thread_pools().limit(limits=1, user_api="blas"):
+                return rank_candidates(self._cube, points, evidence, costs, self._guide, rng)
+
+        return samplers.ask_surrogate(self._cube, rank)
 
     @cached_property
     def _translated(self) -> list[Point]:

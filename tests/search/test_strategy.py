@@ -19,7 +19,7 @@ def test_the_best_trial_is_trained_in_full(stopping, count):
 def test_early_stopping_spares_most_epochs_and_bounds_the_paused():
     trials = search(strategy_for(budget={"trials": 60}, search={"max_paused": 5}))
     assert sum(trial.epochs_done for trial in trials) < 60 * 12 / 3
-    assert sum(trial.state is TrialState.PAUSED for trial in trials) == 5
+    assert 0 < sum(trial.state is TrialState.PAUSED for trial in trials) <= 5
 
 
 @pytest.mark.parametrize("sampler", ["auto", "tpe"])

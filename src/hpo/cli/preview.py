@@ -32,7 +32,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
     limits += [duration(settings.budget.time)] if settings.budget.time else []
     limits += [f"a score of {settings.budget.target:g}"] if settings.budget.target else []
     *early, full = preview.rungs
-    stopping = f"the best third goes on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
+    stopping = f"only the best go on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
     out.print("\nPlan", style="bold")
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",

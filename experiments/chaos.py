@@ -1,6 +1,6 @@
 """Kills a real sweep at random moments, then counts lost, repeated and duplicated work.
 
-python -m experiments.chaos [--kills 50] [--seed 0]
+python experiments/chaos.py [--kills 50] [--seed 0]
 """
 
 import argparse
@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 import hpo
 from experiments.audit import Audit

@@ -48,7 +48,9 @@ def _timed(command: list, task: dict, home: Path) -> tuple[float, float]:
     (file := home / "task.json").write_text(json.dumps(task))
     with (home / "output.log").open("w") as log:
         began = time.time()
-        subprocess.run([sys.executable, "-m", *command, file], stdout=log, stderr=log, check=True)
+        subprocess.run(
+            [sys.executable, "-m", *command, file], stdout=log, stderr=log, check=True, cwd=Path(__file__).parents[1]
+        )
     return began, time.time() - began
 
 

@@ -1,17 +1,20 @@
 """A real ViT sweep on Fashion-MNIST images: hpo against the stock script, on one space, split and machine.
 
-python -m experiments.head_to_head [--seeds 3] [--plot docs/images/head-to-head.png]
+python experiments/head_to_head.py [--seeds 3] [--plot docs/images/head-to-head.png]
 
 Stock runs its trials to the end. hpo then gets the best validation accuracy that stock found as its target, and
 stock's whole running time as its limit. Each clock starts with the command.
 """
 
 import argparse
+import sys
 import tempfile
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from statistics import geometric_mean
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from experiments.contest import Run, run_hpo, run_stock
 from experiments.stock import WORKERS

@@ -1,6 +1,6 @@
 """What a sweep costs besides training: hpo against the stock script, side by side.
 
-python -m experiments.overhead [--only start|trials] [--share FOLDER]
+python experiments/overhead.py [--only start|trials] [--share FOLDER]
 """
 
 import argparse
@@ -13,6 +13,8 @@ from statistics import median
 
 import numpy as np
 from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from experiments.contest import Run, run_hpo, run_stock
 from hpo.store.ledger import Ledger

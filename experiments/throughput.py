@@ -1,6 +1,6 @@
 """Training images per second: hpo's own training pass against timm or torchvision with a DataLoader.
 
-python -m experiments.throughput [--device cuda] [--only vit]
+python experiments/throughput.py [--device cuda] [--only vit]
 
 Needs none of Ray, Optuna and MLflow. Each side runs in a process of its own, which gives its peak memory.
 """
@@ -14,10 +14,13 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from hpo.data.feed import Feed
 from hpo.data.image_set import ImageSet
@@ -111,7 +114,7 @@ def measure_here(device: torch.device, case: str, side: str) -> dict[str, float]
 
 def compare(device: torch.device, case: str, peak: float) -> float:
     def measure(side: str) -> dict[str, float]:
-        command = [sys.executable, "-m", __spec__.name, "--device", device.type, "--one", case, side]
+        command = [sys.executable, __file__, "--device", device.type, "--one", case, side]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
     ours, peers = measure("hpo"), {side: measure(side) for side in ("bf16", "fp32")[: 1 + (device.type == "cpu")]}

@@ -3,19 +3,20 @@
 python experiments/throughput.py [--device cuda] [--only vit]
 
 Needs none of Ray, Optuna and MLflow. Each side runs in a process of its own, which gives its peak memory.
+The peer is the fastest of its precisions and memory layouts.
 """
 
 import argparse
-import json
 import os
 import resource
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
+from multiprocessing import Pipe, get_context
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import geometric_mean, median
+from timeit import repeat, timeit
 
 import numpy as np
 import torch
@@ -33,10 +34,10 @@ from hpo.domain.hyperparameter import defaults_of
 from hpo.domain.recipe import OPTIMIZERS, TRAINING
 from hpo.domain.sizes import size_of
 from hpo.training.device import claim_device
-from hpo.training.precision import compute_dtype
+from hpo.training.precision import compute_dtype, has_bf16
 from hpo.training.trainer import Trainer
 
-BATCH_SIZE, PASSES = 128, 3
+BATCH_SIZE, PASSES = 128, 9
 VIT = {"model": "vit", "depth": 4, "heads": 4, "mlp_ratio": 2}
 # Each has its settings, its image size, and the batches in one timed pass.
 CASES = {
@@ -88,64 +89,79 @@ def peer_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str
     return lambda epoch: peers.train_epoch(model, loader, optimizer, bf16="bf16" in side, layout=layout)
 
 
-def typical_seconds(work: Callable[[int], float]) -> float:
-    """The median, after one pass to warm up. `work` returns a float, which makes a GPU finish."""
-    seconds = []
-    for epoch in range(1, PASSES + 2):
-        started = time.perf_counter()
-        work(epoch)
-        seconds.append(time.perf_counter() - started)
-    return median(seconds[1:])
+def serve(pipe: Connection, device: torch.device, case: str, side: str) -> None:
+    """Answers each epoch's number with that pass's images per second, and the peak megabytes so far."""
+    torch.set_num_threads(1)
+    card, images = ingredients(device.type, case)
+    work = our_pass(card, images, device) if side == "hpo" else peer_pass(card, images, device, side)
+    while epoch := pipe.recv():
+        speed = len(images.splits["train"]) / timeit(lambda: work(epoch), number=1)  # Its float makes a GPU finish.
+        on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        pipe.send((speed, (torch.cuda.max_memory_reserved() if device.type == "cuda" else on_host) / 1e6))
+
+
+class Side:
+    def __init__(self, name: str, device: torch.device, case: str) -> None:
+        self.name, self.speeds = name, []
+        self._pipe, far_end = Pipe()
+        get_context("spawn").Process(target=serve, args=(far_end, device, case, name)).start()
+        far_end.close()
+        self.run_pass()  # To warm up.
+        self.speeds.clear()
+
+    @property
+    def speed(self) -> float:
+        return median(self.speeds)
+
+    def run_pass(self) -> None:
+        self._pipe.send(1 + len(self.speeds))
+        speed, self.megabytes = self._pipe.recv()
+        self.speeds.append(speed)
+
+    def stop(self) -> None:
+        self._pipe.send(None)
 
 
 def peak_flops(device: torch.device) -> float:
     side = 8192 if device.type == "cuda" else 1536
     matrix = torch.randn(side, side, device=device, dtype=compute_dtype("auto", device))
-    return 5 * 2 * side**3 / typical_seconds(lambda _: float(sum((matrix @ matrix)[0, 0] for _ in range(5))))
-
-
-def measure_here(device: torch.device, case: str, side: str) -> dict[str, float]:
-    card, images = ingredients(device.type, case)
-    work = our_pass(card, images, device) if side == "hpo" else peer_pass(card, images, device, side)
-    speed = len(images.splits["train"]) / typical_seconds(work)
-    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"speed": speed, "megabytes": (torch.cuda.max_memory_reserved() if device.type == "cuda" else on_host) / 1e6}
+    return 5 * 2 * side**3 / min(repeat(lambda: float(sum((matrix @ matrix)[0, 0] for _ in range(5))), number=1))
 
 
 def compare(device: torch.device, case: str, peak: float) -> float:
-    def measure(side: str) -> dict[str, float]:
-        command = [sys.executable, __file__, "--device", device.type, "--one", case, side]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-    ours, peers = measure("hpo"), {side: measure(side) for side in ("bf16", "fp32")[: 1 + (device.type == "cpu")]}
-    precision, peer = max(peers.items(), key=lambda item: item[1]["speed"])
-    tuned = "" if case.startswith("vit") else f"{ours['speed'] / measure(f'{precision} channels last')['speed']:.2f}x"
-    share = 3 * size_of(ingredients(device.type, case)[0]).flops * ours["speed"] / peak
+    names = ["hpo", "bf16", *["fp32"] * (device.type == "cpu")]
+    if not case.startswith("vit"):
+        names.append("bf16 channels last" if has_bf16(device) else "fp32 channels last")
+    sides = racing = [Side(name, device, case) for name in names]
+    for _ in range(PASSES):  # In turns, so that the machine's moods touch all sides alike.
+        for side in racing:
+            side.run_pass()
+        peer = max(racing[1:], key=lambda side: side.speed)
+        racing = [sides[0], *(side for side in racing[1:] if side.speed > 0.6 * peer.speed)]
+    for side in sides:
+        side.stop()
+    ours = sides[0]
+    share = 3 * size_of(ingredients(device.type, case)[0]).flops * ours.speed / peak
     print(
-        f"| {case} | {ours['speed']:,.0f} | {peer['speed']:,.0f} ({precision}) | {ours['speed'] / peer['speed']:.2f}x "
-        f"| {tuned} | {share:.0%} | {ours['megabytes']:,.0f} / {peer['megabytes']:,.0f} |",
+        f"| {case} | {ours.speed:,.0f} | {peer.speed:,.0f} ({peer.name}) | {ours.speed / peer.speed:.2f}x "
+        f"| {share:.0%} | {ours.megabytes:,.0f} / {peer.megabytes:,.0f} |",
         flush=True,
     )
-    return ours["speed"] / peer["speed"]
+    return ours.speed / peer.speed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", help="the cases whose names contain this")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     device = torch.device(options.device)
     torch.set_num_threads(1)
-    if options.one:
-        print(json.dumps(measure_here(device, *options.one)))
-        return
-
     peak = peak_flops(device)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "one CPU core"
     print(f"{hardware}, torch {torch.__version__}: matrix products peak at {peak / 1e9:,.0f} GFLOP/s\n")
-    print("| Case | hpo, images/s | Peer, images/s | Ratio | To a peer with channels last | Of peak | MB, hpo / peer |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| Case | hpo, images/s | Peer, images/s | Ratio | Of peak | MB, hpo / peer |")
+    print("|---|--:|--:|--:|--:|--:|")
     ratios = {case: compare(device, case, peak) for case in CASES[device.type] if options.only in case}
     if vits := [ratio for case, ratio in ratios.items() if case.startswith("vit")]:
         print(f"\nViT, geometric mean: {geometric_mean(vits):.2f}x")

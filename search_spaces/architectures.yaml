@@ -8,7 +8,8 @@ parameters:
   model: [vit, resnet18, vgg13]
   epochs: 6
   optimizer: muon
-  lr: {min: 4e-3, max: 3e-2, log: true}
+  lr: {min: 4e-3, max: 2e-2, log: true}
+  weight_decay: 0.5
   dropout: {min: 0, max: 0.2}
   # A trial draws only the parameters that its model has.
   width: [8, 12, 16]

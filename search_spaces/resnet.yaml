@@ -11,7 +11,7 @@ parameters:
   width: {values: [8, 12, 16], start: 16}
   dropout: {min: 0, max: 0.3, start: 0.1}
   batch_size: {values: [64, 128], start: 64}
-  lr: {min: 3e-3, max: 5e-2, log: true, start: 1.5e-2}
-  weight_decay: {min: 1e-2, max: 0.5, log: true, start: 0.1}
+  lr: {min: 3e-3, max: 3e-2, log: true, start: 1e-2}
+  weight_decay: {min: 0.1, max: 1.5, log: true, start: 0.5}
 constraints:
   - flops <= 6.5e7

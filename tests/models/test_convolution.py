@@ -1,17 +1,28 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hpo.models.convolution import Convolution
+from hpo.models.winograd import Winograd
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (4, 4), (3, 5)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_the_matrix_product_equals_the_convolution(shape, bias):
-    layer = Convolution(3, 5, 3, bias=bias).double()
-    maps = torch.randn(2, 3, *shape, dtype=torch.float64, requires_grad=True)
-    upstream = torch.randn(2, 5, *shape, dtype=torch.float64)
-    results = [
-        (output, torch.autograd.grad(output, [maps, *layer.parameters()], upstream))
-        for output in (layer.as_product(maps), layer(maps))
-    ]
-    torch.testing.assert_close(*results)
+def results(output, inputs):
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, *torch.autograd.grad(output, inputs, upstream.to(output.dtype))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (4, 4), (2, 6)])
+def test_winograds_convolution_equals_torchs(shape):
+    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in [(3, 4, *shape), (5, 4, 3, 3)]]
+    torch.testing.assert_close(results(Winograd.apply(*inputs), inputs), results(F.conv2d(*inputs, padding=1), inputs))
+
+
+@pytest.mark.parametrize("side", [1, 3, 4])
+def test_in_bf16_a_layer_is_within_a_hundredth_of_fp32(side):
+    layer, maps = Convolution(128, 16, 3, bias=True), torch.randn(4, 128, side, side, requires_grad=True)
+    torch.nn.init.normal_(layer.bias)
+    inputs = [maps, *layer.parameters()]
+    with torch.autocast("cpu", torch.bfloat16):
+        output = layer(maps)
+    for fast, exact in zip(results(output, inputs), results(layer(maps), inputs), strict=True):
+        assert (fast - exact).norm() < 0.01 * exact.norm()

@@ -1,12 +1,10 @@
 """The convolution that ResNet and VGG are made of."""
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-_SMALL_MAP = 16
-"""Up to this many pixels, a CPU in bf16 is faster at one matrix product than at a convolution."""
+from hpo.models.winograd import Winograd
 
 
 class Convolution(nn.Conv2d):
@@ -21,15 +19,12 @@ class Convolution(nn.Conv2d):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        is_usual = (self.kernel_size, self.stride) == ((3, 3), (1, 1))
-        if is_usual and input.is_cpu and torch.is_autocast_enabled("cpu") and input[0, 0].numel() <= _SMALL_MAP:
-            return self.as_product(input)
-        return super().forward(input)
+        if not (input.is_cpu and torch.is_autocast_enabled("cpu") and self._suits_winograd(*input.shape[1:])):
+            return super().forward(input)
+        maps: Tensor = Winograd.apply(input.to(torch.get_autocast_dtype("cpu")), self.weight)
+        return maps if self.bias is None else maps + rearrange(self.bias.to(maps.dtype), "c -> c 1 1")
 
-    def as_product(self, maps: Tensor) -> Tensor:
-        height, width = maps.shape[2:]
-        padded = F.pad(rearrange(maps, "b c h w -> b h w c"), (0, 0, 1, 1, 1, 1))
-        rows = torch.cat([padded[:, :, left : left + width] for left in range(3)], dim=-1)
-        windows = torch.cat([rows[:, top : top + height] for top in range(3)], dim=-1)
-        outputs = F.linear(windows, rearrange(self.weight, "o c h w -> o (h w c)"), self.bias)
-        return rearrange(outputs, "b h w o -> b o h w")
+    def _suits_winograd(self, channels: int, height: int, width: int) -> bool:
+        """With fewer channels or more pixels, moving tiles costs a CPU more than the products that it saves."""
+        is_usual = (self.kernel_size, self.stride) == ((3, 3), (1, 1))
+        return is_usual and channels >= 128 and height * width <= 64 and height % 2 == width % 2 == 0

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -17,6 +18,13 @@ def _own_surroundings(tmp_path_factory):
         for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_witness():
+    """A witness that one test built would go on writing into its folder during the next."""
+    yield
+    logging.getLogger("hpo.training.jobs").handlers.clear()
 
 
 def pytest_runtest_setup(item):

@@ -30,19 +30,21 @@ def test_the_first_tokens_short_cut_equals_the_first_of_all_tokens(qkv_bias):
     tokens = torch.randn(2, 7, 10, requires_grad=True)
     inputs = tokens, *attention.parameters()
     short = outputs_and_gradients(lambda: attention.projection(attention._for_first_token(tokens)), *inputs)
-    torch.testing.assert_close(short, outputs_and_gradients(lambda: attention(tokens)[:, :1], *inputs))
+    torch.testing.assert_close(short, outputs_and_gradients(lambda: attention.eval()(tokens)[:, :1], *inputs))
 
 
+@pytest.mark.parametrize(("mixed", "error"), [(True, 0.03), (False, 1e-5)])  # bf16 keeps eight bits.
 @pytest.mark.parametrize("norm", ["pre", "post"])
-def test_a_vit_in_bf16_agrees_with_itself_in_fp32(norm):
+def test_a_vit_in_training_agrees_with_torchs_kernels_in_fp32(norm, mixed, error):
     torch.manual_seed(0)
     model = build("vit", image_size=16, patch_size=4, num_classes=5, dim=32, depth=3, heads=4, norm=norm)
     images = torch.randn(8, 3, 16, 16)
 
-    def results(mixed):
+    def results(training, mixed):
+        model.train(training)
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
             logits, gradients = outputs_and_gradients(lambda: model(images).float(), *model.parameters())
         return logits, torch.cat([gradient.flatten() for gradient in gradients])
 
-    for fast, exact in zip(results(True), results(False), strict=True):
-        assert (fast - exact).norm() < 0.03 * exact.norm()  # bf16 keeps eight bits.
+    for fast, exact in zip(results(True, mixed), results(False, False), strict=True):
+        assert (fast - exact).norm() < error * exact.norm()

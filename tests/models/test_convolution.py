@@ -17,12 +17,13 @@ def test_winograds_convolution_equals_torchs(shape):
     torch.testing.assert_close(results(Winograd.apply(*inputs), inputs), results(F.conv2d(*inputs, padding=1), inputs))
 
 
+@pytest.mark.parametrize(("mixed", "error"), [(True, 0.01), (False, 1e-5)])
 @pytest.mark.parametrize("side", [1, 3, 4])
-def test_in_bf16_a_layer_is_within_a_hundredth_of_fp32(side):
+def test_a_layer_in_training_agrees_with_torchs_kernel_in_fp32(side, mixed, error):
     layer, maps = Convolution(128, 16, 3, bias=True), torch.randn(4, 128, side, side, requires_grad=True)
     torch.nn.init.normal_(layer.bias)
     inputs = [maps, *layer.parameters()]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
         output = layer(maps)
-    for fast, exact in zip(results(output, inputs), results(layer(maps), inputs), strict=True):
-        assert (fast - exact).norm() < 0.01 * exact.norm()
+    for fast, exact in zip(results(output, inputs), results(layer.eval()(maps), inputs), strict=True):
+        assert (fast - exact).norm() < error * exact.norm()

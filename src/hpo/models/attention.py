@@ -8,9 +8,12 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from hpo.models.dropout import Dropout
+from hpo.models.short_cuts import takes_short_cuts
 
 _SPLIT_HEADS = "b n (qkv h d) -> qkv b h n d"
 _MERGE_HEADS = "b h n d -> b n (h d)"
+_MOST_TOKENS_IN_FP32 = 100
+"""Beyond this, the fused kernel gains more from never holding all scores than it loses elsewhere."""
 
 
 class Attention(nn.Module):
@@ -27,10 +30,10 @@ class Attention(nn.Module):
     def forward(self, tokens: Tensor, may_attend: Tensor | None = None, first_only: bool = False) -> Tensor:
         """With `first_only`, computes the first token's output alone."""
         rate = self.dropout if self.training else 0.0
-        is_plain = may_attend is None and rate == 0 and tokens.is_cpu and torch.is_autocast_enabled("cpu")
+        is_plain = may_attend is None and rate == 0 and takes_short_cuts(self, tokens)
         if is_plain and first_only:
             mixed = self._for_first_token(tokens)
-        elif is_plain:
+        elif is_plain and (torch.is_autocast_enabled("cpu") or tokens.shape[1] <= _MOST_TOKENS_IN_FP32):
             mixed = ProductAttention.apply(self.qkv(tokens), self.heads)
         else:
             q, k, v = rearrange(self.qkv(tokens), _SPLIT_HEADS, qkv=3, h=self.heads).unbind()
@@ -48,7 +51,7 @@ class Attention(nn.Module):
             q_bias, _, v_bias = rearrange(self.qkv.bias, "(qkv h d) -> qkv h 1 d", qkv=3, h=self.heads).unbind()
             q = q + q_bias
         probes = rearrange(q * q.shape[-1] ** -0.5 @ to_k, "h b dim -> b dim h")
-        weights = (tokens @ probes).mT.float().softmax(dim=-1)
+        weights = _widened((tokens @ probes).mT).softmax(dim=-1).to(tokens.dtype)
         mixed: Tensor = rearrange(weights @ tokens, "b h dim -> h b dim") @ to_v.mT
         return rearrange(mixed if self.qkv.bias is None else mixed + v_bias, "h b d -> b 1 (h d)")
 
@@ -63,8 +66,7 @@ class ProductAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, packed: Tensor, heads: int) -> Tensor:
         q, k, v = rearrange(packed, _SPLIT_HEADS, qkv=3, h=heads).contiguous()
-        # Softmax is faster in fp32, conversions included.
-        weights = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)).mul_(q.shape[-1] ** -0.5).softmax(dim=-1)
+        weights = _widened(q @ k.mT).mul_(q.shape[-1] ** -0.5).softmax(dim=-1)
         context.save_for_backward(q, k, v, weights)
         mixed: Tensor = weights.to(v.dtype) @ v
         return rearrange(mixed, _MERGE_HEADS)
@@ -81,3 +83,8 @@ class ProductAttention(torch.autograd.Function):
         torch.matmul(scores.mT, q, out=gradients[1])
         torch.matmul(weights.to(v.dtype).mT, upstream, out=gradients[2])
         return rearrange(gradients, "qkv b h n d -> b n (qkv h d)"), None
+
+
+def _widened(scores: Tensor) -> Tensor:
+    """Softmax is faster in fp32 than in 16 bits, conversions included."""
+    return scores.to(torch.promote_types(scores.dtype, torch.float32))

@@ -4,6 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from hpo.models.short_cuts import takes_short_cuts
 from hpo.models.winograd import Winograd
 
 
@@ -19,9 +20,10 @@ class Convolution(nn.Conv2d):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (input.is_cpu and torch.is_autocast_enabled("cpu") and self._suits_winograd(*input.shape[1:])):
+        if not (takes_short_cuts(self, input) and self._suits_winograd(*input.shape[1:])):
             return super().forward(input)
-        maps: Tensor = Winograd.apply(input.to(torch.get_autocast_dtype("cpu")), self.weight)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+        maps: Tensor = Winograd.apply(input.to(dtype), self.weight)
         return maps if self.bias is None else maps + rearrange(self.bias.to(maps.dtype), "c -> c 1 1")
 
     def _suits_winograd(self, channels: int, height: int, width: int) -> bool:

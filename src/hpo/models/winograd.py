@@ -1,6 +1,6 @@
 """A 3x3 convolution with 16 products for each 2x2 outputs, in place of 36 (Lavin and Gray, 2016).
 
-Maps are (batch, height, width, channel) inside this file, with even sides.
+Maps have even sides, and are fastest with their channels last in memory.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 Matrix = list[list[float]]
 _INPUTS: Matrix = [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]
 _KERNEL: Matrix = [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]]
+_TURNED_KERNEL: Matrix = [row[::-1] for row in _KERNEL]
 _OUTPUTS: Matrix = [[1, 1, 1, 0], [0, 1, -1, -1]]
 
 
@@ -22,19 +23,19 @@ class Winograd(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, maps: Tensor, weight: Tensor) -> Tensor:
         taps = rearrange(weight, "o c h w -> (h w) o c").to(maps.dtype, memory_format=torch.contiguous_format)
-        tiles = _tiles(rearrange(maps, "b c h w -> b h w c"))
-        context.save_for_backward(tiles, taps)
-        return _untiled(tiles @ _transform(_KERNEL, taps).mT, maps.shape)
+        context.save_for_backward(maps, taps)
+        return _untiled(_tiles(maps) @ _transform(_KERNEL, taps).mT, maps.shape)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        tiles, taps = context.saved_tensors
-        maps = rearrange(upstream, "b o h w -> b h w o")
+        maps, taps = context.saved_tensors
+        tiles = _tiles(upstream)
         # The input's gradient is a convolution too, with the kernel turned by half a circle.
-        for_maps = _untiled(_tiles(maps) @ _transform([row[::-1] for row in _KERNEL], taps), upstream.shape)
-        squares = rearrange(maps, "b (h i) (w j) o -> (i j) (b h w) o", i=2, j=2)
-        for_taps = _transform(_KERNEL, _transform(_OUTPUTS, squares, back=True).mT @ tiles, back=True)
+        for_maps = _untiled(tiles @ _transform(_TURNED_KERNEL, taps), upstream.shape)
+        # The kernel's comes from the same tiles, so the input's, at four times its size, need not be kept.
+        squares = rearrange(maps, "b c (h i) (w j) -> (i j) (b h w) c", i=2, j=2)
+        for_taps = _transform(_TURNED_KERNEL, tiles.mT @ _transform(_OUTPUTS, squares, back=True), back=True)
         return for_maps, rearrange(for_taps, "(h w) o c -> o c h w", h=3)
 
 
@@ -46,7 +47,7 @@ def _transform(rows: Matrix, squares: Tensor, *, back: bool = False) -> Tensor:
 
 
 def _tiles(maps: Tensor) -> Tensor:
-    overlapping = F.pad(maps, (0, 0, 1, 1, 1, 1)).unfold(1, 4, 2).unfold(2, 4, 2)
+    overlapping = F.pad(rearrange(maps, "b c h w -> b h w c"), (0, 0, 1, 1, 1, 1)).unfold(1, 4, 2).unfold(2, 4, 2)
     return _transform(_INPUTS, rearrange(overlapping, "b h w c i j -> (i j) (b h w) c"))
 
 

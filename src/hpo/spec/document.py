@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
@@ -85,21 +86,23 @@ def document_of(settings: Mapping[str, Any]) -> Document:
 
 def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
     places: dict[Key, str] = {}
+    composer = YAML(typ="safe", pure=True)
+    composer.max_depth = _MAX_DEPTH + 1  # It counts the root.
     try:
         with warnings.catch_warnings(action="ignore"):
             # The tree is measured while its aliases are still references, before anything expands them.
-            _locate(YAML(typ="safe", pure=True).compose(content), (), origin, places)
+            _locate(composer.compose(content), (), origin, places)
             return _plain(YAML(typ="safe", pure=True).load(content)), places
     except InputError:
         raise
+    except MaxDepthExceededError:
+        raise InputError(f"{origin} nests deeper than {_MAX_DEPTH} levels, which is the limit.") from None
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
         advice = _advice(str(error.problem), os.fsencode(content))
         raise InputError(f"{origin}:{line}: this is not valid YAML: {error.problem}. {advice}") from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         raise InputError(f"{origin} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise InputError(f"{origin} nests deeper than {_MAX_DEPTH} levels, which is the limit.") from None
 
 
 def _advice(problem: str, content: bytes) -> str:

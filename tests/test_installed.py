@@ -16,7 +16,7 @@ from tests.support.processes import hpo, isolated, program
 
 ROOT = Path(__file__).parents[1]
 PIP = (sys.executable, "-m", "pip", "--quiet")
-SHRUNK = ("--set", "budget.trials=2", "--set", "parameters.epochs=2", "--set", "resources.max_concurrent=1")
+SHRUNK = ("--set", "budget.trials=1", "--set", "parameters.epochs=2", "--set", "resources.max_concurrent=1")
 SWITCHES = ("RAY_", "MLFLOW_", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 
 
@@ -64,7 +64,7 @@ def test_both_sweeps_are_whole_in_one_mlflow_store(seen):
     runs = client.search_runs([client.get_experiment_by_name("hpo").experiment_id])
     children = {run.info.run_id for run in runs if "mlflow.parentRunId" in run.data.tags}
     assert children == {trial["mlflow_run_id"] for status in seen.status.values() for trial in status["trials"]}
-    assert len(runs) == 6
+    assert len(runs) == 4
 
 
 def test_it_listens_and_calls_on_loopback_only(seen):

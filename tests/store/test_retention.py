@@ -1,17 +1,21 @@
+import pytest
 from safetensors import safe_open
 
 from tests.support.sweeps import run_here, small_sweep
 
 
-def test_disk_use_is_bounded_and_nothing_in_the_folder_is_a_pickle(tmp_path):
-    sweep = run_here(small_sweep(budget={"trials": 24}, keep_checkpoints=2, search={"max_paused": 3}), tmp_path)
+@pytest.mark.parametrize("jobs", [20, None], ids=["midway", "at the end"])
+def test_disk_use_is_bounded_and_nothing_in_the_folder_is_a_pickle(jobs, tmp_path):
+    settings = small_sweep(budget={"trials": 24}, keep_checkpoints=2, search={"max_paused": 3})
+    sweep = run_here(settings, tmp_path, jobs=jobs)
 
     def holders(kind):
         return {int(file.parent.name) for file in sweep.folder.glob(f"trials/*/{kind}-*")}
 
     paused = {trial.number for trial in sweep.trials if trial.state == "paused"}
     assert holders("state") == paused
-    assert 0 < len(paused) <= 3
+    assert len(paused) <= 3
+    assert paused or not jobs  # The last ones may all be promoted.
     assert sweep.best.number in holders("weights")
     assert len(holders("weights") - paused) <= 2
     assert "stopped" in {trial.state for trial in sweep.trials}

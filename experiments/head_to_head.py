@@ -1,6 +1,6 @@
 """A real ViT sweep on Fashion-MNIST images: hpo against the stock script, on one space, split and machine.
 
-python experiments/head_to_head.py [--seeds 4] [--plot docs/images/head-to-head.png]
+python experiments/head_to_head.py [--seeds 3] [--plot docs/images/head-to-head.png]
 
 Stock runs its trials to the end. hpo then gets the best validation accuracy that stock found as its target, and
 stock's whole running time as its limit. Each clock starts with the command.
@@ -98,7 +98,7 @@ def plot(races: list[Race], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     options, races = parser.parse_args(), []
     print("| Seed | Target | Stock's sweep | Stock there after | hpo there after | Sooner | Test, stock | Test, hpo |")

@@ -20,7 +20,8 @@ def steps_back_from(tensor):
 def test_training_takes_them_in_any_type_and_inference_does_not(name, short_cut, dtype):
     network = build(name, image_size=8, num_classes=3, **NETWORKS[name]).to(dtype)
     images = torch.randn(2, 3, 8, 8, dtype=dtype)
-    assert short_cut in steps_back_from(logits := network(images))
+    logits = network(images)
+    assert short_cut in steps_back_from(logits)
     logits.sum().backward()
     assert {weight.grad.dtype for weight in network.parameters()} == {dtype}
     assert short_cut not in steps_back_from(network.eval()(images))

@@ -27,3 +27,14 @@ def test_a_layer_in_training_agrees_with_torchs_kernel_in_fp32(side, mixed, erro
         output = layer(maps)
     for fast, exact in zip(results(output, inputs), results(layer.eval()(maps), inputs), strict=True):
         assert (fast - exact).norm() < error * exact.norm()
+
+
+@pytest.mark.parametrize("side", [7, 28])
+@pytest.mark.parametrize("channels", [1, 3, 4, 7, 8, 12, 16])
+def test_a_narrow_strided_shortcut_with_channels_last_agrees_with_float64(channels, side):
+    layer = Convolution(channels, 2 * channels, 1, stride=2).to(memory_format=torch.channels_last)
+    maps = torch.randn(128, channels, side, side).to(memory_format=torch.channels_last).requires_grad_()
+    inputs = [maps, layer.weight]
+    doubles = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    for ours, exact in zip(results(layer(maps), inputs), results(F.conv2d(*doubles, stride=2), doubles), strict=True):
+        assert (ours - exact).norm() < 1e-4 * exact.norm()

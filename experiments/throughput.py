@@ -129,9 +129,12 @@ def peak_flops(device: torch.device) -> float:
 
 
 def compare(device: torch.device, case: str, peak: float) -> float:
-    names = ["hpo", "bf16", *["fp32"] * (device.type == "cpu")]
+    precisions = ["bf16"] if has_bf16(device) else []  # Emulated, it cannot win, and one pass may take minutes.
+    if device.type == "cpu" or not precisions:
+        precisions.append("fp32")
+    names = ["hpo", *precisions]
     if not case.startswith("vit"):
-        names.append("bf16 channels last" if has_bf16(device) else "fp32 channels last")
+        names.append(f"{precisions[0]} channels last")
     sides = racing = [Side(name, device, case) for name in names]
     for _ in range(PASSES):  # In turns, so that the machine's moods touch all sides alike.
         for side in racing:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpo.domain.architectures import FAMILIES, MODELS, TIMM
-from hpo.domain.hyperparameter import Declarations, Hyperparameter
-from hpo.domain.recipe import OPTIMIZERS, TRAINING
+from hpo.core.hyperparameter import Declarations, Hyperparameter
+from hpo.models.architectures import FAMILIES, MODELS, TIMM
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
 PAGE = Path(__file__).with_name("parameters.md")
 OPENING = """\
-<!-- Written by docs/make_parameters.py. Change the declarations in src/hpo/domain, then run it. -->
+<!-- Written by docs/make_parameters.py. Change the declarations in src/hpo/vision and src/hpo/models, then run it. -->
 # Parameters
 
 These names go under `parameters` in a [sweep file](sweep-file.md#parameters), each as a constant, a list or a range.

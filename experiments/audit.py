@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import hpo
-from hpo.tracking.quiet import QUIET
+from hpo.tracking.client import QUIET
 
 
 class Audit:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import hpo
-from hpo.data.loading import load
-from hpo.data.source import SAMPLE, Source
-from hpo.store.ledger import Ledger
+from hpo.storage.ledger import Ledger
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import SAMPLE, Source
 
 
 @dataclass(frozen=True)

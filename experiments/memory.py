@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hpo.data.loading import load
-from hpo.data.named import read_idx
-from hpo.data.source import Source
+from hpo.vision.data.builtin import read_idx
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import Source
 
 # The smallest of networks, so that the data's share of the memory is plain to see.
 NETWORK = {"model": "vit", "dim": 32, "depth": 1, "heads": 2, "patch_size": 16, "epochs": 1}
@@ -42,18 +42,17 @@ def train(images):
     """What a worker does with the image set that it is sent: one epoch and its validation."""
     import torch
 
-    from hpo.data.feed import Feed
-    from hpo.domain.architectures import declarations_of
-    from hpo.domain.assets import Assets
-    from hpo.domain.card import ModelCard
-    from hpo.domain.hyperparameter import defaults_of
-    from hpo.domain.recipe import OPTIMIZERS, TRAINING
-    from hpo.training.trainer import Trainer
+    from hpo.core.hyperparameter import defaults_of
+    from hpo.models.architectures import declarations_of
+    from hpo.models.card import ModelAssets, ModelCard
+    from hpo.vision.data.batch_loader import BatchLoader
+    from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+    from hpo.vision.training.trainer import Trainer
 
     torch.set_num_threads(1)
     config = defaults_of({**TRAINING, **OPTIMIZERS["adamw"], **declarations_of("vit")}) | NETWORK
     card = ModelCard(config, images.classes, images.image_size, images.channels, images.mean, images.std)
-    return Trainer(card, Assets(), Feed(images, torch.device("cpu")), seed=0).run_epoch(1).val_accuracy
+    return Trainer(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0).run_epoch(1).val_accuracy
 
 
 def with_peak(work, *arguments):

@@ -17,7 +17,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from experiments.contest import Run, run_hpo, run_stock
-from hpo.store.ledger import Ledger
+from hpo.storage.ledger import Ledger
 
 REPEATS = 3
 LR = {"min": 1e-4, "max": 1e-2, "log": True}

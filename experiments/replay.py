@@ -17,7 +17,7 @@ from replaying.contest import PEERS, Rules, run_ours, run_peer
 from replaying.summary import print_summary, summarise
 from replaying.table import read_table
 
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 
 
 def parse_arguments():

@@ -14,7 +14,7 @@ import numpy as np
 from ray import tune
 
 from hpo.engine.cluster import private_ray
-from hpo.tracking.quiet import QUIET
+from hpo.tracking.client import QUIET
 
 WORKERS = 2
 

@@ -23,19 +23,17 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
-from hpo.data.feed import Feed
-from hpo.data.image_set import ImageSet
-from hpo.data.loading import load
-from hpo.data.source import SAMPLE, Source
-from hpo.domain.architectures import declarations_of
-from hpo.domain.assets import Assets
-from hpo.domain.card import ModelCard
-from hpo.domain.hyperparameter import defaults_of
-from hpo.domain.recipe import OPTIMIZERS, TRAINING
-from hpo.domain.sizes import size_of
-from hpo.training.device import claim_device
-from hpo.training.precision import compute_dtype, has_bf16
-from hpo.training.trainer import Trainer
+from hpo.core.hyperparameter import defaults_of
+from hpo.models.architectures import declarations_of
+from hpo.models.card import ModelAssets, ModelCard
+from hpo.models.sizes import size_of
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.image_set import ImageSet
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.training.device import compute_dtype, has_bf16, set_up_device
+from hpo.vision.training.trainer import Trainer
 
 BATCH_SIZE, PASSES = 128, 9
 VIT = {"model": "vit", "depth": 4, "heads": 4, "mlp_ratio": 2}
@@ -66,7 +64,7 @@ def ingredients(device: str, case: str) -> tuple[ModelCard, ImageSet]:
 
 
 def our_pass(card: ModelCard, images: ImageSet, device: torch.device) -> Callable[[int], float]:
-    trainer = Trainer(card, Assets(), Feed(images, claim_device(1, device.type == "cuda")), seed=0)
+    trainer = Trainer(card, ModelAssets(), BatchLoader(images, set_up_device(1, device.type == "cuda")), seed=0)
     return lambda epoch: float(trainer.train_pass(epoch))
 
 

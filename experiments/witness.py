@@ -44,7 +44,7 @@ def build(
     step_seconds: float = 0,
 ) -> nn.Module:
     """`ballast` bytes make checkpoints slow enough to be hit while they are written."""
-    logger = logging.getLogger("hpo.training.jobs")
+    logger = logging.getLogger("hpo.vision.training.jobs")
     logger.handlers, logger.propagate = [_Recorder(evidence, lr)], False
     logger.setLevel(logging.INFO)
     return _Net(channels * image_size**2, num_classes, ballast, step_seconds)

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from hpo.tracking.quiet import QUIET
+from hpo.tracking.client import QUIET
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
 os.environ.update(QUIET, OMP_NUM_THREADS="1")
@@ -24,7 +24,7 @@ def _own_surroundings(tmp_path_factory):
 def _no_witness():
     """A witness that one test built would go on writing into its folder during the next."""
     yield
-    logging.getLogger("hpo.training.jobs").handlers.clear()
+    logging.getLogger("hpo.vision.training.jobs").handlers.clear()
 
 
 def pytest_runtest_setup(item):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import optuna
 
-from hpo.domain.record import Lesson
-from hpo.search.lessons import lessons_of
+from hpo.search.samplers.warm_start import lessons_of
+from hpo.storage.records import WarmStartTrial
 from replaying.ours import Ours
 from replaying.peers import Stock
 from replaying.simulation import CAP, Search, compute_to_target, simulate
@@ -68,11 +68,11 @@ def run_peer(name: str, table: Table, rules: Rules, seed: int, workers: int, cac
     return result
 
 
-def _lessons(table: Table, seed: int) -> Sequence[Lesson]:
+def _lessons(table: Table, seed: int) -> Sequence[WarmStartTrial]:
     # On a seed of its own, so that the two sweeps do not begin with the same draws.
     sweep = Ours(table, 2**31 + seed, len(table.costs), workers=1, time=_EARLIER_TRAININGS, search={})
     simulate(table, sweep, 1, budget=_EARLIER_TRAININGS)
-    return lessons_of(sweep.trials, sweep.strategy.metric, sweep.space.varied)
+    return lessons_of(sweep.trials, sweep.scheduler.metric, sweep.space.varied)
 
 
 def _fingerprint(table: Table, *conditions: object) -> str:

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpo.domain.record import Lesson
-from hpo.domain.trial import EpochResult, Trial, TrialState
-from hpo.search.decisions import Continue, Start
-from hpo.search.strategy import Strategy
-from hpo.spec.document import Document
-from hpo.spec.domains import Choice, Range
-from hpo.spec.parameters import NO_START, Case, Parameter
-from hpo.spec.schema import Settings
-from hpo.spec.space import Space
+from hpo.config.document import Document
+from hpo.config.domains import Choice, Range
+from hpo.config.parameters import NO_START, Case, Parameter
+from hpo.config.settings import Settings
+from hpo.config.space import Space
+from hpo.core.trial import EpochResult, Trial, TrialState
+from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
+from hpo.storage.records import WarmStartTrial
 from replaying.table import Column, Pool, Table
 
 
@@ -29,7 +28,7 @@ class Ours:
         workers: int,
         time: float | None,
         search: dict[str, str],
-        lessons: Sequence[Lesson] = (),
+        lessons: Sequence[WarmStartTrial] = (),
     ) -> None:
         settings = Settings(
             name="replay",
@@ -41,17 +40,17 @@ class Ours:
         )
         self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
         self.space = space_of(table)
-        self.strategy = Strategy(settings, self.space, lessons)
+        self.scheduler = Scheduler(settings, self.space, lessons)
         self.trials: list[Trial] = []
         self._rows: list[int] = []
         self._jobs: dict[int, tuple[int, float]] = {}
         """By row: the trial, and when it has to stop."""
 
     def next_row(self, now: float) -> int | None:
-        for trial in self.strategy.evictions(self.trials):
+        for trial in self.scheduler.evictions(self.trials):
             self.trials[trial.number] = replace(trial, state=TrialState.STOPPED)
         left = None if self._time is None else self._time - now
-        decision = self.strategy.decide(self.trials, seconds_left=left, workers=self._workers)
+        decision = self.scheduler.decide(self.trials, seconds_left=left, workers=self._workers)
         if isinstance(decision, Start):
             self._rows.append(row := self._pool.take([decision.point.params[name] for name in self.space.varied]))
             codes = zip(self._table.columns, self._table.codes[row].tolist(), strict=True)
@@ -75,7 +74,7 @@ class Ours:
         result = EpochResult(trial.epochs_done + 1, 0, loss, 0, 0, 0, 0, seconds=cost, finished_at=now)
         trial = replace(trial, history=(*trial.history, result))
         stays = trial.epochs_done < trial.target_epoch and now < deadline
-        self.trials[number] = trial if stays else trial.at_rest()
+        self.trials[number] = trial if stays else trial.paused_or_completed()
         return stays
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 
 _LISTED_UP_TO = 12
 """A numeric column with no more distinct values than this was drawn from a list."""

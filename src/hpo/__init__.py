@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpo import models
-    from hpo.domain.errors import HpoError
-    from hpo.results.classifier import load_model
+    from hpo.core.errors import HpoError
     from hpo.results.sweep import open_sweep
-    from hpo.sweep.run import run
+    from hpo.sweep.runner import run
+    from hpo.vision.inference.classifier import load_model
 
 __all__ = ["HpoError", "load_model", "models", "open_sweep", "run"]
 
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
 _HOMES = {
-    "HpoError": "hpo.domain.errors",
-    "load_model": "hpo.results.classifier",
+    "HpoError": "hpo.core.errors",
+    "load_model": "hpo.vision.inference.classifier",
     "open_sweep": "hpo.results.sweep",
-    "run": "hpo.sweep.run",
+    "run": "hpo.sweep.runner",
 }
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from hpo.models.convolution import Convolution
-from hpo.models.winograd import Winograd
+from hpo.models.cpu_kernels.winograd import Winograd
 
 
 def results(output, inputs):

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import hpo
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 from hpo.models import pretrained
 from hpo.sweep.plan import make_plan, read_sweep
 from tests.support.builders import NO_VIT

@@ -3,7 +3,7 @@
 import math
 import random
 
-from hpo.domain.trial import EpochResult, Trial, TrialState
+from hpo.core.trial import EpochResult, Trial, TrialState
 
 
 def invented_trial(number, params, quality, epochs_done=9, **fields):

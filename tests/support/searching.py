@@ -3,13 +3,12 @@
 import math
 from dataclasses import replace
 
-from hpo.domain.architectures import declarations_of
-from hpo.domain.trial import EpochResult, Trial, TrialState
-from hpo.search.decisions import Continue, Start
-from hpo.search.strategy import Strategy
-from hpo.spec.building import build_space
-from hpo.spec.document import document_of
-from hpo.spec.schema import parse_settings
+from hpo.config.building import build_space
+from hpo.config.document import document_of
+from hpo.config.settings import parse_settings
+from hpo.core.trial import EpochResult, Trial, TrialState
+from hpo.models.architectures import declarations_of
+from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
 
 PARAMETERS = {
     "model": "vit",
@@ -21,11 +20,11 @@ PARAMETERS = {
 }
 
 
-def strategy_for(parameters=None, lessons=(), **sections):
+def scheduler_for(parameters=None, lessons=(), **sections):
     sweep = {"name": "formula", "data": {"path": "."}, "parameters": PARAMETERS | (parameters or {}), **sections}
     settings = parse_settings(document := document_of(sweep))
     space = build_space(document, settings, describe=declarations_of, image_size=28, measure=lambda *_: 1)
-    return Strategy(settings, space, lessons)
+    return Scheduler(settings, space, lessons)
 
 
 def bowl(config):
@@ -38,17 +37,19 @@ def trained(trial, epochs, quality, seconds=1.0):
     """Its accuracy climbs to `quality` at its last epoch."""
     scores = (quality * (1 + epoch / trial.epochs) / 2 for epoch in range(1, epochs + 1))
     history = tuple(EpochResult(n + 1, 1 - s, 1 - s, s, s, s, 1, seconds, 0) for n, s in enumerate(scores))
-    return replace(trial, history=history, target_epoch=epochs, num_parameters=trial.config.get("depth")).at_rest()
+    return replace(
+        trial, history=history, target_epoch=epochs, num_parameters=trial.config.get("depth")
+    ).paused_or_completed()
 
 
-def search(strategy, quality=bowl, *, seconds=lambda config: 1.0, restart=None):
+def search(scheduler, quality=bowl, *, seconds=lambda config: 1.0, restart=None):
     """Runs it to its end with one worker. A quality of None diverges. `restart` gives a new strategy for each job."""
-    trials, limit = [], strategy.settings.budget.time
+    trials, limit = [], scheduler.settings.budget.time
     while True:
-        strategy = restart() if restart else strategy
-        for trial in strategy.evictions(trials):
+        scheduler = restart() if restart else scheduler
+        for trial in scheduler.evictions(trials):
             trials[trial.number] = replace(trial, state=TrialState.STOPPED)
-        decision = strategy.decide(trials, seconds_left=limit and limit - sum(trial.seconds for trial in trials))
+        decision = scheduler.decide(trials, seconds_left=limit and limit - sum(trial.seconds for trial in trials))
         if not isinstance(decision, Start | Continue):
             return trials
         if isinstance(decision, Start):

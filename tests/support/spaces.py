@@ -2,9 +2,9 @@
 
 from textwrap import dedent
 
-from hpo.domain.architectures import declarations_of
-from hpo.domain.sizes import size_of
-from hpo.spec.building import build_space
+from hpo.config.building import build_space
+from hpo.models.architectures import declarations_of
+from hpo.models.sizes import size_of
 from hpo.sweep.plan import read_sweep
 from tests.support.training import card
 

@@ -9,17 +9,17 @@ import torch
 from PIL import Image
 from ruamel.yaml import YAML
 
-from hpo.data.cache import cache_folder
-from hpo.data.feed import Feed
 from hpo.results.sweep import Sweep
-from hpo.store.checkpoints import Checkpoints
-from hpo.store.folder import hold
-from hpo.store.ledger import Ledger
-from hpo.sweep.coordinator import Coordinator
-from hpo.sweep.observer import Observer
+from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.folder import hold
+from hpo.storage.ledger import Ledger
+from hpo.sweep.controller import Controller
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.sweep.run import keep_builders
-from hpo.training.jobs import run_job
+from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.runner import copy_builders
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.cache import cache_folder
+from hpo.vision.training.jobs import run_job
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 
@@ -27,7 +27,7 @@ GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 @cache
 def garments(label, count):
     """28 px grey pictures of one Fashion-MNIST class."""
-    with files("hpo.data.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
+    with files("hpo.vision.data.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
         return arrays["train_images"][arrays["train_labels"] == label][:count, ..., 0]
 
 
@@ -60,7 +60,7 @@ def write_sweep(path, sweep):
     return path
 
 
-class Notes(Observer):
+class Notes(ProgressReporter):
     """Keeps what a run says."""
 
     def __init__(self):
@@ -74,7 +74,7 @@ class Notes(Observer):
         return any(text in line for line in self.lines)
 
 
-class FolderShelf:
+class LocalCheckpointIO:
     """Writes one job's checkpoints straight into the sweep folder."""
 
     def __init__(self, folder, job):
@@ -97,25 +97,25 @@ def run_here(sweep, output, *, notes=None, jobs=None):
     """Real search, training and storage with one worker. With `jobs`, stops after that many, as if killed."""
     notes, began = notes or Notes(), time.monotonic()
     plan = make_plan(*read_sweep(sweep, ()), notes, output)
-    plan.workshop.fetch_pretrained(plan.space)
-    folder, feed = output / plan.settings.name, Feed(plan.images, torch.device("cpu"))
+    plan.model_factory.fetch_pretrained(plan.space)
+    folder, loader = output / plan.settings.name, BatchLoader(plan.images, torch.device("cpu"))
     with hold(folder):
-        coordinator = Coordinator(
+        controller = Controller(
             Ledger(folder),
             plan.record(),
             plan.settings,
             plan.space,
-            card=plan.workshop.card,
-            observer=notes,
+            card=plan.model_factory.card,
+            reporter=notes,
             stopwatch=lambda: time.monotonic() - began,
         )
-        keep_builders(plan, folder)
-        done, has_work = 0, coordinator.has_work()
-        while has_work and done != jobs and (job := coordinator.next_job(1)):
-            coordinator.job_ended(job, run_job(job, feed, plan.workshop.assets, FolderShelf(folder, job)))
+        copy_builders(plan, folder)
+        done, has_work = 0, controller.has_work()
+        while has_work and done != jobs and (job := controller.next_job(1)):
+            controller.job_ended(job, run_job(job, loader, plan.model_factory.assets, LocalCheckpointIO(folder, job)))
             done += 1
         if done != jobs:
-            coordinator.finish()
+            controller.finish()
     return Sweep(folder)
 
 

@@ -5,8 +5,8 @@ from mlflow import MlflowClient
 from mlflow.entities import ViewType
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-from hpo.store.ledger import Ledger
-from hpo.store.mlflow_home import embedded_uri
+from hpo.storage.folder import embedded_uri
+from hpo.storage.ledger import Ledger
 from hpo.tracking.mirror import Mirror
 
 

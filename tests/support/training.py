@@ -5,15 +5,14 @@ from functools import cache
 
 import torch
 
-from hpo.data.feed import Feed
-from hpo.data.loading import load
-from hpo.data.source import SAMPLE, Source
-from hpo.domain.architectures import MODELS, declarations_of
-from hpo.domain.assets import Assets
-from hpo.domain.card import ModelCard
-from hpo.domain.hyperparameter import defaults_of
-from hpo.domain.recipe import OPTIMIZERS, TRAINING
-from hpo.training.trainer import Trainer
+from hpo.core.hyperparameter import defaults_of
+from hpo.models.architectures import MODELS, declarations_of
+from hpo.models.card import ModelAssets, ModelCard
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.training.trainer import Trainer
 
 SMALLEST = {
     "vit": {"dim": 16, "depth": 2, "heads": 2, "mlp_ratio": 2.0},
@@ -40,5 +39,5 @@ def card(model="vit", *, image_size=28, channels=1, classes=10, **settings):
 
 def trainer(model="vit", *, device="cpu", images=None, source=None, seed=0, **settings):
     """`source` is the text of `nets.py`, for a model such as `nets.py:build`."""
-    assets = Assets({"nets.py": source.encode()} if source else {})
-    return Trainer(card(model, **settings), assets, Feed(images or sample(), torch.device(device)), seed)
+    assets = ModelAssets({"nets.py": source.encode()} if source else {})
+    return Trainer(card(model, **settings), assets, BatchLoader(images or sample(), torch.device(device)), seed)

@@ -3,9 +3,9 @@ from statistics import fmean, stdev
 import pytest
 from scipy.stats import binomtest
 
-from hpo.cli.views import print_summary
-from hpo.results.model_folder import find_model
-from hpo.store.ledger import Ledger
+from hpo.cli.tables import print_summary
+from hpo.storage.ledger import Ledger
+from hpo.vision.inference.model_folder import find_model
 from tests.support.sweeps import run_here, small_sweep
 
 CONFIRM = {"top": 2, "seeds": 3}

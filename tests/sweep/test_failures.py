@@ -1,7 +1,7 @@
 import pytest
 
 from hpo import open_sweep
-from hpo.domain.errors import NoResultError
+from hpo.core.errors import NoResultError
 from tests.support.sweeps import Notes, run_here, witnessed_sweep
 
 

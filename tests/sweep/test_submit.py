@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 from hpo.sweep.submit import submit
 from tests.support.processes import free_port
 

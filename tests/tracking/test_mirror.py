@@ -8,10 +8,10 @@ from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
 import hpo
-from hpo.domain.errors import InputError, NoResultError
-from hpo.domain.trial import TrialState
+from hpo.core.errors import InputError, NoResultError
+from hpo.core.trial import TrialState
 from hpo.results.report.page import write_report
-from hpo.store.ledger import Ledger
+from hpo.storage.ledger import Ledger
 from hpo.tracking import embedded, publishing
 from hpo.tracking.fetching import model_at
 from tests.support.sweeps import run_here, small_sweep
@@ -77,7 +77,7 @@ def test_following_a_sweep_keeps_only_the_best_checkpoints_and_the_latest_result
         sweep = run_here({**spec, "budget": {"trials": trials}}, output, jobs=jobs)
         send(sweep.folder)
         mirrored = Mirrored(sweep.folder)
-        assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.keepers(2))
+        assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(2))
         assert mirrored.parent.data.metrics["best_score"] == max(trial.value for trial in sweep.trials)
         ever |= set(mirrored.with_checkpoints())
     assert len(ever) > 2
@@ -183,7 +183,7 @@ def test_a_moved_output_folder_with_odd_characters_keeps_its_runs_and_artifacts(
     send(sweep.folder)
 
     (mirrored := Mirrored(sweep.folder)).assert_matches_ledger()
-    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.keepers(3))
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(3))
     assert list(tmp_path.iterdir()) == [second]
     monkeypatch.setenv("HPO_OUTPUT", str(second))
     with model_at(f"runs:/{mirrored.parent.info.run_id}") as model:

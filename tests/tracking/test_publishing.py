@@ -3,7 +3,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from hpo.store.ledger import Ledger
+from hpo.storage.ledger import Ledger
 from hpo.tracking.mirror import Mirror
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import run_here, small_sweep

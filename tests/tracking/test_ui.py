@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from hpo import open_sweep
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 from hpo.tracking.ui import serving
 from tests.support.browser import browser_page
 from tests.support.processes import HPO, free_port, hpo

@@ -5,7 +5,7 @@ import signal
 import sys
 from types import FrameType
 
-from hpo.domain.errors import HpoError, Interrupted
+from hpo.core.errors import HpoError, Interrupted
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from hpo.cli.remote import SUBMITTED_TO, print_remote_status, print_submitted_summary, submit_and_follow
-from hpo.domain.errors import InputError
+from hpo.core.errors import InputError
 
 app = typer.Typer(
     help="Finds the best image classifier that a compute budget allows.",
@@ -47,14 +47,14 @@ def run(
     """Start a sweep, or continue it."""
     submitted = SUBMITTED_TO in os.environ
     try:
-        from hpo.cli.live import observing
-        from hpo.cli.views import print_summary
-        from hpo.sweep.run import run_sweep
+        from hpo.cli.live import progress_reporter
+        from hpo.cli.tables import print_summary
+        from hpo.sweep.runner import run_sweep
 
-        with observing() as observer:
-            sweep = run_sweep(file, output, address=address, overrides=overrides or (), observer=observer)
+        with progress_reporter() as reporter:
+            sweep = run_sweep(file, output, address=address, overrides=overrides or (), reporter=reporter)
     except KeyboardInterrupt:
-        from hpo.domain.secrets import redact
+        from hpo.core.secrets import redact
 
         again = redact(shlex.join(["hpo", *sys.argv[1:]]))
         way_on = "submit it again." if submitted else f"run the same command:\n  {again}"
@@ -80,13 +80,12 @@ def submit(
 @app.command()
 def check(file: File, overrides: Overrides = None) -> None:
     """Validate a sweep file and show its data, sample trials and plan, without training."""
-    from hpo.cli.live import observing
-    from hpo.cli.preview import print_preview
-    from hpo.sweep.plan import make_plan, read_sweep
-    from hpo.sweep.preview import preview
+    from hpo.cli.check import print_preview
+    from hpo.cli.live import progress_reporter
+    from hpo.sweep.plan import make_plan, preview, read_sweep
 
-    with observing() as observer:
-        plan = make_plan(*read_sweep(file, overrides or ()), observer)
+    with progress_reporter() as reporter:
+        plan = make_plan(*read_sweep(file, overrides or ()), reporter)
     print_preview(plan, preview(plan))
 
 
@@ -114,7 +113,7 @@ def ui(
     output: Output = None, port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000
 ) -> None:
     """Serve the MLflow UI for the sweeps in the output folder."""
-    from hpo.store.folder import output_folder, sweep_folders
+    from hpo.storage.folder import output_folder, sweep_folders
     from hpo.tracking.ui import HOST, links, serving
 
     if not sweep_folders(home := output_folder(output)):
@@ -131,7 +130,7 @@ def report(folder: Folder, output: Output = None) -> None:
     """Write FOLDER/report.html, one page that works offline."""
     from hpo.results.report.page import write_report
     from hpo.results.sweep import Sweep
-    from hpo.store.folder import find_sweep
+    from hpo.storage.folder import find_sweep
 
     print(write_report(Sweep(find_sweep(folder, output))))
 
@@ -141,11 +140,11 @@ def init(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
 ) -> None:
     """Print a starter sweep file."""
-    from hpo.cli.live import observing
-    from hpo.starter import starter_file
+    from hpo.cli.live import progress_reporter
+    from hpo.vision.starter import starter_file
 
-    with observing() as observer:
-        text = starter_file(path, observer.track, observer.warn)
+    with progress_reporter() as reporter:
+        text = starter_file(path, reporter.track, reporter.warn)
     print(text, end="")
 
 
@@ -157,8 +156,8 @@ def export(
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
     """Write the winner as a self-contained model folder."""
-    from hpo.results.export import export as write
     from hpo.tracking.fetching import model_at
+    from hpo.vision.inference.export import export as write
 
     with model_at(folder, trial) as model:
         files = write(model, dest.absolute(), onnx=format is Format.ONNX)
@@ -175,7 +174,7 @@ def predict(
     from hpo.tracking.fetching import model_at
 
     with model_at(model) as stored:
-        from hpo.results.classifier import Classifier
+        from hpo.vision.inference.classifier import Classifier
 
         predictions = Classifier(stored).predict(images)
     rows = [{"path": path, **vars(prediction)} for path, prediction in zip(images, predictions, strict=True)]

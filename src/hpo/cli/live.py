@@ -12,32 +12,32 @@ from rich.progress import track
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from hpo.cli.views import console, leaderboard
-from hpo.domain.record import SweepRecord
-from hpo.domain.trial import Trial, TrialState
-from hpo.results.wording import duration
-from hpo.search.forecast import seconds_left
-from hpo.store.ledger import Ledger
-from hpo.sweep.observer import Observer
+from hpo.cli.tables import console, leaderboard
+from hpo.core.formatting import duration
+from hpo.core.trial import Trial, TrialState
+from hpo.search.schedulers.eta import seconds_left
+from hpo.storage.ledger import Ledger
+from hpo.storage.records import SweepRecord
+from hpo.sweep.reporter import ProgressReporter
 
 _REDRAW_SECONDS = 0.5
 _ROWS = 12
 
 
 @contextmanager
-def observing() -> Iterator[Observer]:
+def progress_reporter() -> Iterator[ProgressReporter]:
     """Live on a terminal, and plain lines anywhere else."""
     if not (sys.stderr.isatty() and console(sys.stderr).is_interactive):
-        yield Observer()
+        yield ProgressReporter()
         return
-    observer = LiveObserver()
+    reporter = LiveReporter()
     try:
-        yield observer
+        yield reporter
     finally:
-        observer.live.stop()
+        reporter.live.stop()
 
 
-class LiveObserver(Observer):
+class LiveReporter(ProgressReporter):
     def __init__(self) -> None:
         super().__init__()
         self._console = console(sys.stderr)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpo.domain.secrets import redact
+from hpo.core.secrets import redact
 
 if TYPE_CHECKING:
     from hpo.results.sweep import Sweep
@@ -39,7 +39,7 @@ def submit_and_follow(file: Path, address: str, output: Path | None, overrides: 
 
 def print_submitted_summary(sweep: "Sweep") -> None:
     """The folder is on the head, so the next commands are those that work from afar."""
-    from hpo.cli.views import print_sweep
+    from hpo.cli.tables import print_sweep
 
     print_sweep(sweep, rows=5)
     print(f"\nNext:\n  hpo status {shlex.quote(sweep.name)} {os.environ[SUBMITTED_TO]}  # list the trials")

@@ -1,14 +1,16 @@
 """The `status` command in its three forms."""
 
+import csv
+import io
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from hpo.cli.remote import server_uri
-from hpo.domain.errors import InputError
-from hpo.results.spreadsheet import to_csv
+from hpo.core.errors import InputError
 from hpo.results.sweep import Sweep
-from hpo.store.folder import find_sweep, output_folder, sweep_folders
+from hpo.storage.folder import find_sweep, output_folder, sweep_folders
 
 
 def print_status(folder: str | None, output: Path | None, form: str) -> None:
@@ -21,7 +23,7 @@ def print_status(folder: str | None, output: Path | None, form: str) -> None:
     elif form == "csv":
         print(to_csv(sweep._rows()), end="")
     else:
-        from hpo.cli.views import print_sweep
+        from hpo.cli.tables import print_sweep
 
         print_sweep(sweep)
         if uri := server_uri(sweep):
@@ -51,8 +53,23 @@ def _print_all(home: Path, form: str) -> None:
     elif form == "csv":
         print(to_csv(rows), end="")
     elif rows:
-        from hpo.cli.views import print_rows
+        from hpo.cli.tables import print_rows
 
         print_rows(rows)
     else:
         print(f"There is no sweep in {home}. Start one with `hpo run FILE`.")
+
+
+def to_csv(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    if rows:
+        writer.writerow(map(_inert, rows[0]))
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """Spreadsheets run a cell that starts with one of these signs, unless an apostrophe comes first."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

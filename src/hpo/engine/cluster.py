@@ -17,10 +17,10 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from hpo.data.source import digest
-from hpo.domain.environment import environment
-from hpo.domain.errors import InputError, StorageError
-from hpo.store.folder import LOG
+from hpo.core.environment import environment
+from hpo.core.errors import InputError, StorageError
+from hpo.core.hashing import digest
+from hpo.storage.folder import LOG
 
 _LONGEST_TEMP_PATH = 14
 """Ray's sockets lie about 70 bytes below our scratch folder, and a socket's path may have 103."""

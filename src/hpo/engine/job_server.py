@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from hpo.domain.environment import environment
-from hpo.domain.errors import HpoError, InputError, missing_extra
-from hpo.domain.secrets import redact
+from hpo.core.environment import environment
+from hpo.core.errors import HpoError, InputError, missing_extra
+from hpo.core.secrets import redact
 
 _DEFAULT_OUTPUT = '"${HPO_OUTPUT:-$HOME/hpo-sweeps}"'
 """For the head's shell. A relative folder would lie in Ray's cache of uploads, and be lost with it."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import ray
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
-from hpo.domain.errors import InputError
-from hpo.spec.document import Document
-from hpo.spec.schema import Resources
+from hpo.config.document import Document
+from hpo.config.settings import Resources
+from hpo.core.errors import InputError
 
 Node = Mapping[str, float]
 """Its resources, such as {"CPU": 8, "GPU": 2}."""
@@ -25,7 +25,7 @@ def cluster_nodes() -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class TrialResources:
     """What each trial gets."""
 
     cpus: float
@@ -49,7 +49,7 @@ class Allotment:
         return f"{no_gpu}on the CPUs: {at_once}, with {cores} each"
 
 
-def allot(asked: Resources, nodes: Sequence[Node], document: Document) -> Allotment:
+def resolve_resources(asked: Resources, nodes: Sequence[Node], document: Document) -> TrialResources:
     """Refuses a request that no node can meet, since Ray would wait for it for ever."""
     if not any(node.get("CPU") for node in nodes):
         raise InputError("No node of the cluster offers cores for trials. Start a worker, then try again.")
@@ -58,9 +58,9 @@ def allot(asked: Resources, nodes: Sequence[Node], document: Document) -> Allotm
     if gpus and not has_gpu:
         message = f"Each trial asks for {gpus:g} GPU, and there is none. Set it to auto or 0 to use the CPUs."
         raise document.error(("resources", "gpus_per_trial"), message)
-    allotment = Allotment(asked.cpus_per_trial, gpus, asked.max_concurrent)
-    if not allotment.workers(nodes):
+    trial_resources = TrialResources(asked.cpus_per_trial, gpus, asked.max_concurrent)
+    if not trial_resources.workers(nodes):
         most = max((node.get("CPU", 0) for node in nodes if node.get("GPU") or not gpus), default=0)
         message = f"Each trial asks for {asked.cpus_per_trial:g} cores, and the largest machine has {most:g}. Lower it."
         raise document.error(("resources", "cpus_per_trial"), message)
-    return allotment
+    return trial_resources

@@ -7,14 +7,14 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from hpo.data.image_set import ImageSet, MappedPixels
-from hpo.domain.errors import InputError
-from hpo.engine.resources import Allotment
+from hpo.core.errors import InputError
+from hpo.engine.resources import TrialResources
+from hpo.vision.data.image_set import ImageSet, MappedPixels
 
 _SHARE_OF_OBJECT_STORE = 0.5
 
 
-def for_cluster(images: ImageSet, allotment: Allotment) -> ImageSet:
+def for_cluster(images: ImageSet, trial_resources: TrialResources) -> ImageSet:
     """Pixels that fit travel in the object store. Larger ones must be at the same path on every node."""
     if not isinstance(pixels := images.pixels, MappedPixels):
         return images
@@ -26,7 +26,7 @@ def for_cluster(images: ImageSet, allotment: Allotment) -> ImageSet:
         return path.exists()
 
     look = ray.remote(num_cpus=0)(exists)
-    for node in (node for node in nodes if allotment.fits(node["Resources"])):
+    for node in (node for node in nodes if trial_resources.fits(node["Resources"])):
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         if not ray.get(look.options(scheduling_strategy=there).remote(pixels.path)):
             raise InputError(

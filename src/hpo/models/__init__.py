@@ -1,5 +1,17 @@
 """Image classifiers by name: `build("resnet50", image_size=224, channels=3, num_classes=1000)`."""
 
-from hpo.models.table import build
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpo.models.registry import build
 
 __all__ = ["build"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the driver can read `architectures` and `sizes` without loading torch.
+    if name == "build":
+        from hpo.models.registry import build
+
+        return build
+    raise AttributeError(f"module 'hpo.models' has no attribute {name!r}")

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from hpo.models.cpu_kernels.dispatch import uses_cpu_kernels
 from hpo.models.dropout import Dropout
-from hpo.models.short_cuts import takes_short_cuts
 
 _SPLIT_HEADS = "b n (qkv h d) -> qkv b h n d"
 _MERGE_HEADS = "b h n d -> b n (h d)"
@@ -30,7 +30,7 @@ class Attention(nn.Module):
     def forward(self, tokens: Tensor, may_attend: Tensor | None = None, first_only: bool = False) -> Tensor:
         """With `first_only`, computes the first token's output alone."""
         rate = self.dropout if self.training else 0.0
-        is_plain = may_attend is None and rate == 0 and takes_short_cuts(self, tokens)
+        is_plain = may_attend is None and rate == 0 and uses_cpu_kernels(self, tokens)
         if is_plain and first_only:
             mixed = self._for_first_token(tokens)
         elif is_plain and (torch.is_autocast_enabled("cpu") or tokens.shape[1] <= _MOST_TOKENS_IN_FP32):

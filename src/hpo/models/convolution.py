@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from hpo.models.short_cuts import takes_short_cuts
-from hpo.models.winograd import Winograd
+from hpo.models.cpu_kernels.dispatch import uses_cpu_kernels
+from hpo.models.cpu_kernels.winograd import Winograd
 
 _VECTOR_CHANNELS = 16
 """The floats in a CPU's widest vector. With channels last and too few to fill one, oneDNN's gradient of a strided 1x1
@@ -27,7 +27,7 @@ class Convolution(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if self.kernel_size == (1, 1) and self.stride != (1, 1) and self.in_channels < _VECTOR_CHANNELS:
             return F.conv2d(input[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias)
-        if not (takes_short_cuts(self, input) and self._suits_winograd(*input.shape[1:])):
+        if not (uses_cpu_kernels(self, input) and self._suits_winograd(*input.shape[1:])):
             return super().forward(input)
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
         maps: Tensor = Winograd.apply(input.to(dtype), self.weight)

@@ -6,9 +6,9 @@ from types import ModuleType
 import safetensors.torch
 from torch import nn
 
-from hpo.domain.architectures import TIMM_PREFIX
-from hpo.domain.errors import InputError, missing_extra, suggest
-from hpo.domain.hyperparameter import Config
+from hpo.core.errors import InputError, missing_extra, suggest
+from hpo.core.hyperparameter import Config
+from hpo.models.architectures import TIMM_PREFIX
 from hpo.models.weights import serialise
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from hpo.domain.architectures import ImageSize, is_small
+from hpo.models.architectures import ImageSize, is_small
 from hpo.models.convolution import Convolution
 
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from hpo.domain.architectures import VGG_LISTED_WIDTH, ImageSize, is_small, sides
+from hpo.models.architectures import VGG_LISTED_WIDTH, ImageSize, is_small, sides
 from hpo.models.convolution import Convolution
 
 

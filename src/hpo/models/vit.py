@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from hpo.domain.architectures import VIT_STEM_CHANNELS, ImageSize, default_patch_size, mlp_width, sides
+from hpo.models.architectures import VIT_STEM_CHANNELS, ImageSize, default_patch_size, mlp_width, sides
 from hpo.models.attention import Attention
 from hpo.models.dropout import Dropout
 from hpo.models.transformer import Block, Encoder, layer_norm
@@ -29,7 +29,7 @@ class PatchEmbedding(nn.Conv2d):
 
 
 class ViT(nn.Module):
-    """The settings and their defaults are declared in `hpo.domain.architectures`."""
+    """The settings and their defaults are declared in `hpo.models.architectures`."""
 
     def __init__(
         self,

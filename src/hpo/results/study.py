@@ -8,8 +8,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
-from hpo.domain.record import SweepRecord
-from hpo.domain.trial import BROKEN, Trial, TrialState
+from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.storage.records import SweepRecord
 
 
 def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:

@@ -7,13 +7,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
-from hpo.domain.metric import COSTS
-from hpo.domain.record import SweepState
-from hpo.domain.trial import Trial, TrialState
-from hpo.store.checkpoints import Checkpoints
-from hpo.store.folder import StrPath, find_sweep, is_held
-from hpo.store.ledger import Ledger
-from hpo.store.mlflow_home import embedded_uri
+from hpo.core.metric import COSTS
+from hpo.core.trial import Trial, TrialState
+from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.folder import StrPath, embedded_uri, find_sweep, is_held
+from hpo.storage.ledger import Ledger
+from hpo.storage.records import SweepState
 
 if TYPE_CHECKING:
     import optuna
@@ -59,7 +58,7 @@ class Sweep:
         self._running = self._record.state is SweepState.RUNNING and (running or is_held(folder))
         # A killed driver leaves "running" behind in the ledger.
         self._trials = [
-            t.at_rest() if t.state is TrialState.RUNNING and not self._running else t for t in ledger.trials
+            t.paused_or_completed() if t.state is TrialState.RUNNING and not self._running else t for t in ledger.trials
         ]
         self._ranking = self._record.rank(self._trials)
         self.folder = folder

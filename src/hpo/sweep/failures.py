@@ -2,32 +2,32 @@
 
 import re
 
-from hpo.domain.errors import NoResultError
-from hpo.domain.trial import BROKEN, Trial, TrialState
-from hpo.store.ledger import Ledger
-from hpo.sweep.observer import Observer
+from hpo.core.errors import NoResultError
+from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.storage.ledger import Ledger
+from hpo.sweep.reporter import ProgressReporter
 
 _FAILURES_IN_A_ROW_AT_FIRST = 3
 _FAILURES_IN_A_ROW = 8
 _AGAIN = "Fix the cause and run the same command again; these failures will not count against the budget."
 
 
-class Failures:
-    def __init__(self, observer: Observer, retried: int) -> None:
-        self._observer, self._retried = observer, retried
+class FailurePolicy:
+    def __init__(self, reporter: ProgressReporter, retried: int) -> None:
+        self._reporter, self._retried = reporter, retried
         self._first_with: dict[str, int] = {}
 
     def announce(self, trial: Trial) -> None:
         """Shows each distinct error once."""
         assert trial.error is not None
         if trial.state is TrialState.DIVERGED:
-            self._observer.note(f"trial {trial.number} diverged: {trial.error}")
+            self._reporter.note(f"trial {trial.number} diverged: {trial.error}")
             return
         what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
         kind = re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", trial.error.strip().splitlines()[-1])
         first = self._first_with.setdefault(kind, trial.number)
         detail = f":\n{trial.error.rstrip()}" if first == trial.number else f", as trial {first} did."
-        self._observer.warn(f"trial {trial.number} {what}{detail}")
+        self._reporter.warn(f"trial {trial.number} {what}{detail}")
 
     def should_halt(self, ledger: Ledger) -> bool:
         if not (failing := ledger.sweep.failing):

@@ -5,12 +5,12 @@ import threading
 from types import FrameType
 from typing import Self
 
-from hpo.domain.errors import Interrupted
+from hpo.core.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class StopRequests:
+class SignalHandler:
     def __init__(self) -> None:
         self.received = False
         # Only the main thread can have handlers. A sweep in another thread leaves signals to its host.

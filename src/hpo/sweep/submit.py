@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpo.data.source import digest
-from hpo.domain.errors import InputError
-from hpo.domain.secrets import redact
+from hpo.core.errors import InputError
+from hpo.core.hashing import digest
+from hpo.core.secrets import redact
 from hpo.engine.job_server import JobServer
-from hpo.sweep.parcel import pack
+from hpo.sweep.packaging import pack
 from hpo.sweep.plan import read_sweep
 
 

@@ -10,15 +10,15 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from hpo.data.source import digest
-from hpo.domain.ranking import Ranking
-from hpo.domain.trial import Trial, TrialState
-from hpo.results.model_folder import StoredModel
-from hpo.store.checkpoints import Checkpoints
-from hpo.store.folder import REPORT
-from hpo.store.ledger import Ledger
+from hpo.core.hashing import digest
+from hpo.core.ranking import Ranking
+from hpo.core.trial import Trial, TrialState
+from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.folder import REPORT
+from hpo.storage.ledger import Ledger
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING
-from hpo.tracking.runs import Remote, Runs
+from hpo.tracking.runs import RemoteRun, Runs
+from hpo.vision.inference.model_folder import StoredModel
 
 _REPORT_TAG = "hpo.report"
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
@@ -30,8 +30,8 @@ class Artifacts:
         self._undeletable: set[str] = set()
 
     def send_checkpoints(self, ranking: Ranking) -> None:
-        keepers = {str(t.number): t for t in ranking.keepers(self._ledger.sweep.settings["keep_checkpoints"])}
-        for key, trial in keepers.items():
+        best_to_keep = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings["keep_checkpoints"])}
+        for key, trial in best_to_keep.items():
             remote, epoch = self._runs.known[key], str(ranking.metric.best_epoch(trial.history).epoch)
             if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != epoch:
                 with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +42,7 @@ class Artifacts:
                     self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
                 self._runs.tag(remote, CHECKPOINT_TAG, epoch)
         for key, remote in self._runs.known.items():
-            if key not in keepers and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
+            if key not in best_to_keep and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
                 self._delete_checkpoint(remote)
 
     def send_report(self) -> None:
@@ -69,7 +69,7 @@ class Artifacts:
                 return True
         return False
 
-    def _delete_checkpoint(self, remote: Remote) -> None:
+    def _delete_checkpoint(self, remote: RemoteRun) -> None:
         try:
             _delete(get_artifact_repository(remote.artifact_uri))
         except Exception:  # Each kind of artifact store refuses with its own library's error.

@@ -7,12 +7,11 @@ from itertools import accumulate
 
 from ruamel.yaml import YAML
 
-from hpo.domain.hyperparameter import show_config
-from hpo.domain.metric import COSTS
-from hpo.domain.ranking import Ranking
-from hpo.domain.record import SweepRecord, SweepState
-from hpo.domain.trial import BROKEN, Trial, TrialState
-from hpo.results.progress import best_so_far
+from hpo.core.formatting import show_config
+from hpo.core.metric import COSTS
+from hpo.core.ranking import Ranking, best_so_far
+from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.storage.records import SweepRecord, SweepState
 
 SWEEP_TAG, KEY_TAG = "hpo.sweep_id", "hpo.trial"
 """These two identify a run. The key is the trial's number, or PARENT."""
@@ -24,7 +23,7 @@ BEST_TRIAL_TAG = "best_trial"
 _CURVES = ("train_loss", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_f1", "images_per_second")
 _SWEEP_STATUS = {SweepState.RUNNING: "RUNNING", SweepState.INTERRUPTED: "KILLED", SweepState.FAILED: "FAILED"}
 
-Point = tuple[str, int, float, float]
+MetricPoint = tuple[str, int, float, float]
 """(metric, step, value, Unix time)"""
 
 
@@ -37,7 +36,7 @@ class RunContent:
     params: dict[str, str]
     tags: dict[str, str | None]
     """None removes a tag that no longer holds."""
-    points: list[Point]
+    points: list[MetricPoint]
     summary: dict[str, float]
     """Metrics of which only the latest value counts."""
     texts: dict[str, str] = field(default_factory=dict)
@@ -46,7 +45,7 @@ class RunContent:
 
 def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: bool) -> RunContent:
     metric, history = sweep.metric, trial.history
-    points: list[Point] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
+    points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
     if history and trial.replica_of is None:
         scores = accumulate((getattr(r, metric.name) for r in history), max if metric.maximize else min)
         points += [("score", r.epoch, score, r.finished_at) for r, score in zip(history, scores, strict=True)]
@@ -80,7 +79,7 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
 def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     # The step is compute: seconds of training, summed over all trials.
     steps = best_so_far(ranking.leaderboard, sweep.metric)
-    points: list[Point] = [("best_score", round(step.seconds), step.value, step.at) for step in steps]
+    points: list[MetricPoint] = [("best_score", round(step.seconds), step.value, step.at) for step in steps]
     winner, summary = ranking.winner, {}
     if winner and winner.test and (score := sweep.metric.score(winner)) is not None:
         summary = {f"best_{sweep.metric.name}": score, "test_accuracy": winner.test.accuracy}

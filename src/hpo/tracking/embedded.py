@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hpo.store.mlflow_home import embedded_uri, mlflow_home, sqlite_uri
+from hpo.storage.folder import embedded_uri, mlflow_home, sqlite_uri
 
 _LOCATIONS = (
     ("experiments", "artifact_location"),

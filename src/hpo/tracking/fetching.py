@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpo.domain.environment import environment
-from hpo.domain.errors import HpoError, InputError, NoResultError
-from hpo.domain.secrets import redact
-from hpo.results.model_folder import WEIGHTS, StoredModel, find_model
-from hpo.store.folder import output_folder
-from hpo.store.mlflow_home import mlflow_home
+from hpo.core.environment import environment
+from hpo.core.errors import HpoError, InputError, NoResultError
+from hpo.core.secrets import redact
+from hpo.storage.folder import mlflow_home, output_folder
 from hpo.tracking import content, embedded
-from hpo.tracking.faults import summary
-from hpo.tracking.quiet import QUIET
+from hpo.tracking.client import QUIET, summary
+from hpo.vision.inference.model_folder import WEIGHTS, StoredModel, find_model
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

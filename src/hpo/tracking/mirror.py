@@ -8,9 +8,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
-from hpo.domain.record import SweepState
-from hpo.domain.trial import Trial
-from hpo.store.ledger import Ledger
+from hpo.core.trial import Trial
+from hpo.storage.ledger import Ledger
+from hpo.storage.records import SweepState
 from hpo.tracking import content, embedded, views
 from hpo.tracking.artifacts import Artifacts
 from hpo.tracking.publishing import publish

@@ -1,14 +1,94 @@
-"""The mirror's process: follows the ledger, and tells the driver about it in JSON lines."""
+"""The driver's end of the mirror, which is a process of its own so that it can never hold training up."""
 
 import json
 import os
+import queue
+import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpo.store.ledger import Ledger
-from hpo.tracking.faults import summary
+from hpo.core.secrets import redact
+from hpo.storage.ledger import Ledger
+from hpo.tracking.client import QUIET, summary
+
+_PATIENCE_SECONDS = 45
+"""How long the last pass may go without a sign of progress."""
+_HURRIED_SECONDS = 5
+
+
+class MirrorProcess:
+    def __init__(self, folder: Path, uri: str | None, warn: Callable[[str], None]) -> None:
+        self._warn, self._where = warn, redact(uri or "the output folder")
+        self._warned: set[str] = set()
+        self._run_ids: dict[int | None, str] = {}
+        self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "hpo.tracking.process", str(folder)],
+            # Not as an argument, where any user of the machine could read the credentials.
+            env={**os.environ, **QUIET, "MLFLOW_TRACKING_URI": uri or ""},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the driver. The mirror ends when its input closes.
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def take_run_ids(self) -> dict[int | None, str]:
+        """The ids that the ledger lacks, by trial number. The sweep's own is under None."""
+        while not self._messages.empty():
+            self._handle(self._messages.get())
+        run_ids, self._run_ids = self._run_ids, {}
+        return run_ids
+
+    def close(self, hurry: Callable[[], bool]) -> None:
+        """Lets the mirror make a last pass, for as long as it makes progress."""
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"finish\n")
+        deadline, hurried = time.monotonic() + _PATIENCE_SECONDS, False
+        while (self._reader.is_alive() or not self._messages.empty()) and time.monotonic() < deadline:
+            if not hurried and hurry():
+                deadline, hurried = time.monotonic() + _HURRIED_SECONDS, True
+            with suppress(queue.Empty):
+                self._handle(message := self._messages.get(timeout=0.02))
+                if not hurried:
+                    deadline = time.monotonic() + _PATIENCE_SECONDS + message.get("seconds", 0)
+        late = self._reader.is_alive()
+        self._process.kill()
+        self._process.stdin.close()
+        if (late and not hurried) or self._process.wait() > 0:
+            self._handle({"behind": "it did not answer" if late else "the mirror process failed"})
+        self._process.wait()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                self._messages.put(json.loads(line))
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        if "run_id" in message:
+            self._run_ids[message["trial"]] = message["run_id"]
+        if "behind" in message:
+            self._warn_once(
+                "behind",
+                f"MLflow at {self._where} is not up to date: {message['behind']}. Training does not depend on it, "
+                "and it catches up when it can, or on the next `hpo run`.",
+            )
+        if "warning" in message:
+            self._warn_once(message["kind"], message["warning"])
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._warn(text)
+
 
 _PASS_EVERY_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 20.0

@@ -11,10 +11,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
-from hpo.domain.architectures import TIMM_PREFIX, is_builder
-from hpo.results.model_folder import StoredModel
+from hpo.models.architectures import TIMM_PREFIX, is_builder
 from hpo.tracking.content import PARENT
 from hpo.tracking.runs import Runs
+from hpo.vision.inference.model_folder import StoredModel
 
 ALIAS = "best"
 _MODEL_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.registered"

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas
 
-from hpo.results.classifier import Classifier, load_model
+from hpo.vision.inference.classifier import Classifier, load_model
 
 
 class _Model:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 
-from hpo.data.source import digest
+from hpo.core.hashing import digest
 from hpo.tracking.content import KEY_TAG, PARENT, SWEEP_TAG, RunContent
 
 _SENT = "hpo.sent"
@@ -16,7 +16,7 @@ _METRICS_PER_REQUEST = 800
 
 
 @dataclass
-class Remote:
+class RemoteRun:
     """What the server is known to have of one run."""
 
     id: str
@@ -33,7 +33,7 @@ class Runs:
 
     def __init__(self, client: MlflowClient, experiment_id: str, sweep_id: str) -> None:
         self.client, self.experiment_id, self._sweep_id = client, experiment_id, sweep_id
-        self.known: dict[str, Remote] = {}
+        self.known: dict[str, RemoteRun] = {}
         self.restored = False
         for run in sorted(self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)):
             active, key = run.info.lifecycle_stage == "active", run.data.tags[KEY_TAG]
@@ -45,7 +45,7 @@ class Runs:
             elif active:  # A request that timed out, and was carried out all the same.
                 client.delete_run(run.info.run_id)
 
-    def send(self, key: str, content: RunContent) -> Remote:
+    def send(self, key: str, content: RunContent) -> RemoteRun:
         tags = {name: value for name, value in content.tags.items() if value is not None}
         tags["mlflow.runName"] = content.name
         if key != PARENT:
@@ -66,14 +66,14 @@ class Runs:
             remote.ending = ending
         return remote
 
-    def tag(self, remote: Remote, name: str, value: str | None) -> None:
+    def tag(self, remote: RemoteRun, name: str, value: str | None) -> None:
         if value is not None:
             self.client.set_tag(remote.id, name, value)
             remote.tags[name] = value
         elif remote.tags.pop(name, None) is not None:
             self.client.delete_tag(remote.id, name)
 
-    def _fill(self, remote: Remote, content: RunContent, tags: dict[str, str]) -> None:
+    def _fill(self, remote: RemoteRun, content: RunContent, tags: dict[str, str]) -> None:
         for name, text in content.texts.items():
             self.client.log_text(remote.id, text, name)
         for name in content.tags.keys() - tags.keys():
@@ -112,10 +112,10 @@ def _identity(point: Metric) -> Hashable:
     return point.key, point.step, math.isnan(point.value)
 
 
-def _remote(run: Run) -> Remote:
+def _remote(run: Run) -> RemoteRun:
     info, data = run.info, run.data
     ending = (info.status, info.end_time)
-    return Remote(info.run_id, info.artifact_uri, ending, dict(data.tags), dict(data.metrics), set(data.metrics))
+    return RemoteRun(info.run_id, info.artifact_uri, ending, dict(data.tags), dict(data.metrics), set(data.metrics))
 
 
 def _ms(seconds: float) -> int:

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpo.domain.environment import environment
-from hpo.domain.errors import HpoError, InputError
-from hpo.store.folder import LEDGER, sweep_folders
-from hpo.store.ledger import Ledger
-from hpo.store.mlflow_home import mlflow_home
+from hpo.core.environment import environment
+from hpo.core.errors import HpoError, InputError
+from hpo.storage.folder import LEDGER, mlflow_home, sweep_folders
+from hpo.storage.ledger import Ledger
 from hpo.tracking import embedded, views
-from hpo.tracking.quiet import QUIET
+from hpo.tracking.client import QUIET
 
 HOST = "127.0.0.1"
 _LINKS = 8

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from hpo.domain.record import SweepRecord
-from hpo.domain.trial import Trial
+from hpo.core.trial import Trial
+from hpo.storage.records import SweepRecord
 from hpo.tracking.content import KEY_TAG, PARENT
 
 ALL_SWEEPS = "hpo-sweeps"

@@ -4,8 +4,8 @@ from dataclasses import replace
 import optuna
 import pytest
 
-from hpo.domain.metric import METRICS
-from hpo.domain.trial import TrialState
+from hpo.core.metric import METRICS
+from hpo.core.trial import TrialState
 from hpo.results.report.importance import effects
 from hpo.results.report.standing import standings
 from tests.support.invented import invented_search, invented_trial, likes_high_lr

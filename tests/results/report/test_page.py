@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 from sklearn.metrics import precision_recall_fscore_support
 
-from hpo.domain.trial import Evaluation, TrialState
-from hpo.results.report.classes import class_scores, confusion_rows
+from hpo.core.trial import Evaluation, TrialState
 from hpo.results.report.page import render, write_report
 from hpo.results.sweep import Sweep
-from hpo.store.folder import hold
-from hpo.store.ledger import Ledger
-from hpo.sweep.run import leave_report
+from hpo.storage.folder import hold
+from hpo.storage.ledger import Ledger
+from hpo.sweep.runner import write_final_report
+from hpo.vision.report import class_scores, confusion_rows
 from tests.support.browser import browser_page
 from tests.support.invented import invented_search, likes_high_lr
 from tests.support.processes import hpo
@@ -171,5 +171,5 @@ def test_of_many_classes_the_matrix_keeps_those_that_are_mixed_up():
 def test_a_report_that_cannot_be_written_costs_the_sweep_only_a_warning(sweep_of):
     folder, notes = sweep_of(invented_search(2, likes_high_lr)).folder, Notes()
     (folder / "report.html").mkdir()
-    leave_report(folder, notes)
+    write_final_report(folder, notes)
     assert "The report was not written" in notes

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from hpo.domain.hyperparameter import show
-from hpo.domain.ranking import Ranking
-from hpo.domain.record import SweepRecord
-from hpo.domain.trial import Trial, TrialState
+from hpo.config.expressions import Expression
+from hpo.core.formatting import count, show
+from hpo.core.hyperparameter import Hyperparameter, as_number
+from hpo.core.ranking import Ranking
+from hpo.core.trial import Trial, TrialState
 from hpo.results.report.importance import FEWEST_TRIALS, Effect
-from hpo.results.report.spans import span_of
-from hpo.results.wording import count
+from hpo.storage.records import SweepRecord
 
 _EDGE = 0.15
 """The share of a range that counts as its end."""
@@ -86,3 +87,41 @@ def _about_winner(ranking: Ranking) -> Iterator[str]:
             f"Trial {smallest.number} comes within {_AS_GOOD} of the winner with {count(smallest.num_parameters)} "
             f"parameters in place of {count(winner.num_parameters)}."
         )
+
+
+@dataclass(frozen=True)
+class Span:
+    low: float
+    high: float
+    log: bool
+
+    def position(self, value: float) -> float:
+        """From 0 at `low` to 1 at `high`."""
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+def span_of(entry: Any, trial: Trial) -> Span | None:
+    """`entry` is the parameter as it was written. None unless it is a range or a list of three or more numbers."""
+    if isinstance(entry, dict) and "cases" in entry:
+        return span_of(_case_for(entry["cases"], trial), trial)
+    if isinstance(entry, dict) and "min" in entry:
+        low, high = as_number(entry["min"]), as_number(entry["max"])
+        return Span(low, high, Hyperparameter("", bool, False).parse(entry.get("log", False))) if low < high else None
+    listed = entry.get("values") if isinstance(entry, dict) else entry
+    values = [as_number(value) for value in listed] if isinstance(listed, list) else []
+    if all(type(value) in (int, float) for value in values) and len(set(values)) > 2:
+        return Span(min(values), max(values), log=0 < 8 * min(values) <= max(values))
+    return None
+
+
+def _case_for(cases: list[Any], trial: Trial) -> Any:
+    known = {name: Hyperparameter(name, None, None) for name in trial.config}
+    for case in cases:
+        try:
+            if not isinstance(case, dict) or "when" not in case or Expression(case["when"], known).holds(trial.config):
+                return case
+        except ValueError:  # It turns on something that the trial does not record, such as image_size.
+            break
+    return None

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from hpo.domain.hyperparameter import show, show_config
-from hpo.domain.ranking import Ranking
-from hpo.domain.record import SweepRecord
-from hpo.domain.trial import Trial, TrialState
-from hpo.results.progress import best_so_far
-from hpo.results.report.spans import span_of
-from hpo.results.wording import count
+from hpo.core.formatting import count, show, show_config
+from hpo.core.ranking import Ranking, best_so_far
+from hpo.core.trial import Trial, TrialState
+from hpo.results.report.advice import span_of
+from hpo.storage.records import SweepRecord
 
 Chart = dict[str, Any]
 _WINNER, _FULL, _BRIEF, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"

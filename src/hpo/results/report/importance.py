@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc
 
-from hpo.domain.trial import Trial
+from hpo.core.trial import Trial
 
 FEWEST_TRIALS = 12
 _FALSE_ALARMS = 0.05

@@ -5,17 +5,16 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from hpo.domain.errors import InputError
-from hpo.domain.files import write_atomically
-from hpo.domain.hyperparameter import show
+from hpo.core.errors import InputError
+from hpo.core.files import write_atomically
+from hpo.core.formatting import count, duration, show
 from hpo.results.report.advice import advise
 from hpo.results.report.charts import Charts
-from hpo.results.report.classes import class_scores, confusion_rows
 from hpo.results.report.importance import effects
 from hpo.results.report.standing import standings
 from hpo.results.sweep import Sweep
-from hpo.results.wording import count, duration
-from hpo.store.folder import REPORT
+from hpo.storage.folder import REPORT
+from hpo.vision.report import class_scores, confusion_rows
 
 
 def write_report(sweep: Sweep) -> Path:

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from hpo.domain.metric import Metric
-from hpo.domain.trial import Trial, TrialState
+from hpo.core.metric import Metric
+from hpo.core.trial import Trial, TrialState
 
 
 def standings(trials: Sequence[Trial], metric: Metric) -> dict[int, float]:

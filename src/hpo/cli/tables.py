@@ -1,0 +1,146 @@
+"""Tables and summaries for the terminal."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from hpo.core.formatting import count, duration, show, show_config
+from hpo.core.ranking import Ranking
+from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.results.sweep import Best, Sweep
+from hpo.storage.folder import REPORT, output_folder
+
+_STATUS_ROWS = 50
+_SUMMARY_ROWS = 5
+_STYLES = {
+    TrialState.RUNNING: "cyan",
+    TrialState.PAUSED: "dim",
+    TrialState.STOPPED: "dim",
+    **dict.fromkeys(BROKEN, "red"),
+}
+
+
+def console(file: IO[str] | None = None) -> Console:
+    """Users' names are shown as they are, never read as markup. A pipe gets lines of any length."""
+    terminal = Console(file=file, markup=False, highlight=False, emoji=False)
+    if not terminal.is_terminal:
+        terminal.width = 1000
+    return terminal
+
+
+def table(*headers: str, text: Sequence[str] = ()) -> Table:
+    """Columns are aligned as numbers, but for those in `text`."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1), collapse_padding=True)
+    for header in headers:
+        made.add_column(header, justify="left" if header in text else "right", no_wrap=True)
+    return made
+
+
+def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str], width: int) -> Table:
+    """Has as many parameters as fit in `width`."""
+    columns = {
+        "trial": [f"{'* ' * (trial is ranking.winner)}{trial.number}" for trial in trials],
+        "state": [_state(trial) for trial in trials],
+        ranking.metric.name: ["" if (s := ranking.metric.score(trial)) is None else f"{s:.4f}" for trial in trials],
+        "epoch": [f"{trial.epochs_done}/{trial.epochs}" for trial in trials],
+        "size": [count(trial.num_parameters) if trial.num_parameters else "" for trial in trials],
+    }
+    for cost in ranking.costs:
+        if cost.name != "num_parameters":
+            columns[cost.name] = [
+                "" if (s := cost.score(trial)) is None else count(float(f"{s:.3g}")) for trial in trials
+            ]
+    headers, cells = list(columns), list(columns.values())
+    for name in varied:
+        values = [show(trial.params[name]) if name in trial.params else "" for trial in trials]
+        needed = sum(2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True))
+        if any(values) and needed <= width:
+            headers, cells = [*headers, name], [*cells, values]
+    board = table(*headers, text=["state"])
+    for trial, *row in zip(trials, *cells, strict=True):
+        board.add_row(*row, style="bold green" if trial is ranking.winner else _STYLES.get(trial.state))
+    return board
+
+
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    listing = table(*rows[0], text=["name", "state", "metric"])
+    for row in rows:
+        listing.add_row(*(f"{v:.4f}" if isinstance(v, float) else "" if v is None else str(v) for v in row.values()))
+    console().print(listing)
+
+
+def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
+    out, record, board = console(), sweep._record, sweep._ranking.leaderboard
+    of_budget = f" of {record.trial_limit}" if record.trial_limit and record.trial_limit > len(board) else ""
+    out.print(
+        f"{sweep.name}: {sweep.state}, {len(board)}{of_budget} trials in {duration(record.seconds)}\n", style="bold"
+    )
+    out.print(leaderboard(sweep._ranking, board[:rows], record.varied, out.width))
+    if len(board) > rows:
+        out.print(f"and {len(board) - rows} more", style="dim")
+    if front := sweep._ranking.front:
+        out.print(f"\nPareto front of {' and '.join(sweep.objectives)}\n", style="bold")
+        out.print(leaderboard(sweep._ranking, front, record.varied, out.width))
+    if sweep.best:
+        out.print("", *_about(sweep.best, sweep), sep="\n", soft_wrap=True)
+    if record.error:
+        detail = sweep._trials[record.failing[-1]].error if record.failing else None
+        out.print("", *filter(None, [detail, record.error]), sep="\n", soft_wrap=True)
+
+
+def print_summary(sweep: Sweep) -> None:
+    print_sweep(sweep, _SUMMARY_ROWS)
+    folder, home = shlex.quote(_short(sweep.folder)), sweep.folder.parent
+    commands = {f"hpo export {folder} model/": "write the winner as a model folder"}
+    if len(sweep.front) > 1:
+        commands[f"hpo export {folder} model/ --trial {sweep.front[-1].number}"] = "or another trial of the front"
+    commands[f"hpo status {folder}"] = "list the trials"
+    if sweep._record.settings["tracking"]["uri"] is None:
+        where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
+        commands[f"hpo ui{where}"] = "compare them in MLflow"
+    width = max(map(len, commands))
+    print("\nNext:", *(f"  {command:{width}}  # {purpose}" for command, purpose in commands.items()), sep="\n")
+
+
+def _about(best: Best, sweep: Sweep) -> list[str]:
+    title = "Leader" if best.provisional or sweep.state != "finished" else "Winner"
+    lines = {
+        title: f"trial {best.number}{', provisional: not yet trained in full' * best.provisional}",
+        "Parameters": show_config(best.params),
+        "Validation": f"{sweep.metric} {best.value:.4f}",
+    }
+    if (target := sweep._record.settings["budget"].get("target")) is not None:
+        loss = sweep._record.metric.loss
+        lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
+    if best.test_accuracy is not None and best.test_interval is not None:
+        low, high = best.test_interval
+        lines["Test"] = f"accuracy {best.test_accuracy:.4f} (95% interval {low:.3f} to {high:.3f})"
+    if (confirmed := best.confirmation) and confirmed["test_mean"] is not None:
+        spread = "" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}"
+        lines["Confirmed"] = (
+            f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {confirmed['val_mean']:.4f}, "
+            f"test accuracy {confirmed['test_mean']:.4f}{spread}"
+        )
+    elif sweep._record.settings["confirm"] and sweep.state == "finished":
+        lines["Confirmed"] = "no: the time ran out first. Raise budget.time to finish it."
+    if best.checkpoint:
+        lines["Checkpoint"] = _short(Path(best.checkpoint))
+    if sweep.state == "finished" and (sweep.folder / REPORT).exists():
+        lines["Report"] = _short(sweep.folder / REPORT)
+    return [f"{label:11} {text}" for label, text in lines.items()]
+
+
+def _state(trial: Trial) -> str:
+    if trial.replica_of is not None:
+        return f"confirms {trial.replica_of}"
+    return str(trial.state) if trial.in_space else f"{trial.state}, outside"
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,225 @@
+"""The sections of a sweep file. `parameters` and `constraints` are read further by `space`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from hpo.config.document import Document
+from hpo.core.errors import suggest
+from hpo.core.hyperparameter import Hyperparameter, as_number
+from hpo.core.metric import COSTS, METRICS, Metric, objectives_of
+from hpo.core.secrets import redact
+from hpo.vision.data.source import DATASETS, SAMPLE, Source
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
+
+
+def _one_of(*choices: str) -> BeforeValidator:
+    return BeforeValidator(Hyperparameter("", str, choices[0], choices=choices).parse)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{str(value).lower()} is not a number.")
+    return as_number(value)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value := _number(value), str):
+        return value
+    if _SPAN.sub("", text := value.strip().lower()) or not text:
+        raise ValueError(f"'{value}' is not a duration. Write one such as 90s, 10m or 1h30m.")
+    return sum(float(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in _SPAN.findall(text))
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
+        raise ValueError(
+            f"{name!r} cannot name a folder. Use up to 200 bytes with no slash and no leading dot; "
+            "--output chooses where the folder goes."
+        )
+    return name
+
+
+def _gpus(value: Any) -> Any:
+    if value == "auto":
+        return value
+    amount = _number(value)
+    if not isinstance(amount, int | float) or not (amount in (0, 1) or 0.01 <= amount < 1):
+        raise ValueError(f"{value!r} is not possible. A trial takes auto, 0, 1, or a share of one GPU such as 0.25.")
+    return amount
+
+
+def _tracking_uri(uri: str) -> str:
+    if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri):
+        raise ValueError("This is not a tracking server or database. Write http://HOST:PORT or sqlite:///FILE.")
+    return uri
+
+
+def _objectives(value: Any) -> str | list[str]:
+    """One learning metric, or a list of that and some costs, in this order."""
+    known = Hyperparameter("", str, "", choices=(*METRICS, *COSTS))
+    names = list(dict.fromkeys(map(known.parse, value if isinstance(value, list | tuple) else [value])))
+    learning, costs = ([name for name in names if name in kind] for kind in (METRICS, COSTS))
+    if len(learning) != 1:
+        raise ValueError(
+            f"Give exactly one of {', '.join(METRICS)}. For a Pareto search, list it with any of {', '.join(COSTS)}: "
+            f"[val_accuracy, {costs[0] if costs else 'num_parameters'}]."
+        )
+    return [*learning, *costs] if costs else learning[0]
+
+
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
+Fraction = Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.45)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class Columns(Section):
+    path: str | None = None
+    label: str | None = None
+    split: str | None = None
+    group: str | None = None
+
+
+class Data(Section):
+    dataset: Annotated[str, _one_of(*DATASETS)] | None = None
+    root: str | None = None
+    path: str | None = None
+    columns: Columns = Columns()
+    image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
+    channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
+    val_fraction: Fraction = Source.val_fraction
+    test_fraction: Fraction = Source.test_fraction
+    seed: Seed = Source.seed
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.dataset is None) == (self.path is None):
+            raise ValueError(f"Give either `path`, to your own images, or `dataset`: {', '.join(DATASETS)}.")
+        if self.root and self.dataset in (None, SAMPLE):
+            raise ValueError("`root` names a copy of a data set that would be downloaded. Remove it.")
+        return self
+
+    def source(self, folder: Path) -> Source:
+        paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := getattr(self, key))}
+        return Source(**{**self.model_dump(), **paths, "columns": self.columns.model_dump(exclude_none=True)})
+
+
+class Budget(Section):
+    trials: Count | None = None
+    time: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
+    """In seconds."""
+    target: Annotated[float, BeforeValidator(_number), Field(gt=0)] | None = None
+    """The score that is good enough."""
+
+
+class Resources(Section):
+    gpus_per_trial: Annotated[float | Literal["auto"], BeforeValidator(_gpus)] = "auto"
+    cpus_per_trial: Annotated[float, BeforeValidator(_number), Field(ge=0.01)] = 1
+    max_concurrent: Count | None = None
+
+
+class Search(Section):
+    sampler: Annotated[str, _one_of("auto", "tpe", "gp", "random", "grid")] = "auto"
+    early_stopping: Annotated[str, _one_of("auto", "asha", "none")] = "auto"
+    seed: Seed = 0
+    max_paused: Count = 32
+    warm_start: Annotated[str, Field(min_length=1)] | None = None
+
+
+class Tracking(Section):
+    uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
+    experiment: Annotated[str, Field(min_length=1, max_length=200)] = "hpo"
+    register_as: Annotated[str, Field(pattern=r"^[^/:%]{1,200}$")] | None = Field(default=None, alias="register")
+
+
+class Confirm(Section):
+    top: Count = 3
+    seeds: Count = 3
+
+
+class Settings(Section):
+    name: Annotated[str, AfterValidator(_folder_name)]
+    data: Data
+    metric: Annotated[str | list[str], BeforeValidator(_objectives)] = "val_accuracy"
+    budget: Budget = Budget()
+    resources: Resources = Resources()
+    search: Search = Search()
+    confirm: Confirm | None = None
+    tracking: Tracking = Tracking()
+    keep_checkpoints: Count = 3
+    parameters: dict[str, Any]
+    constraints: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])] = []
+
+    @property
+    def objectives(self) -> tuple[Metric, ...]:
+        return objectives_of(self.metric)
+
+    @property
+    def trial_limit(self) -> int | None:
+        """With no limit on trials or time, a grid runs whole and any other search runs 20 trials."""
+        if self.budget.trials is None and self.budget.time is None and self.search.sampler != "grid":
+            return 20
+        return self.budget.trials
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting with its value, fit to be stored: a sweep file without credentials."""
+        settings = self.model_dump(mode="json", by_alias=True)
+        settings["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
+        return settings
+
+
+def parse_settings(document: Document) -> Settings:
+    try:
+        settings = Settings.model_validate({"name": Path(document.origin).stem, **document.data})
+    except ValidationError as failure:
+        # A misspelt key also shows up as a missing one, and is the better thing to report.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    else:
+        _require_consistent(document, settings)
+        return settings
+    key = error["loc"]
+    match error["type"]:
+        case "extra_forbidden":
+            message = f"unknown key. {suggest(key[-1], _keys_of(key[:-1]))}"
+        case "missing":
+            message = "this section is required. Add it."
+        case _ if error["input"] is None and key not in (("data",), ("parameters",)):
+            message = "this has no value. Give one, or remove the line."
+        case "value_error":
+            message = str(error["ctx"]["error"])
+        case "model_type":
+            message = f"this must be a mapping, with keys from: {', '.join(_keys_of(key))}."
+        case _:
+            message = f"{error['msg']}, not {redact(repr(error['input']))[:80]}."
+    raise document.error(key, message)
+
+
+def _require_consistent(document: Document, settings: Settings) -> None:
+    metric, target, search = settings.objectives[0], settings.budget.target, settings.search
+    if target is not None and metric.maximize and target > 1:
+        message = f"{metric.name} runs from 0 to 1, so it never reaches {target:g}. For 90%, write 0.9."
+        raise document.error(("budget", "target"), message)
+    if search.warm_start and search.sampler in ("random", "grid"):
+        message = f"The {search.sampler} sampler learns from nothing. Remove this, or use `sampler: auto`."
+        raise document.error(("search", "warm_start"), message)
+
+
+def _keys_of(key: tuple[int | str, ...]) -> list[str]:
+    section: Any = Settings
+    for step in key:
+        annotation = section.model_fields[step].annotation
+        section = next(iter(get_args(annotation)), annotation)
+    return [field.alias or name for name, field in section.model_fields.items()]

@@ -1,0 +1,159 @@
+"""The hyperparameters of each model, and the rules that a model's shape must obey."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hpo.core.errors import InputError, suggest
+from hpo.core.hyperparameter import Config, Declarations, declare
+from hpo.core.hyperparameter import Hyperparameter as H
+
+ImageSize = int | tuple[int, int]
+TIMM_PREFIX = "timm/"
+VIT_STEM_CHANNELS = 16
+VGG_LISTED_WIDTH = 64
+"""The `width` at which a VGG's layers have the channels that their list gives."""
+
+
+def _rate(name: str, default: float | None, doc: str) -> H:
+    return H(name, float, default, doc, low=0, high=0.99)
+
+
+_WIDTH = H("width", int, 64, "Channels of the first stage; the other layers scale with it.", low=1)
+_HEAD_DROPOUT = _rate("dropout", 0.0, "Dropout in the classifier head.")
+_LAYOUT = H(
+    "layout",
+    str,
+    "auto",
+    "Stem and head: `small` keeps the resolution early on, and `auto` picks it up to 64 px.",
+    choices=("auto", "small", "imagenet"),
+)
+
+FAMILIES: dict[str, Declarations] = {
+    "vit": declare(
+        H("dim", int, 128, "Width of a token.", low=1),
+        H("depth", int, 4, "Number of blocks.", low=1, high=1000),
+        H("heads", int, 4, "Attention heads; must divide `dim` unless `dim_head` is set.", low=1),
+        H("dim_head", int, None, "Width of a head; `dim / heads` if unset.", low=1),
+        H("patch_size", int, None, "Side of a patch; if unset, near a seventh of the image, up to 16.", low=1),
+        H("mlp_ratio", float, 4.0, "Width of the MLP, as a multiple of `dim`.", low=0.1),
+        H("mlp_dim", int, None, "Width of the MLP, in place of `mlp_ratio`.", low=1),
+        H("qkv_bias", bool, True, "Whether queries, keys and values have a bias."),
+        _rate("dropout", 0.0, "Dropout in the MLP."),
+        _rate("attention_dropout", 0.0, "Dropout on the attention weights."),
+        _rate("projection_dropout", None, "Dropout after attention's projection; `dropout` if unset."),
+        _rate("embedding_dropout", None, "Dropout on the embedded patches; `dropout` if unset."),
+        _rate("drop_path", 0.0, "Stochastic depth of the last block; earlier blocks get less."),
+        H("norm", str, "pre", "LayerNorm before each sublayer, or after its sum.", choices=("pre", "post")),
+        H("pool", str, "cls", "Classify a class token, or the patches' mean.", choices=("cls", "mean")),
+        H("conv_stem", bool, False, "Run a small convolution before cutting patches."),
+    ),
+    "resnet": declare(
+        H("layers", list, [2, 2, 2, 2], "Blocks in each stage."),
+        H("block", str, "basic", "The residual block.", choices=("basic", "bottleneck")),
+        _WIDTH,
+        _HEAD_DROPOUT,
+        _LAYOUT,
+    ),
+    "vgg": declare(
+        H("layers", list, [64, "M", 128, "M", 256, "M"], 'Channels of each convolution, and "M" to pool.'),
+        H("batch_norm", bool, True, "BatchNorm after each convolution."),
+        _WIDTH,
+        _HEAD_DROPOUT,
+        _LAYOUT,
+    ),
+}
+
+TIMM = declare(
+    H("pretrained", bool, False, "Start from published weights, with their own normalisation."),
+    H("freeze", float, 0.0, "Share of the backbone's layers left untrained, from the input on.", low=0, high=1),
+    H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
+    _HEAD_DROPOUT,
+)
+
+
+@dataclass(frozen=True)
+class Preset:
+    family: str
+    defaults: Config
+
+
+def _vgg(*convolutions: int) -> Preset:
+    stages = zip((64, 128, 256, 512, 512), convolutions, strict=True)
+    return Preset("vgg", {"layers": [layer for width, count in stages for layer in (*[width] * count, "M")]})
+
+
+MODELS: dict[str, Preset] = {
+    **{family: Preset(family, {}) for family in FAMILIES},
+    "vit_tiny": Preset("vit", {"dim": 192, "depth": 12, "heads": 3}),
+    "vit_small": Preset("vit", {"dim": 384, "depth": 12, "heads": 6}),
+    "vit_base": Preset("vit", {"dim": 768, "depth": 12, "heads": 12}),
+    "resnet18": Preset("resnet", {"layers": [2, 2, 2, 2]}),
+    "resnet34": Preset("resnet", {"layers": [3, 4, 6, 3]}),
+    "resnet50": Preset("resnet", {"layers": [3, 4, 6, 3], "block": "bottleneck"}),
+    "resnet101": Preset("resnet", {"layers": [3, 4, 23, 3], "block": "bottleneck"}),
+    "resnet152": Preset("resnet", {"layers": [3, 8, 36, 3], "block": "bottleneck"}),
+    "vgg11": _vgg(1, 1, 2, 2, 2),
+    "vgg13": _vgg(2, 2, 2, 2, 2),
+    "vgg16": _vgg(2, 2, 3, 3, 3),
+    "vgg19": _vgg(2, 2, 4, 4, 4),
+}
+
+
+def is_builder(model: str) -> bool:
+    """Whether `model` names a user's function, such as `nets.py:build`."""
+    return ":" in model and not model.startswith(TIMM_PREFIX)
+
+
+def declarations_of(model: str) -> Declarations:
+    """The hyperparameters of a built-in or timm model, with that model's defaults."""
+    if model.startswith(TIMM_PREFIX):
+        return TIMM
+    if model not in MODELS:
+        raise InputError(f"There is no model '{model}'. {suggest(model, MODELS)}")
+    preset = MODELS[model]
+    return {
+        name: replace(declared, default=preset.defaults.get(name, declared.default))
+        for name, declared in FAMILIES[preset.family].items()
+    }
+
+
+def sides(image_size: ImageSize) -> tuple[int, int]:
+    return (image_size, image_size) if isinstance(image_size, int) else (image_size[0], image_size[1])
+
+
+def is_small(layout: str, image_size: ImageSize) -> bool:
+    return layout == "small" or (layout == "auto" and min(sides(image_size)) <= 64)
+
+
+def fitting_patch_sizes(image_size: ImageSize) -> list[int]:
+    height, width = sides(image_size)
+    return [size for size in range(1, min(height, width) + 1) if height % size == width % size == 0]
+
+
+def default_patch_size(image_size: ImageSize) -> int:
+    largest = min(16, max(1, min(sides(image_size)) // 7))
+    return max(size for size in fitting_patch_sizes(image_size) if size <= largest)
+
+
+def mlp_width(dim: int, mlp_ratio: float, mlp_dim: int | None) -> int:
+    return mlp_dim or max(1, round(dim * mlp_ratio))
+
+
+def broken_rule(model: str, config: Config, image_size: ImageSize) -> str | None:
+    """Why this model cannot be built, or None if it can."""
+    family = MODELS[model].family if model in MODELS else None
+    if family == "vit":
+        if config["dim_head"] is None and config["dim"] % config["heads"]:
+            return f"heads ({config['heads']}) must divide dim ({config['dim']}), unless dim_head is set"
+        fitting = fitting_patch_sizes(image_size)
+        if config["patch_size"] not in (None, *fitting):
+            return f"patch_size ({config['patch_size']}) must tile the {image_size} px image, as {fitting} do"
+    if family == "resnet" and not _are_counts(config["layers"]):
+        return f"layers ({config['layers']}) must list the blocks of each stage, such as [3, 4, 6, 3]"
+    if family == "vgg" and not _are_counts([layer for layer in config["layers"] if layer != "M"]):
+        return f'layers ({config["layers"]}) must list channels and "M", such as [64, "M", 128]'
+    return None
+
+
+def _are_counts(layers: list[Any]) -> bool:
+    return bool(layers) and all(type(count) is int and count > 0 for count in layers)

@@ -1,0 +1,1 @@
+"""Replacements for torch's own operations that train faster on a CPU."""

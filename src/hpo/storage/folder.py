@@ -1,0 +1,104 @@
+"""Where sweeps live, and who is running one."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from hpo.core.errors import InputError, suggest
+
+LEDGER = "ledger.sqlite"
+BUILDERS = "builders"
+LOG = "ray.log"
+REPORT = "report.html"
+_LOCK = "lock"
+_LOCK_TRIES = 10
+
+StrPath = str | os.PathLike[str]
+
+
+def output_folder(output: StrPath | None = None) -> Path:
+    return Path(output or os.environ.get("HPO_OUTPUT") or "experiments/runs").expanduser().absolute()
+
+
+def sweep_folders(output: Path) -> list[Path]:
+    return sorted(ledger.parent for ledger in output.glob(f"*/{LEDGER}"))
+
+
+def find_sweep(folder: StrPath, output: StrPath | None = None) -> Path:
+    """Takes a sweep's folder, or its name in the output folder."""
+    home = output_folder(output)
+    for candidate in (Path(folder).expanduser(), home / folder):
+        if (candidate / LEDGER).is_file():
+            return candidate.resolve()
+    names = [known.name for known in sweep_folders(home)]
+    advice = suggest(Path(folder).name, names) if names else "Name the folder that `hpo run` printed."
+    raise InputError(f"There is no sweep at {folder}, nor one of that name in {home}. {advice}")
+
+
+@contextmanager
+def hold(folder: Path) -> Iterator[None]:
+    """Makes this process the sweep's only driver. The system frees the lock when its holder dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another --output.") from None
+    try:
+        for _ in range(_LOCK_TRIES):
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                break
+            time.sleep(0.02)  # `status` takes the lock for an instant, to see whether it is free.
+        else:
+            raise _already_running(folder)
+        with suppress(OSError):  # A full disk is reported by the ledger.
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_held(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+def require_free(folder: Path) -> None:
+    if is_held(folder):
+        raise _already_running(folder)
+
+
+def _already_running(folder: Path) -> InputError:
+    holder = (folder / _LOCK).read_text(errors="replace") or "another process"
+    return InputError(
+        f"{folder} is already being run by {holder}. Watch it with `hpo status`, stop that process, "
+        "or start another sweep with --set name=NEW_NAME."
+    )
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def mlflow_home(output: Path) -> Path:
+    return output.resolve() / ".mlflow"
+
+
+def sqlite_uri(database: Path) -> str:
+    return f"sqlite:///{quote(str(database))}"
+
+
+def embedded_uri(output: Path) -> str:
+    return sqlite_uri(mlflow_home(output) / "mlflow.db")

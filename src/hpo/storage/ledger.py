@@ -1,0 +1,98 @@
+"""The only truth about a sweep. The driver writes it, in transactions; anyone may read it."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from hpo.core.errors import InputError, StorageError
+from hpo.core.trial import Trial
+from hpo.storage.folder import LEDGER
+from hpo.storage.records import SweepRecord, decode_sweep, decode_trial, encode
+
+FORMAT = 1
+_SCHEMA = (
+    "CREATE TABLE sweep (id INTEGER PRIMARY KEY CHECK (id = 0), record TEXT NOT NULL)",
+    "CREATE TABLE trials (number INTEGER PRIMARY KEY, revision INTEGER NOT NULL, record TEXT NOT NULL)",
+    "CREATE INDEX trials_by_revision ON trials (revision)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class Ledger:
+    """A copy in memory, which `refresh` brings up to date and `write` keeps so.
+
+    The journal stays in SQLite's default mode, because a write-ahead log does not work on NFS.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.trials: list[Trial] = []
+        """By number."""
+        self._sweep: SweepRecord | None = None
+        self.revision = 0
+        self.refresh()
+
+    @property
+    def exists(self) -> bool:
+        return self._sweep is not None
+
+    @property
+    def sweep(self) -> SweepRecord:
+        if self._sweep is None:
+            raise InputError(f"The sweep in {self.folder} has recorded nothing yet. `hpo run` starts it.")
+        return self._sweep
+
+    def refresh(self) -> None:
+        """Reads what has changed since the last look."""
+        if not (self.folder / LEDGER).exists():
+            return
+        with self._transaction("BEGIN") as database:
+            (found,) = database.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise InputError(
+                    f"{self.folder} was written by a newer hpo (format {found}; this one reads up to {FORMAT}), "
+                    "and is left untouched. Upgrade hpo to open it."
+                )
+            if found == 0:  # The first run was killed before its first commit.
+                return
+            (sweep,) = database.execute("SELECT record FROM sweep").fetchone()
+            query = "SELECT revision, record FROM trials WHERE revision > ? ORDER BY number"
+            rows = database.execute(query, (self.revision,)).fetchall()
+        self._sweep = decode_sweep(sweep)
+        for revision, record in rows:
+            self._remember(decode_trial(record), revision)
+
+    def write(self, *trials: Trial, sweep: SweepRecord | None = None) -> None:
+        """Stores all of these or none."""
+        if not trials and sweep is None:
+            return
+        revision = self.revision + 1
+        with self._transaction("BEGIN IMMEDIATE") as database:
+            for statement in () if self.exists else _SCHEMA:
+                database.execute(statement)
+            if sweep is not None:
+                database.execute("REPLACE INTO sweep VALUES (0, ?)", (encode(sweep),))
+            database.executemany(
+                "REPLACE INTO trials VALUES (?, ?, ?)", [(t.number, revision, encode(t)) for t in trials]
+            )
+        self._sweep = sweep or self._sweep
+        for trial in trials:
+            self._remember(trial, revision)
+
+    def _remember(self, trial: Trial, revision: int) -> None:
+        self.trials[trial.number : trial.number + 1] = [trial]
+        self.revision = max(self.revision, revision)
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+        path = self.folder / LEDGER
+        try:
+            with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as database:
+                database.execute(begin)
+                yield database
+                database.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            raise StorageError.at(path, error) from None
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"{path} is damaged: {error}. Restore it from a backup, or use another name.") from None

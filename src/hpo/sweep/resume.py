@@ -1,0 +1,111 @@
+"""Brings a sweep's ledger, new or old, in line with today's sweep file and with the files on disk."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hpo.config.space import Space
+from hpo.core.errors import InputError
+from hpo.core.formatting import show
+from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.storage.records import SweepRecord, SweepState
+from hpo.sweep.checkpoint_manager import CheckpointManager
+from hpo.sweep.reporter import ProgressReporter
+
+
+def open_ledger(
+    checkpoints: CheckpointManager, wanted: SweepRecord, space: Space, reporter: ProgressReporter
+) -> tuple[Space, int]:
+    """Returns the space with the sweep's own defaults, and how many failed trials get another go."""
+    ledger = checkpoints.ledger
+    if not ledger.exists:
+        ledger.write(sweep=wanted)
+        return space, 0
+
+    before = ledger.sweep
+    space = space.with_defaults(before.defaults)
+    trials = [checkpoints.caught_up(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials]
+    require_compatible(before, wanted, space, trials)
+    trials = [replace(trial, in_space=space.contains(trial.config)) for trial in trials]
+    retried = [] if before.state is SweepState.FINISHED else before.failing
+    trials = [_forgiven(trial) if trial.number in retried else trial for trial in trials]
+
+    reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials)} finished epochs.")
+    for change in describe_changes(before.settings, wanted.settings):
+        reporter.note(f"Changed {change}")
+    if outside := [str(trial.number) for trial in trials if not trial.in_space]:
+        listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
+        reporter.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
+
+    kept = {name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")}
+    changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
+    ledger.write(*changed, sweep=replace(wanted, defaults=space.defaults, **kept))
+    checkpoints.trim(checkpoints.checkpoints.trials_on_disk())
+    return space, len(retried)
+
+
+def _forgiven(trial: Trial) -> Trial:
+    """A failure that halted the sweep uses no budget: the trial is tried again, or else not counted."""
+    if trial.in_space:
+        return replace(trial, state=TrialState.PAUSED, error=None).paused_or_completed()
+    return replace(trial, excused=True)
+
+
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [f"{key}: {_show(old)} -> {_show(new)}" for key, old, new in _differences(before, after) if key != "name"]
+
+
+def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, trials: Sequence[Trial]) -> None:
+    """Refuses a change after which the earlier scores would no longer compare with the new ones."""
+
+    def refusal(key: str, change: str) -> InputError:
+        return space.document.error(
+            tuple(key.split(".")),
+            f"{change}, so new trials would not compare with those that sweep '{after.settings['name']}' has. "
+            "Either restore it to continue that sweep, or start a new one with --set name=NEW_NAME.",
+        )
+
+    trained = [trial for trial in trials if trial.history]
+    if not trained:
+        return  # There is no score to protect, and the change may be what mends a failing sweep.
+    if before.metric != after.metric:
+        raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
+    for cost in after.objectives[1:]:
+        if any(getattr(trial, cost.name) is None for trial in trained):
+            raise refusal("metric", f"The earlier trials' {cost.name} was not measured")
+    if before.data.fingerprint != after.data.fingerprint:
+        for key, old, new in _differences({"data": before.settings["data"]}, {"data": after.settings["data"]}):
+            raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
+        raise refusal("data", f"The images or their labels have changed (they were {before.data.description})")
+
+    parameters = {parameter.name: parameter for parameter in space.parameters}
+    for name in {**before.settings["parameters"], **parameters}:
+        holders = [trial.config for trial in trained if trial.in_space and name in trial.config]
+        if name in before.varied or not holders:
+            continue
+        cases = parameters[name].cases if name in parameters else ()
+        may_default = not cases or cases[-1].when is not None
+        if not any(
+            any(config[name] in case.domain for case in cases)
+            or (
+                may_default and space.complete({k: v for k, v in config.items() if k != name}).get(name) == config[name]
+            )
+            for config in holders
+        ):
+            now = parameters.get(name, "left to its default")
+            raise refusal(f"parameters.{name}", f"This was fixed at {show(holders[0][name])} and is now {now}")
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    for key in {**before, **after}:
+        old, new = before.get(key), after.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+            yield from ((f"{key}.{name}", old.get(name), new.get(name)) for name in names)
+        elif old != new:
+            yield key, old, new
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -1,0 +1,120 @@
+"""Users' own builders: `nets.py:build` and `package.module:build`."""
+
+import hashlib
+import importlib
+import inspect
+import linecache
+import sys
+import traceback
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from hpo.core.errors import InputError, suggest
+from hpo.core.hyperparameter import BUILDERS_OWN, REQUIRED, Config, Declarations, Hyperparameter, declare
+from hpo.models.card import ModelAssets, builder_file
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+
+_SUPPLIED = {"image_size", "channels", "num_classes", "lr", "weight_decay", *TRAINING}
+"""Every trial has a value for these, so a builder that names one does not declare it."""
+_OPTIMIZERS_ONLY = {name for declared in OPTIMIZERS.values() for name in declared} - _SUPPLIED
+_PLAIN = (int, float, bool, str, list)
+
+
+def load(model: str, assets: ModelAssets) -> Callable[..., nn.Module]:
+    location, _, name = model.rpartition(":")
+    sys.path.extend(folder for folder in assets.search_path if folder not in sys.path)
+    file = builder_file(model)
+    try:
+        module = _execute(file.name, assets.sources[file.name]) if file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
+    builder: Callable[..., nn.Module] | None = getattr(module, name, None)
+    if not callable(builder):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined)}")
+    return builder
+
+
+def build(model: str, assets: ModelAssets, arguments: Config) -> nn.Module:
+    """Calls the builder with those of `arguments` that its signature names."""
+    builder = load(model, assets)
+    network = builder(**{name: arguments[name] for name in _named(builder) if name in arguments})
+    if not isinstance(network, nn.Module):
+        raise TypeError(f"{model} returned {type(network).__name__}; it must return a torch.nn.Module.")
+    return network
+
+
+def declarations_of(model: str, assets: ModelAssets) -> Declarations:
+    """The builder's arguments, typed by their annotations or else by their defaults."""
+    builder = load(model, assets)
+    if shared := [name for name in _named(builder) if name in _OPTIMIZERS_ONLY]:
+        raise InputError(f"{model} takes '{shared[0]}', which is the name of an optimizer's setting. Rename it.")
+    namespace = vars(sys.modules[builder.__module__]) if builder.__module__ in sys.modules else {}
+    return declare(
+        *(_declare(argument, namespace) for name, argument in _named(builder).items() if name not in _SUPPLIED)
+    )
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it, or add its folder to PYTHONPATH."
+    if isinstance(error, SystemExit):
+        return '. Put the part that runs as a script under `if __name__ == "__main__":`.'
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
+def _named(builder: Callable[..., nn.Module]) -> dict[str, inspect.Parameter]:
+    return {
+        name: argument
+        for name, argument in inspect.signature(builder).parameters.items()
+        if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY)
+    }
+
+
+def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperparameter:
+    try:  # One at a time, so that an annotation that cannot be resolved does not cost the others.
+        hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": argument.annotation}), namespace)[
+            "it"
+        ]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        hint = argument.empty
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    members = typing.get_args(hint) if is_union else (hint,)
+    hint, *others = [member for member in members if member is not types.NoneType] or [argument.empty]
+    if {hint, *others} == {int, float}:
+        hint, others = float, []
+    kind = typing.get_origin(hint) or hint
+    if hint is argument.empty and isinstance(argument.default, float | bool):
+        # An integer default says little: `dropout=0` is as likely as `depth=2`.
+        kind = type(argument.default)
+    if argument.default is argument.empty:
+        default = REQUIRED
+    else:
+        default = argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else BUILDERS_OWN
+    return Hyperparameter(
+        argument.name,
+        kind if kind in _PLAIN and not others else None,
+        default,
+        choices=typing.get_args(hint) if kind is typing.Literal else (),
+        optional=types.NoneType in members,
+    )
+
+
+def _execute(file_name: str, source: bytes) -> types.ModuleType:
+    name = f"hpo_builder_{hashlib.sha256(source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = file_name
+        # A worker has no such file, and its tracebacks should show the lines all the same.
+        linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
+        try:
+            exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,73 @@
+"""Image files to pixels. Training and prediction both go through here, so they see the same."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from hpo.core.errors import InputError
+from hpo.vision.data.image_set import Pixels
+
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
+UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+"""Pictures all the same, so leaving them out deserves a word."""
+MAX_PIXELS = 150_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+
+# MAX_PIXELS takes the place of Pillow's warning, which starts below what phones produce.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Its remarks on damaged metadata name no file. An image whose pixels are damaged raises.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+
+
+class UnreadableImageError(InputError):
+    pass
+
+
+@contextmanager
+def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image.Image]:
+    """Opens an image without decoding it yet. A fault in the file, now or later, names the file."""
+    too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink or remove it.")
+    try:
+        with Image.open(content or name, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (InputError, MemoryError):
+        raise
+    except IsADirectoryError:
+        raise UnreadableImageError(f"{name} is a folder. Name the images in it, as in {Path(name, '*')}.") from None
+    except UnidentifiedImageError:
+        raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
+    except Exception as error:  # Pillow raises many kinds for a damaged file, from OSError to struct.error.
+        raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def is_grey(image: Image.Image) -> bool:
+    return image.mode in _GREY_MODES
+
+
+def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
+    """Upright, 8-bit, on white where transparent, scaled and cropped to the central square."""
+    image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips at 255, which turns most 16-bit images white.
+        levels = np.asarray(image, dtype=np.float32)
+        scale = 1 / 257 if image.mode != "F" else 255 if levels.max() <= 1 else 1
+        image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
+    return np.asarray(image).reshape(size, size, channels)
+
+
+def from_array(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

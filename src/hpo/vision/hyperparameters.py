@@ -1,0 +1,67 @@
+"""The hyperparameters of training: those of every trial, and those of each optimizer."""
+
+from hpo.core.hyperparameter import Declarations, declare
+from hpo.core.hyperparameter import Hyperparameter as H
+
+
+def _optimizer(lr: float, weight_decay: float, *own: H) -> Declarations:
+    return declare(
+        H("lr", float, lr, "The peak learning rate.", low=0),
+        H("weight_decay", float, weight_decay, "Applies to weights, not to biases or norms.", low=0),
+        *own,
+    )
+
+
+_MOMENTUM = H("momentum", float, 0.9, "Decay of the averaged gradient.", low=0, high=0.9999)
+_BETAS = (
+    H("beta1", float, 0.9, "Decay of the averaged gradient.", low=0, high=0.9999),
+    H("beta2", float, 0.999, "Decay of the averaged squared gradient.", low=0, high=0.999999),
+)
+
+OPTIMIZERS: dict[str, Declarations] = {
+    "adamw": _optimizer(1e-3, 0.05, *_BETAS),
+    "adam": _optimizer(1e-3, 0.0, *_BETAS),
+    "sgd": _optimizer(0.05, 5e-4, _MOMENTUM),
+    "rmsprop": _optimizer(1e-4, 0.0, _MOMENTUM),
+    "muon": _optimizer(3e-3, 0.05, _MOMENTUM),
+}
+
+TRAINING = declare(
+    H("model", str, "vit", "A built-in model, `timm/NAME`, or a builder such as `nets.py:build`."),
+    H("optimizer", str, "adamw", "The update rule.", choices=tuple(OPTIMIZERS)),
+    H("epochs", int, 10, "Passes over the training split in a full trial.", low=1, high=100_000),
+    H("batch_size", int, 128, "Images per optimizer step.", low=2),
+    H("warmup_epochs", float, None, "Length of the linear warm-up; a tenth of `epochs` if unset.", low=0),
+    H(
+        "schedule",
+        str,
+        "cosine",
+        "How the learning rate falls after warm-up; `step` divides it by 10 at 50% and 75%.",
+        choices=("cosine", "linear", "step", "constant"),
+    ),
+    H("label_smoothing", float, 0.1, "Share of each label spread over all classes.", low=0, high=1),
+    H("grad_clip", float, 0.0, "Largest gradient norm; 0 leaves gradients alone.", low=0),
+    H(
+        "augmentation",
+        str,
+        "none",
+        "`crop` shifts by up to an eighth; `strong` flips, warps, changes colours and erases a box.",
+        choices=("none", "crop", "crop_flip", "strong"),
+    ),
+    H("mixup", float, 0.0, "Alpha of mixup's Beta distribution; 0 is off.", low=0),
+    H("cutmix", float, 0.0, "Alpha of cutmix's Beta distribution; 0 is off.", low=0),
+    H(
+        "class_weights",
+        str,
+        "none",
+        "`balanced` weighs each class's loss by the inverse of its frequency.",
+        choices=("none", "balanced"),
+    ),
+    H(
+        "precision",
+        str,
+        "auto",
+        "`auto` mixes in 16-bit arithmetic where the device has hardware for it.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Loading, exporting and predicting with a trained classifier."""

@@ -1,0 +1,80 @@
+"""Writes a model folder, with ONNX if asked."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from hpo.core.errors import HpoError, InputError, missing_extra
+from hpo.core.job import CARD_KEY
+from hpo.storage.checkpoints import read_header
+from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
+
+
+def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
+    """Returns the names of the files. An earlier export is replaced; other things are not touched."""
+    if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
+        raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as staging:
+            model.copy_to(Path(staging))
+            if onnx:
+                _write_onnx(model, Path(staging) / ONNX)
+            destination.mkdir(exist_ok=True)
+            (destination / ONNX).unlink(missing_ok=True)  # It would be the earlier model's.
+            return [file.replace(destination / file.name).name for file in sorted(Path(staging).iterdir())]
+    except OSError as error:
+        raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
+
+
+def _is_export(folder: Path) -> bool:
+    """Other tools name their weights model.safetensors too. Damaged weights are ours if our card lies beside them."""
+    if not (folder / WEIGHTS).is_file():
+        return False
+    if header := read_header(folder / WEIGHTS):
+        return CARD_KEY in header
+    return (folder / CARD).is_file() and b'"preprocessing"' in (folder / CARD).read_bytes()
+
+
+def _write_onnx(model: StoredModel, path: Path) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its official builds report their use to Microsoft.
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401  torch's exporter needs it.
+    except ImportError:
+        raise missing_extra("--format onnx", "onnx") from None
+    import torch
+
+    from hpo.vision.inference.classifier import Classifier
+
+    module, card = Classifier(model).module, model.card
+    pixels = 255 * torch.rand(
+        3, card.channels, card.image_size, card.image_size, generator=torch.Generator().manual_seed(0)
+    )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        try:
+            program = torch.onnx.export(
+                module, (pixels[:2],), input_names=["pixels"], output_names=["logits"], dynamic_shapes=({0: "batch"},)
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise HpoError(f"torch cannot export this model to ONNX: {error.__cause__ or error}") from None
+    assert program is not None
+    program.model.metadata_props["classes"] = json.dumps(card.classes)
+    program.save(path)
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for batch in (pixels[:1], pixels):  # Other sizes than the one that was traced.
+        with torch.no_grad():
+            expected = module(batch)
+        found = torch.from_numpy(session.run(None, {"pixels": batch.numpy()})[0])
+        if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * max(1.0, float(expected.abs().max()))):
+            difference = float((found - expected).abs().max())
+            raise HpoError(
+                f"In onnxruntime the logits differ from torch's by {difference:.2g}, so nothing was written."
+            )

@@ -1,0 +1,98 @@
+"""What other training scripts call the things that a sweep file has."""
+
+import re
+from typing import Any
+
+from hpo.models.architectures import FAMILIES, MODELS, TIMM, TIMM_PREFIX
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+
+DATA_KEYS = ("dataset", "image_size")
+"""Parameters elsewhere, and part of `data` here."""
+
+
+def plain(word: object) -> str:
+    """`batch-size`, `batch_size` and `BatchSize` are one word."""
+    return re.sub(r"[\W_]+", "", str(word).casefold())
+
+
+def _table(**others: str) -> dict[str, str]:
+    return {plain(word): name for name, words in others.items() for word in (name, *words.split())}
+
+
+_DECLARED = (TRAINING, TIMM, *OPTIMIZERS.values(), *FAMILIES.values())
+_NAMES = {plain(name): name for declarations in _DECLARED for name in declarations} | _table(
+    model="arch architecture model_name model_type net network backbone",
+    optimizer="opt optim optimiser optimizer_name optimizer_type",
+    lr="learning_rate base_lr max_lr init_lr initial_lr peak_lr",
+    backbone_lr="lr_backbone backbone_learning_rate",
+    weight_decay="wd l2",
+    beta1="adam_beta1",
+    beta2="adam_beta2",
+    epochs="epoch n_epochs num_epochs max_epochs num_train_epochs",
+    batch_size="bs batch train_batch_size per_device_train_batch_size",
+    schedule="scheduler sched lr_schedule lr_scheduler lr_scheduler_type",
+    label_smoothing="smoothing label_smoothing_factor",
+    grad_clip="clip_grad clip_grad_norm gradient_clip gradient_clip_val gradient_clipping max_grad_norm",
+    augmentation="aug augment data_augmentation",
+    mixup="mixup_alpha",
+    cutmix="cutmix_alpha",
+    dim="d_model embed_dim embedding_dim emb_dim hidden_dim hidden_size",
+    depth="num_layers n_layers n_layer num_blocks n_blocks num_hidden_layers",
+    heads="n_heads n_head num_heads num_attention_heads",
+    dim_head="head_dim d_head",
+    patch_size="patch",
+    mlp_dim="d_ff ff_dim ffn_dim dim_feedforward intermediate_size mlp_size",
+    dropout="drop drop_rate dropout_rate dropout_prob dropout_p",
+    attention_dropout="attn_dropout attn_drop attn_drop_rate",
+    projection_dropout="proj_drop proj_drop_rate",
+    embedding_dropout="emb_dropout embed_dropout",
+    drop_path="drop_path_rate stochastic_depth",
+    batch_norm="use_batch_norm use_bn",
+    dataset="dataset_name",
+    image_size="img_size input_size resolution",
+)
+_VALUES = {
+    "model": {plain(name): name for name in MODELS}
+    | {plain(f"{name}_bn"): name for name in MODELS if name.startswith("vgg")}
+    | _table(vit="vision_transformer transformer", vit_tiny="vit_ti", vit_small="vit_s", vit_base="vit_b vit_b_16"),
+    "optimizer": {plain(name): name for name in OPTIMIZERS},
+    "schedule": _table(
+        cosine="cos cosine_annealing CosineAnnealingLR",
+        linear="LinearLR",
+        step="StepLR multistep MultiStepLR",
+        constant="none",
+    ),
+    "augmentation": _table(none="false no off", crop_flip="true yes on"),
+    "dataset": _table(mnist="", fashion_mnist="fmnist", cifar10="", cifar100="", svhn=""),
+}
+
+
+def parameter_name(path: str) -> str | None:
+    """Tries ever shorter endings of a dotted name: `train.backbone.lr`, `backbone.lr`, `lr`."""
+    steps = path.split(".")
+    if len(steps) > 1 and plain(steps[-1]) in ("name", "type", "kind"):
+        steps.pop()
+    endings = (plain("".join(steps[start:])) for start in range(len(steps)))
+    return next((_NAMES[ending] for ending in endings if ending in _NAMES), None)
+
+
+def value_of(name: str, value: Any) -> Any:
+    return _VALUES.get(name, {}).get(plain(value), value)
+
+
+def published_model(model: str) -> str | None:
+    """timm's name for a built-in model, where it has weights for it."""
+    if model.startswith(TIMM_PREFIX):
+        return model
+    if model in FAMILIES:
+        return None
+    ending = {"vit": "_patch16_224", "vgg": "_bn", "resnet": ""}[MODELS[model].family]
+    return f"{TIMM_PREFIX}{model}{ending}"
+
+
+def metric_name(name: object) -> str | None:
+    text = plain(name)
+    if re.search(r"top[2-9]|acc(uracy)?[2-9]", text):
+        return None
+    patterns = {"val_loss": "loss", "val_f1": "f1", "val_balanced_accuracy": "bal.*acc", "val_accuracy": "acc|top1"}
+    return next((metric for metric, pattern in patterns.items() if re.search(pattern, text)), None)

@@ -1,0 +1,237 @@
+"""W&B's distributions as ranges of real values."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpo.core.errors import suggest
+from hpo.core.formatting import show
+from hpo.core.hyperparameter import Hyperparameter, as_number, declare
+from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of
+from hpo.vision.data.source import DATASETS
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, published_model, value_of
+from hpo.vision.starter.yaml_lines import flow
+
+_UNIFORM = ("uniform", "log_uniform", "log_uniform_values")
+_SHAPED = ("normal", "log_normal", "beta")
+_KINDS = (
+    *_UNIFORM,
+    *_SHAPED,
+    *(f"q_{kind}" for kind in (*_UNIFORM, *_SHAPED)),
+    *("int_uniform", "inv_log_uniform", "inv_log_uniform_values"),
+)
+RANGE_KEYS = ("min", "max", "q", "mu", "sigma", "a", "b")
+
+Note = Callable[[str], None]
+
+
+def to_range(entry: Mapping[str, Any], declared: Hyperparameter, note: Note) -> dict[str, Any]:
+    """Raises a ValueError that says why, if `entry` gives the parameter no range."""
+    if declared.kind not in (int, float):
+        raise ValueError(f"a range needs numbers, and {declared.name} takes {declared.allowed}")
+    whole = all(type(entry.get(bound)) is int for bound in ("min", "max"))
+    kind = str(entry.get("distribution", "int_uniform" if whole else "uniform")).strip().lower()
+    if kind not in _KINDS:
+        raise ValueError(f"W&B has no distribution '{kind}'. {suggest(kind, _KINDS)}")
+    try:
+        low, high = _bounds(kind.removeprefix("q_"), entry, note)
+    except OverflowError:
+        raise ValueError(f"{kind} takes exponents, and these are too large. Did you mean log_uniform_values?") from None
+    log = "log" in kind
+    if low > high:
+        raise ValueError("min is above max")
+    if log and low <= 0:
+        raise ValueError("a log range starts above 0")
+
+    step = _number(entry, "q", 1) if kind.startswith("q_") else None
+    if step is None and "q" in entry:
+        note(f"q is left out, since only the q_ distributions use it and this is {kind}")
+    if step is None and (kind == "int_uniform" or declared.kind is int):
+        low, high, step = math.ceil(low), math.floor(high), 1
+    if step is not None:
+        if step <= 0 or (declared.kind is int and step % 1):
+            raise ValueError(f"q is {show(step)}, which is no step for {declared.name}")
+        # W&B rounds to multiples of q, where a range here counts its steps from min.
+        low, high = max(round(low / step), 1 if log else -math.inf) * step, round(high / step) * step
+    low, high = _within(low, high, step, declared, note)
+
+    def tidy(number: float) -> float:
+        return int(number) if number == int(number) else float(f"{number:.10g}")
+
+    converted: dict[str, Any] = {"min": tidy(low), "max": tidy(high)}
+    if log:
+        converted["log"] = True
+    if step and not (step == 1 and declared.kind is int):
+        converted["q"] = tidy(step)
+    return converted
+
+
+def _bounds(kind: str, entry: Mapping[str, Any], note: Note) -> tuple[float, float]:
+    if kind in _SHAPED:
+        mean, deviation = _number(entry, "mu", 0), _number(entry, "sigma", 1)
+        if kind == "beta":
+            a, b = _number(entry, "a", 1), _number(entry, "b", 1)
+            if min(a, b) <= 0:
+                raise ValueError("a and b must be above 0")
+            mean, deviation = a / (a + b), math.sqrt(a * b / (a + b + 1)) / (a + b)
+        note(f"{kind} becomes an even range, two standard deviations to each side of its mean")
+        low, high = mean - 2 * deviation, mean + 2 * deviation
+        low, high = (max(low, 0), min(high, 1)) if kind == "beta" else (low, high)
+    else:
+        low, high = _number(entry, "min"), _number(entry, "max")
+    if kind == "log_uniform" and 0 < low < high <= 1:
+        note(
+            "log_uniform's bounds are exponents, and are converted as such. If they were meant as values, "
+            f"write {{min: {low:g}, max: {high:g}, log: true}}"
+        )
+    if kind == "inv_log_uniform":
+        low, high = -high, -low
+    if kind in ("log_uniform", "inv_log_uniform", "log_normal"):
+        return float(f"{math.exp(low):.6g}"), float(f"{math.exp(high):.6g}")
+    return (float(f"{low:.6g}"), float(f"{high:.6g}")) if kind in _SHAPED else (low, high)
+
+
+def _within(low: float, high: float, step: float | None, declared: Hyperparameter, note: Note) -> tuple[float, float]:
+    wanted = low, high
+    if declared.low is not None and low < declared.low:
+        low = math.ceil(declared.low / step) * step if step else declared.low
+    if declared.high is not None and high > declared.high:
+        high = math.floor(declared.high / step) * step if step else declared.high
+    if low > high:
+        raise ValueError(f"{show(wanted[0])} to {show(wanted[1])} holds nothing that is {declared.allowed}")
+    if (low, high) != wanted:
+        note(f"{show(wanted[0])} to {show(wanted[1])} is narrowed, since {declared.name} is {declared.allowed}")
+    return low, high
+
+
+def _number(entry: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value = as_number(entry.get(key, default))
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e100:
+        raise ValueError(f"{key} is missing" if value is None else f"{key} is {value!r}, which is not a number")
+    return value
+
+
+_LISTED_KEYS = ("value", "values", "distribution")
+_KEYS = (*_LISTED_KEYS, *RANGE_KEYS, "probabilities")
+_RIVALS = {"mlp_dim": "mlp_ratio", "mlp_ratio": "mlp_dim"}
+_DATA = declare(
+    Hyperparameter("dataset", str, "", choices=DATASETS), Hyperparameter("image_size", int, 0, low=4, high=2048)
+)
+
+
+@dataclass
+class Converted:
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """Each is a list of values, or a range."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """The dotted name that each had in the W&B file."""
+    data: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def leave_out(self, path: str, entry: Any, reason: str) -> None:
+        self.notes.append(f"{path}: {flow(entry)} is left out: {reason}{'' if reason[-1] in '.?' else '.'}")
+
+    def take(self, name: str, entry: Mapping[str, Any], declared: Hyperparameter) -> None:
+        path = self.origins[name]
+        is_listed = "value" in entry or "values" in entry
+        used = _LISTED_KEYS if is_listed else ("distribution", *RANGE_KEYS)
+        try:
+            if is_listed:
+                converted: Any = self._values(name, _listed(entry), declared)
+            else:
+                converted = to_range(entry, declared, lambda text: self.notes.append(f"{path}: {text}."))
+        except ValueError as error:
+            self.leave_out(path, entry, str(error))
+            return
+        for key in (key for key in entry if key not in used):
+            self.leave_out(f"{path}.{key}", entry[key], "it has no counterpart")
+        if name not in DATA_KEYS:
+            self.parameters |= {name: converted} if converted else {}
+        elif is_listed and converted:
+            self.data[name], *others = converted
+            if others:
+                self.leave_out(path, others, "all trials share their data, so the first value is used")
+        elif converted:
+            self.leave_out(path, entry, "all trials share their data")
+
+    def _values(self, name: str, values: list[Any], declared: Hyperparameter) -> list[Any]:
+        kept = []
+        for value in values:
+            try:
+                parsed = declared.parse(value_of(name, value))
+                if name == "model" and parsed not in MODELS and not parsed.startswith(TIMM_PREFIX):
+                    raise ValueError("it is not built in. Name it as timm/NAME, or as a builder such as nets.py:build")
+            except ValueError as error:
+                self.leave_out(self.origins[name], value, str(error))
+            else:
+                kept += [parsed] * (parsed not in kept)
+        return kept
+
+
+def convert_parameters(section: Mapping[str, Any]) -> Converted:
+    result = Converted()
+    entries: dict[str, dict[str, Any]] = {}
+    for path, entry in _flatten(section, ""):
+        name = parameter_name(path)
+        if name == "layers" and not any(isinstance(value, list) for value in _listed(entry)):
+            name = "depth"
+        if name is None:
+            result.leave_out(path, entry, "it has no counterpart")
+        elif rival := result.origins.get(name) or result.origins.get(_RIVALS.get(name, "")):
+            result.leave_out(path, entry, f"{rival} already sets this")
+        else:
+            entries[name], result.origins[name] = entry, path
+
+    # The model and the optimizer decide which other parameters there are.
+    for name in ("model", "optimizer"):
+        if name in entries:
+            result.take(name, entries.pop(name), TRAINING[name])
+    models = _settle_models(result, entries)
+    optimizers = result.parameters.get("optimizer", [TRAINING["optimizer"].default])
+    owners = [_DATA, TRAINING, *(OPTIMIZERS[name] for name in optimizers), *map(declarations_of, models)]
+    for name, entry in entries.items():
+        if declared := next((owner[name] for owner in owners if name in owner), None):
+            result.take(name, entry, declared)
+        else:
+            result.leave_out(result.origins[name], entry, f"it is no setting of {', '.join([*models, *optimizers])}")
+    return result
+
+
+def _settle_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    models: list[str] = result.parameters.pop("model", [])
+    pretrained = any(str(value).lower() in ("true", "yes") for value in _listed(entries.get("pretrained", {})))
+    if not models:
+        models = [
+            "resnet18" if pretrained else max(FAMILIES, key=lambda family: len(FAMILIES[family].keys() & entries))
+        ]
+        result.origins.pop("model", None)
+        result.notes.append(f"model: none is named that can be used, so {models[0]} stands in.")
+    if pretrained:
+        models = [published_model(model) or model for model in models]
+    result.parameters = {"model": models, **result.parameters}
+    return models
+
+
+def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, entry in section.items():
+        path = f"{prefix}{name}"
+        if not isinstance(entry, dict):
+            yield path, {"values" if isinstance(entry, list) else "value": entry}
+            continue
+        lowered = {key.strip().lower(): value for key, value in entry.items()}
+        if isinstance(lowered.get("parameters"), dict):
+            yield from _flatten(lowered.pop("parameters"), f"{path}.")
+            yield from _flatten(lowered, f"{path}.")
+        elif isinstance(lowered.get("value"), dict):
+            yield from _flatten(lowered["value"], f"{path}.")
+        elif lowered.keys() & _KEYS or not entry:
+            yield path, lowered
+        else:
+            yield from _flatten(entry, f"{path}.")
+
+
+def _listed(entry: Mapping[str, Any]) -> list[Any]:
+    values = entry.get("values", [entry["value"]] if "value" in entry else [])
+    return values if isinstance(values, list) and values else [values] if "values" in entry else []

@@ -1,0 +1,110 @@
+"""Scores a network on a split."""
+
+import base64
+import io
+import time
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hpo.core.trial import Evaluation
+from hpo.models.card import ModelAssets, ModelCard
+from hpo.vision.data.augment import augment
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.decoding import from_array
+from hpo.vision.training.device import autocast
+
+_MISTAKES_KEPT = 24
+_THUMBNAIL_SIDE = 96
+
+
+@torch.no_grad()
+def evaluate(
+    classifier: nn.Module,
+    loader: BatchLoader,
+    split: str,
+    *,
+    batch_size: int,
+    dtype: torch.dtype,
+    detailed: bool = False,
+) -> Evaluation:
+    """`classifier` takes raw pixels. `detailed` adds the confusion counts and the worst mistakes."""
+    classifier.eval()
+    parts = []
+    for rows in loader.rows(split).split(batch_size):
+        pixels, labels = loader.batch(rows)
+        with autocast(loader.device, dtype):
+            logits = classifier(augment(pixels, "none")).float()
+        parts.append((F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels))
+    losses, confidence, predicted, labels = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+
+    evaluation = score(labels, predicted, float(losses.double().mean()))
+    if not detailed:
+        return evaluation
+    pairs, counts = torch.stack([labels, predicted], dim=1).unique(dim=0, return_counts=True)
+    wrong = (labels != predicted).nonzero().flatten()
+    worst = wrong[confidence[wrong].argsort(descending=True, stable=True)][:_MISTAKES_KEPT]
+    mistakes: list[dict[str, Any]] = [
+        {
+            "label": int(labels[i]),
+            "predicted": int(predicted[i]),
+            "probability": float(confidence[i]),
+            "png": _thumbnail(loader, int(loader.images.splits[split][i])),
+        }
+        for i in worst.tolist()
+    ]
+    return replace(evaluation, confusion=torch.column_stack([pairs, counts]).tolist(), mistakes=mistakes)
+
+
+def score(labels: Tensor, predicted: Tensor, loss: float) -> Evaluation:
+    """Balanced accuracy averages over the classes present; F1 over those present or predicted."""
+    classes = int(max(labels.max(), predicted.max())) + 1
+    actual, claimed, right = (
+        x.bincount(minlength=classes).double() for x in (labels, predicted, labels[labels == predicted])
+    )
+    return Evaluation(
+        loss=loss,
+        accuracy=float(right.sum() / len(labels)),
+        balanced_accuracy=float((right / actual).nanmean()),
+        f1=float((2 * right / (actual + claimed)).nanmean()),
+        images=len(labels),
+    )
+
+
+def _thumbnail(loader: BatchLoader, row: int) -> str:
+    image = from_array(loader.images.pixels[np.array([row])][0])
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.save(png := io.BytesIO(), "PNG")
+    return base64.b64encode(png.getvalue()).decode()
+
+
+_WARM_UP_PASSES = 3
+_PASSES = 30
+_ENOUGH_SECONDS = 1.0
+
+
+def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:
+    if name == "latency_ms":
+        return _latency_ms(network, card, device)
+    from hpo.vision.network import measure
+
+    # As a constraint counts it, so that the two agree.
+    return measure(card, replace(assets, pretrained={}), name)
+
+
+@torch.no_grad()
+def _latency_ms(network: nn.Module, card: ModelCard, device: torch.device) -> float:
+    """The median time for one image, in fp32."""
+    network.eval()
+    image = torch.zeros(1, len(card.mean), card.image_size, card.image_size, device=device)
+    seconds: list[float] = []
+    while len(seconds) < _WARM_UP_PASSES + _PASSES and sum(seconds[_WARM_UP_PASSES:]) < _ENOUGH_SECONDS:
+        started = time.perf_counter()
+        network(image).cpu()  # The copy waits for a GPU.
+        seconds.append(time.perf_counter() - started)
+    return 1000 * median(seconds[_WARM_UP_PASSES:])

@@ -1,0 +1,166 @@
+"""The update rules. Each takes weights, their gradients, the rule's state for them, and its settings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
+from torch.optim.sgd import sgd
+
+from hpo.core.hyperparameter import Config
+from hpo.models.architectures import TIMM_PREFIX
+from hpo.models.pretrained import backbone_layers
+from hpo.vision.training.device import has_bf16
+
+Tensors = list[Tensor]
+ParamGroup = Mapping[str, Any]
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+
+
+def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup, *, decoupled: bool) -> None:
+    means, squares, steps = state
+    adam(
+        *(weights, gradients, means, squares, [], steps),
+        fused=True,
+        decoupled_weight_decay=decoupled,
+        amsgrad=False,
+        beta1=settings.get("beta1", 0.9),  # Muon's companion has none of its own.
+        beta2=settings.get("beta2", 0.999),
+        eps=1e-8,
+        **_common(settings),
+    )
+
+
+def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
+    momentum = settings["momentum"]
+    options = {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0, "foreach": True}
+    sgd(weights, gradients, list(state[0]), **options, **_common(settings))
+
+
+def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
+    velocities, squares, steps = state
+    options = {"momentum": settings["momentum"], "alpha": 0.99, "eps": 1e-8, "centered": False, "foreach": True}
+    rmsprop(weights, gradients, squares, [], velocities, steps, **options, **_common(settings))
+
+
+def _common(settings: ParamGroup) -> dict[str, Any]:
+    return {"lr": settings["lr"], "weight_decay": settings["weight_decay"], "maximize": False}
+
+
+def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
+    """Muon (Jordan et al., 2024), for kernels too. Steps are scaled to AdamW's size, so one `lr` serves both."""
+    lr, momentum = settings["lr"], settings["momentum"]
+    torch._foreach_lerp_(state[0], gradients, 1 - momentum)
+    directions = torch._foreach_lerp(gradients, state[0], momentum)
+    torch._foreach_mul_(weights, 1 - lr * settings["weight_decay"])
+    by_shape = defaultdict(list)
+    for weight, direction in zip(weights, directions, strict=True):
+        by_shape[weight.shape].append((weight, direction))
+    for shape, pairs in by_shape.items():  # Matrices of one shape are orthogonalised together.
+        alike, stacked = zip(*pairs, strict=True)
+        updates = _orthogonalise(torch.stack(stacked).flatten(2))
+        size = 0.2 * math.sqrt(max(updates.shape[1:]))
+        torch._foreach_add_(alike, updates.float().reshape(-1, *shape).unbind(), alpha=-lr * size)
+
+
+def _orthogonalise(matrices: Tensor) -> Tensor:
+    """Pushes the singular values of each matrix in (batch, rows, columns) towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x: Tensor = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.to(torch.bfloat16 if has_bf16(x.device) else torch.float32)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+class Rule(NamedTuple):
+    apply: Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
+    state: tuple[str, ...]
+    """Checkpoints store the state under these names. `step` is a number; the rest have a weight's shape."""
+
+
+RULES = {
+    "adamw": Rule(partial(_adam, decoupled=True), ("mean", "square", "step")),
+    "adam": Rule(partial(_adam, decoupled=False), ("mean", "square", "step")),
+    "sgd": Rule(_sgd, ("velocity",)),
+    "rmsprop": Rule(_rmsprop, ("velocity", "square", "step")),
+    "muon": Rule(_muon, ("mean",)),
+}
+
+
+class Optimizer:
+    """Calls torch's optimizer functions without its classes, whose first use costs seconds of imports."""
+
+    def __init__(self, network: nn.Module, config: Config) -> None:
+        self._names: dict[Tensor, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
+        if not self._names:
+            raise ValueError("The model has no parameter that requires a gradient, so there is nothing to train.")
+        # Muon is made for hidden layers. The first layer, the head and everything else go to AdamW.
+        hidden = set([m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)][1:-1])
+        backbone: set[Tensor] = set()
+        if config["model"].startswith(TIMM_PREFIX) and config["backbone_lr"] is not None:
+            backbone = {weight for layer in backbone_layers(network) for weight in layer.parameters(recurse=False)}
+
+        members = defaultdict(list)
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        for weight in self._names:
+            rule = "adamw" if config["optimizer"] == "muon" and weight not in hidden else config["optimizer"]
+            # Embeddings and tokens have a leading axis of 1. Like biases and norms, they do not decay.
+            decay = config["weight_decay"] if weight.ndim > 1 and len(weight) > 1 else 0.0
+            members[rule, config["backbone_lr" if weight in backbone else "lr"], decay].append(weight)
+            self._state[weight] = {
+                name: torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)
+                for name in RULES[rule].state
+            }
+        self.param_groups: list[dict[str, Any]] = [  # Named as torch's GradScaler expects.
+            {**config, "params": weights, "rule": RULES[rule], "lr": lr, "weight_decay": decay}
+            for (rule, lr, decay), weights in members.items()
+        ]
+
+    @torch.no_grad()
+    def step(self, lr_factor: float) -> None:
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                state = [[self._state[weight][name] for weight in weights] for name in group["rule"].state]
+                gradients = [weight.grad for weight in weights]
+                group["rule"].apply(weights, gradients, state, {**group, "lr": group["lr"] * lr_factor})
+
+    def zero_grad(self) -> None:
+        for weight in self._names:
+            weight.grad = None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {f"{self._names[w]}.{name}": tensor for w, own in self._state.items() for name, tensor in own.items()}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        # Copied into place: fused kernels walk raw memory, so state must stay laid out as its weight is.
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(saved[name])
+
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "step": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
+    "constant": lambda progress: 1.0,
+}
+
+
+def lr_factor(config: Config, step: int, steps_per_epoch: int) -> float:
+    """The share of the peak rate at `step`, counted from 0. It has no state, so a resume needs none."""
+    epochs: int = config["epochs"]
+    # Warm-up is set in epochs so that searching batch_size leaves its share of training alone.
+    warmup_epochs: float = epochs / 10 if config["warmup_epochs"] is None else config["warmup_epochs"]
+    warmup = round(min(warmup_epochs, epochs) * steps_per_epoch)
+    if step < warmup:
+        return (step + 1) / warmup
+    return _DECAYS[config["schedule"]]((step - warmup) / (epochs * steps_per_epoch - warmup))

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from tests.support.sweeps import run_here, small_folder
+
+SPACES = Path(__file__).parents[2] / "search_spaces"
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet", "vgg", "architectures", "vit_cifar10"])
+def test_a_shipped_space_finds_a_winner_on_a_few_images(name, tmp_path):
+    sweep = YAML(typ="safe").load(SPACES / f"{name}.yaml")
+    sweep |= {"name": name, "data": {"path": str(small_folder()), "image_size": 28}, "budget": {"trials": 2}}
+    sweep["parameters"]["epochs"] = 1
+    done = run_here(sweep, tmp_path)
+    assert [trial.state for trial in done.trials] == ["completed"] * 2
+    assert done.best.test_accuracy is not None

@@ -1,0 +1,69 @@
+"""Sweeps on a Ray that the caller started, with two logical GPUs."""
+
+import json
+import os
+import signal
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+import hpo
+from experiments.audit import Audit
+from hpo.engine.cluster import private_ray
+from tests.support.processes import wait_for
+from tests.support.sweeps import witnessed_sweep
+
+FAULTS = ["none", "dies_once", "always_dies", "hungry", "insatiable", "nan"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 2}))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+        with private_ray(Path(scratch)):
+            yield
+
+
+def test_short_jobs_keep_one_actor_on_each_gpu_and_an_interrupt_ends_both(tmp_path):
+    audit = Audit(tmp_path / "evidence.jsonl")
+
+    def interrupt_when_both_work():
+        try:
+            wait_for(lambda: sum(n > 20 for n in Counter(entry["gpu"] for entry in audit.entries()).values()) == 2)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+        waiting = pool.submit(interrupt_when_both_work)
+        hpo.run(witnessed_sweep(tmp_path, budget={"trials": 5000}), tmp_path)
+    waiting.result()
+    workers = {(entry["gpu"], entry["pid"]) for entry in audit.entries()}
+    assert sorted(gpu for gpu, _ in workers) == ["0", "1"]
+    wait_for(lambda: not any(psutil.pid_exists(pid) for _, pid in workers))
+    wait_for(lambda: ray.available_resources().get("GPU") == 2)
+
+
+def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("hpo.sweep.controller.WORKER_RETRIES", 1)  # Each retry starts a process.
+    search = {"sampler": "grid", "early_stopping": "none"}
+    sweep = witnessed_sweep(tmp_path, {"fault": FAULTS, "lr": 1e-3}, budget={"trials": 9}, search=search)
+    done = hpo.run(sweep, tmp_path)
+    assert {trial.params["fault"]: (trial.state, trial.value is None) for trial in done.trials} == {
+        "none": ("completed", False),
+        "dies_once": ("completed", False),
+        "always_dies": ("failed", True),
+        "hungry": ("completed", False),
+        "insatiable": ("out_of_memory", True),
+        "nan": ("diverged", True),
+    }
+    begun = {fault: [] for fault in FAULTS}
+    for entry in Audit(tmp_path / "evidence.jsonl").entries():
+        begun[done.trials[entry["trial"]].params["fault"]] += [entry["epoch"]] * (entry["event"] == "begun")
+    assert (begun["dies_once"], begun["always_dies"]) == ([1, 2, 2, 3], [1, 1])

@@ -1,0 +1,56 @@
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from hpo.core.errors import InputError
+from hpo.storage.ledger import FORMAT, Ledger
+from tests.support.processes import hpo
+from tests.support.sweeps import run_here, small_sweep, write_sweep
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return run_here(small_sweep(budget={"trials": 2}), tmp_path).folder
+
+
+def test_a_reader_follows_the_writer(folder):
+    writer, reader = Ledger(folder), Ledger(folder)
+    writer.write(replace(writer.trials[0], error="é'\"; --"), replace(writer.trials[1], number=2))
+    reader.refresh()
+    assert (reader.trials, reader.sweep) == (writer.trials, writer.sweep)
+    assert len(reader.trials) == 3
+
+
+def test_a_write_is_all_or_nothing(folder):
+    ledger = Ledger(folder)
+    with pytest.raises(AssertionError):
+        ledger.write(replace(ledger.trials[0], error=object()), sweep=replace(ledger.sweep, error="half"))
+    assert Ledger(folder).sweep.error is None
+
+
+def test_it_holds_no_path_of_its_own_folder(folder):
+    assert str(folder.parent).encode() not in (folder / "ledger.sqlite").read_bytes()
+
+
+def test_a_ledger_from_a_newer_version_is_refused_untouched(folder, tmp_path):
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database:
+        database.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    file = write_sweep(tmp_path / "sweep.yaml", small_sweep())
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    for command in (("run", file, "--output", tmp_path), ("status", folder)):
+        assert "written by a newer hpo" in hpo(*command, code=2).stderr
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_a_file_that_is_no_ledger_is_named(folder):
+    (folder / "ledger.sqlite").write_text("not a database, but long enough to have a header " * 9)
+    with pytest.raises(InputError, match=r"ledger.sqlite is damaged"):
+        Ledger(folder)
+
+
+def test_a_first_run_killed_before_its_first_commit_starts_afresh(tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "small" / "ledger.sqlite").touch()
+    assert run_here(small_sweep(budget={"trials": 1}), tmp_path).state == "finished"

@@ -1,0 +1,38 @@
+"""Warm starts, Pareto searches and targets, with real training and storage."""
+
+import shutil
+
+import pytest
+
+from hpo.core.errors import InputError
+from tests.support.sweeps import run_here, small_sweep
+
+
+def test_a_warm_start_begins_with_the_earlier_winner_and_outlives_its_folder(tmp_path):
+    earlier = run_here(small_sweep(name="earlier", search={"early_stopping": "none"}), tmp_path)
+    later = small_sweep({"depth": [1, 2]}, budget={"trials": 2}, search={"warm_start": "earlier", "seed": 5})
+    assert run_here(later, tmp_path).trials[0].params["lr"] == earlier.best.params["lr"]
+    with pytest.raises(InputError, match="no trained trial with any of the parameters"):
+        run_here(small_sweep({"lr": 1e-3}, name="other", search={"warm_start": "earlier"}), tmp_path)
+    shutil.rmtree(tmp_path / "earlier")
+    assert len(run_here(later | {"budget": {"trials": 4}}, tmp_path).trials) == 4
+
+
+def test_a_warm_start_from_nowhere_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"search\.warm_start.*missing"):
+        run_here(small_sweep(search={"warm_start": "missing"}), tmp_path)
+
+
+def test_optuna_sees_every_objective_of_a_pareto_search(tmp_path):
+    sweep = small_sweep({"dim": [8, 16, 32]}, metric=["val_loss", "flops"], budget={"trials": 8})
+    result = run_here(sweep, tmp_path)
+    front = result.to_optuna().best_trials
+    assert min(front, key=lambda trial: trial.values).user_attrs["number"] == result.best.number
+    assert min(trial.params["dim"] for trial in front) == min(trial.params["dim"] for trial in result.trials)
+
+
+def test_a_target_ends_a_real_sweep_with_a_tested_winner(tmp_path):
+    result = run_here(small_sweep(budget={"trials": 50, "target": 0.5}), tmp_path)
+    assert len(result.trials) < 10
+    assert result.best.value >= 0.5
+    assert result.best.test_accuracy is not None

@@ -1,0 +1,63 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from hpo.core.errors import InputError, NoResultError
+from hpo.vision.inference.model_folder import find_model
+from tests.support.builders import NETS, builder_sweep
+from tests.support.sweeps import run_here, small_sweep
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return run_here(builder_sweep(folder, keep_checkpoints=2, search={"early_stopping": "none"}), folder)
+
+
+def test_a_sweep_its_name_and_its_checkpoint_all_give_the_winner(sweep, monkeypatch):
+    monkeypatch.setenv("HPO_OUTPUT", str(sweep.folder.parent))
+    for place in (sweep.folder, sweep.name, sweep.best.checkpoint):
+        model = find_model(place)
+        assert (model.weights, model.card.config["lr"]) == (Path(sweep.best.checkpoint), sweep.best.params["lr"])
+        assert model.assets().sources == {"nets.py": NETS.encode()}
+
+
+def test_other_trials_can_be_had_while_their_weights_are_kept(sweep):
+    _, second, *_, last = sweep.to_dataframe()["number"]
+    assert find_model(sweep.folder, second).card.config["lr"] == sweep.trials[second].params["lr"]
+    with pytest.raises(NoResultError, match="keep_checkpoints"):
+        find_model(sweep.folder, last)
+    with pytest.raises(InputError, match="There is no trial 99"):
+        find_model(sweep.folder, 99)
+
+
+def test_a_copy_says_how_to_feed_the_model(sweep, tmp_path):
+    find_model(sweep.folder).copy_to(tmp_path)
+    card = json.loads((tmp_path / "model.json").read_text())
+    assert (card["classes"], card["image_size"], card["channels"]) == (["bag", "sandal", "trouser"], 28, 1)
+    assert {"config", "mean", "std", "preprocessing"} <= card.keys()
+    assert find_model(tmp_path).builder == tmp_path / "nets.py"
+
+
+def test_weights_without_their_builder_ask_for_it(sweep, tmp_path):
+    with pytest.raises(InputError, match=r"built by nets\.py, which is missing"):
+        find_model(shutil.copy(sweep.best.checkpoint, tmp_path))
+
+
+def test_other_files_are_not_taken_for_models(sweep, tmp_path):
+    safetensors.torch.save_file({"weight": torch.ones(1)}, tmp_path / "foreign.safetensors")
+    (tmp_path / "short.safetensors").write_bytes(Path(sweep.best.checkpoint).read_bytes()[:-10])
+    for name in ("foreign.safetensors", "short.safetensors"):
+        with pytest.raises(InputError, match="damaged, or is not a model that hpo wrote"):
+            find_model(tmp_path / name)
+    with pytest.raises(InputError, match=r"no exported model at .*modle\. There is no sweep"):
+        find_model(tmp_path / "modle")
+
+
+def test_a_sweep_without_a_winner_says_how_to_get_one(tmp_path):
+    with pytest.raises(NoResultError, match="no winner yet"):
+        find_model(run_here(small_sweep({"epochs": 9}), tmp_path, jobs=1).folder)

@@ -1,0 +1,110 @@
+"""What is marked `gpu` needs none of Ray, Optuna and MLflow: `pytest tests/training -m gpu`."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from hpo.models.weights import serialise
+from hpo.vision.hyperparameters import OPTIMIZERS
+from hpo.vision.training.trainer import DivergedError
+from tests.support.training import SMALLEST, sample, trainer
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+RANDOM = {"augmentation": "strong", "mixup": 0.2, "cutmix": 1.0, "dropout": 0.1, "grad_clip": 1.0}
+
+
+def losses(trained, epochs):
+    return [(result.train_loss, result.val_loss) for result in map(trained.run_epoch, epochs)]
+
+
+def out_of_memory_above(size):
+    def hook(module, inputs):
+        if len(inputs[0]) > size:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    return hook
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model", SMALLEST)
+def test_each_family_learns_real_images(model, device):
+    learner = trainer(model, device=device, images=sample(1000), optimizer="muon", lr=0.02)
+    assert [learner.run_epoch(epoch) for epoch in (1, 2, 3)][-1].val_accuracy > 0.35  # Chance is 0.1.
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_each_optimizer_learns_with_its_defaults(optimizer):
+    (first, _), (last, _) = losses(trainer(images=sample(500), optimizer=optimizer), (1, 2))
+    assert last < first - 0.03
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("model", "optimizer", "precision"),
+    [
+        ("vit", "adamw", "bf16"),
+        ("vit", "muon", "auto"),
+        ("vit", "adam", "fp16"),
+        ("resnet", "adamw", "auto"),
+        ("resnet", "sgd", "fp32"),
+        ("vgg", "rmsprop", "auto"),
+        ("vgg", "muon", "fp32"),
+    ],
+)
+def test_a_resumed_trial_has_an_uninterrupted_ones_losses(model, optimizer, precision, device):
+    settings = {"device": device, "images": sample(96), "optimizer": optimizer, "precision": precision, **RANDOM}
+    whole = trainer(model, **settings)
+    whole.run_epoch(1)
+    saved = serialise(whole.state(), {})
+    expected = losses(whole, (2, 3))
+
+    resumed = trainer(model, **settings)
+    resumed.restore(safetensors.torch.load(saved))
+    tolerance = 0 if device == "cpu" else 0.02  # Some GPU kernels add in any order.
+    torch.testing.assert_close(losses(resumed, (2, 3)), expected, rtol=tolerance, atol=0)
+
+
+def test_micro_batches_give_the_whole_batchs_training():
+    roomy, cramped = (trainer(optimizer="sgd", precision="fp32", mixup=0.2) for _ in range(2))
+    cramped.network.register_forward_pre_hook(out_of_memory_above(9))
+    torch.testing.assert_close(losses(cramped, (1, 2)), losses(roomy, (1, 2)), rtol=1e-4, atol=0)
+    assert cramped.micro_batch_size == 8
+
+
+def test_what_fits_in_no_micro_batch_is_out_of_memory():
+    cramped = trainer()
+    cramped.network.register_forward_pre_hook(out_of_memory_above(0))
+    with pytest.raises(torch.OutOfMemoryError):
+        cramped.run_epoch(1)
+
+
+@pytest.mark.gpu
+def test_a_batch_too_large_for_its_share_of_the_gpu_is_split():
+    hungry = trainer("resnet", device="cuda", images=sample(4096), batch_size=4096, width=128)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
+    try:
+        hungry.run_epoch(1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert hungry.micro_batch_size < 4096
+
+
+def test_a_loss_that_is_not_finite_ends_the_epoch_at_once():
+    doomed, calls = trainer(), []
+    doomed.network.register_forward_hook(lambda module, inputs, logits: calls.append(1) or logits * float("nan"))
+    with pytest.raises(DivergedError, match="training loss was nan in epoch 1"):
+        doomed.run_epoch(1)
+    assert len(calls) == 1
+
+
+def test_a_last_batch_of_one_image_does_not_break_batch_norm():
+    assert trainer("vgg", images=sample(33), layers=[64, *"MMMM", 64]).run_epoch(1).train_loss < 5
+
+
+@pytest.mark.parametrize("augmentation", ["crop_flip", "strong"])
+@pytest.mark.parametrize(("model", "optimizer"), [("vit", "muon"), ("resnet", "sgd"), ("vgg", "rmsprop")])
+def test_a_pass_on_another_device_mixes_in_no_cpu_tensor_and_reads_nothing_back(model, optimizer, augmentation):
+    """A meta tensor has no values to wait for, and refuses to be combined with a CPU tensor."""
+    settings = RANDOM | {"augmentation": augmentation, "class_weights": "balanced", "optimizer": optimizer}
+    assert trainer(model, device="meta", images=sample(64), **settings).train_pass(1).is_meta

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from hpo.models import build
+from hpo.models.attention import Attention
 from hpo.models.vit import patchify
 
 
@@ -82,3 +83,20 @@ def test_computing_only_the_class_token_changes_no_output_or_gradient(norm):
         output.square().sum().backward()
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (fast, plain)))
+
+
+@pytest.mark.parametrize("qkv_bias", [True, False])
+def test_attention_for_the_class_token_alone_equals_the_first_of_all_tokens(qkv_bias):
+    attention = Attention(dim=10, heads=3, dim_head=4, qkv_bias=qkv_bias, dropout=0, projection_dropout=0)
+    tokens = torch.randn(2, 7, 10, requires_grad=True)
+    outputs = attention(tokens, first_only=True), attention(tokens)[:, :1]
+    torch.testing.assert_close(*outputs)
+    inputs = tokens, *attention.parameters()
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_vit_trains_in_any_dtype(dtype):
+    model = vit().to(dtype)
+    model(torch.randn(2, 1, 8, 8, dtype=dtype)).sum().backward()
+    assert {weight.grad.dtype for weight in model.parameters()} == {dtype}

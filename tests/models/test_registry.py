@@ -9,7 +9,7 @@ from hpo.models.architectures import MODELS
 from tests.support.training import SMALLEST
 
 IMAGENET = {"image_size": 224, "channels": 3, "num_classes": 1000}
-TWINS = [
+TORCHVISION_EQUIVALENTS = [
     *((f"resnet{depth}", {}, f"resnet{depth}") for depth in (18, 34, 50, 101, 152)),
     *((f"vgg{depth}", {}, f"vgg{depth}_bn") for depth in (11, 13, 16, 19)),
     ("vgg11", {"batch_norm": False}, "vgg11"),
@@ -21,10 +21,10 @@ def count(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("name", "settings", "twin"), TWINS, ids=str)
-def test_parameter_counts_equal_torchvisions(name, settings, twin):
+@pytest.mark.parametrize(("name", "settings", "equivalent"), TORCHVISION_EQUIVALENTS, ids=str)
+def test_parameter_counts_equal_torchvisions(name, settings, equivalent):
     with torch.device("meta"):
-        assert count(hpo.models.build(name, **IMAGENET, **settings)) == count(torchvision.models.get_model(twin))
+        assert count(hpo.models.build(name, **IMAGENET, **settings)) == count(torchvision.models.get_model(equivalent))
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def test_parameter_counts_equal_the_published_ones(name, published):
 
 
 @pytest.mark.parametrize(
-    ("name", "twin"),
+    ("name", "equivalent"),
     [("resnet18", "resnet18"), ("resnet50", "resnet50"), ("vgg16", "vgg16_bn"), ("vit_base", "vit_b_16")],
 )
 @torch.no_grad()
-def test_logits_agree_with_torchvision_given_its_weights(name, twin):
+def test_logits_agree_with_torchvision_given_its_weights(name, equivalent):
     torch.manual_seed(0)
-    theirs = torchvision.models.get_model(twin).eval()
+    theirs = torchvision.models.get_model(equivalent).eval()
     for key, tensor in theirs.state_dict().items():
         # Its ViT's head and class token start at zero, and all its norms alike, which would hide a mix-up.
         if tensor.ndim == 1 or key in ("heads.head.weight", "class_token"):

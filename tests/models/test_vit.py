@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from hpo.models import build
-from hpo.models.attention import Attention
-from hpo.models.vit import patchify
+from hpo.models.vit import Attention, DropPath, patchify
 
 
 def vit(**settings):
@@ -100,3 +99,36 @@ def test_a_vit_trains_in_any_dtype(dtype):
     model = vit().to(dtype)
     model(torch.randn(2, 1, 8, 8, dtype=dtype)).sum().backward()
     assert {weight.grad.dtype for weight in model.parameters()} == {dtype}
+
+
+def first_block(norm="pre"):
+    model = build("vit", image_size=8, num_classes=2, dim=12, heads=3, mlp_dim=20, depth=1, norm=norm)
+    return model.encoder.blocks[0]
+
+
+def test_each_sublayer_has_a_layer_norm_of_its_own():
+    ours = first_block()
+    ours(torch.randn(2, 5, 12)).square().sum().backward()
+    first, second = (module.weight for module in ours.modules() if isinstance(module, nn.LayerNorm))
+    assert first is not second
+    assert first.grad.any() and second.grad.any()
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+def test_a_block_equals_torchs_encoder_layer(norm):
+    theirs = nn.TransformerEncoderLayer(12, 3, 20, 0.0, "gelu", 1e-6, batch_first=True, norm_first=norm == "pre")
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    ours, attention = first_block(norm), theirs.self_attn
+    ours.attention.qkv.load_state_dict({"weight": attention.in_proj_weight, "bias": attention.in_proj_bias})
+    ours.attention.projection, ours.mlp[0], ours.mlp[3] = attention.out_proj, theirs.linear1, theirs.linear2
+    ours.attention_norm.load_state_dict(theirs.norm1.state_dict())
+    ours.mlp_norm.load_state_dict(theirs.norm2.state_dict())
+    tokens = torch.randn(2, 5, 12)
+    torch.testing.assert_close(ours(tokens), theirs(tokens))
+
+
+def test_stochastic_depth_silences_whole_images():
+    torch.manual_seed(0)
+    sums = DropPath(0.5)(torch.ones(200, 3, 2)).sum(dim=(1, 2))
+    assert set(sums.tolist()) == {0, 12}

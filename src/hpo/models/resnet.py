@@ -2,30 +2,44 @@
 
 from torch import Tensor, nn
 
+from hpo.models import cpu_kernels
 from hpo.models.architectures import ImageSize, is_small
-from hpo.models.convolution import Convolution
 
 
-def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+class Convolution(cpu_kernels.Conv2d):
+    """A convolution with "same" padding and Kaiming initialisation. VGG is built from it too."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, *, stride: int = 1, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, size, stride=stride, padding=size // 2, bias=bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+def _conv_bn(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
     return [Convolution(inputs, outputs, size, stride=stride), nn.BatchNorm2d(outputs)]
 
 
-def _activated(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    return [*_normed(inputs, outputs, size, stride), nn.ReLU(inplace=True)]
+def _conv_bn_relu(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    return [*_conv_bn(inputs, outputs, size, stride), nn.ReLU(inplace=True)]
 
 
 class Residual(nn.Module):
+    """A basic or bottleneck residual block. `outputs` is its number of output channels."""
+
     def __init__(self, inputs: int, width: int, *, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
         if bottleneck:
-            branch = _activated(inputs, width, 1) + _activated(width, width, 3, stride)
-            branch += _normed(width, self.outputs, 1)
+            branch = _conv_bn_relu(inputs, width, 1) + _conv_bn_relu(width, width, 3, stride)
+            branch += _conv_bn(width, self.outputs, 1)
         else:
-            branch = _activated(inputs, width, 3, stride) + _normed(width, width, 3)
+            branch = _conv_bn_relu(inputs, width, 3, stride) + _conv_bn(width, width, 3)
         self.branch = nn.Sequential(*branch)
         same_shape = stride == 1 and inputs == self.outputs
-        self.shortcut = nn.Identity() if same_shape else nn.Sequential(*_normed(inputs, self.outputs, 1, stride))
+        self.shortcut = nn.Identity() if same_shape else nn.Sequential(*_conv_bn(inputs, self.outputs, 1, stride))
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = self.branch(x) + self.shortcut(x)
@@ -33,6 +47,8 @@ class Residual(nn.Module):
 
 
 class ResNet(nn.Sequential):
+    """A ResNet classifier. `hpo.models.architectures` describes the arguments and holds their defaults."""
+
     def __init__(
         self,
         *,
@@ -47,9 +63,9 @@ class ResNet(nn.Sequential):
     ) -> None:
         super().__init__()
         if is_small(layout, image_size):
-            self.stem = nn.Sequential(*_activated(channels, width, 3))
+            self.stem = nn.Sequential(*_conv_bn_relu(channels, width, 3))
         else:
-            self.stem = nn.Sequential(*_activated(channels, width, 7, 2), nn.MaxPool2d(3, stride=2, padding=1))
+            self.stem = nn.Sequential(*_conv_bn_relu(channels, width, 7, 2), nn.MaxPool2d(3, stride=2, padding=1))
 
         self.blocks = nn.Sequential()
         features = width

@@ -3,10 +3,12 @@
 from torch import nn
 
 from hpo.models.architectures import VGG_LISTED_WIDTH, ImageSize, is_small, sides
-from hpo.models.convolution import Convolution
+from hpo.models.resnet import Convolution
 
 
 class VGG(nn.Sequential):
+    """A VGG classifier. `hpo.models.architectures` describes the arguments and holds their defaults."""
+
     def __init__(
         self,
         *,

@@ -21,3 +21,12 @@ def scaled_dot_product_attention(
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     weights = (scores * q.shape[-1] ** -0.5).softmax(dim=-1)
     return weights.to(v.dtype) @ v
+
+
+def residual_dtype(activations: Tensor, parameter_dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a transformer carries its tokens from block to block.
+
+    Under autocast that is usually the parameters' fp32. On a CPU the tokens stay in the activations' 16 bits,
+    because converting them at every layer takes a sixth of a training step.
+    """
+    return activations.dtype if activations.is_cpu else parameter_dtype

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from hpo.models.dropout import DropPath, dropout
+from hpo.models.cpu_kernels.dropout import dropout
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.5, 0.99])
-def test_it_drops_its_rate_and_scales_the_rest_as_torch_does(rate):
+def test_dropout_drops_its_rate_and_scales_the_rest_as_torch_does(rate):
     torch.manual_seed(0)
     x = torch.ones(1001, 999, requires_grad=True)
     y = dropout(x, rate)
@@ -26,9 +26,3 @@ def test_masks_follow_torchs_seed():
     first, second = masks()
     assert not torch.equal(first, second)
     torch.testing.assert_close(masks(), [first, second])
-
-
-def test_stochastic_depth_silences_whole_images():
-    torch.manual_seed(0)
-    sums = DropPath(0.5)(torch.ones(200, 3, 2)).sum(dim=(1, 2))
-    assert set(sums.tolist()) == {0, 12}

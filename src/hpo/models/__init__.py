@@ -1,4 +1,4 @@
-"""Image classifiers by name: `build("resnet50", image_size=224, channels=3, num_classes=1000)`."""
+"""Built-in image classifiers, by name: `build("resnet50", image_size=224, channels=3, num_classes=1000)`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["build"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the driver can read `architectures` and `sizes` without loading torch.
+    # `build` is imported on first use, so that importing `architectures`, `sizes` or `card` does not load torch.
     if name == "build":
         from hpo.models.registry import build
 

@@ -1,4 +1,7 @@
-"""The hyperparameters of each model, and the rules that a model's shape must obey."""
+"""The hyperparameters of each model family, the named presets, and the checks that a config can be built.
+
+Nothing here imports torch, so a sweep file can be validated quickly.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +14,7 @@ ImageSize = int | tuple[int, int]
 TIMM_PREFIX = "timm/"
 VIT_STEM_CHANNELS = 16
 VGG_LISTED_WIDTH = 64
-"""The `width` at which a VGG's layers have the channels that their list gives."""
+"""A VGG's `layers` lists its channel counts at this `width`. Other widths scale them in proportion."""
 
 
 def _rate(name: str, default: float | None, doc: str) -> H:
@@ -73,13 +76,19 @@ TIMM = declare(
 
 @dataclass(frozen=True)
 class Preset:
+    """A named model, such as `resnet50`: a family, and the defaults that differ from the family's."""
+
     family: str
     defaults: Config
 
 
 def _vgg(*convolutions: int) -> Preset:
-    stages = zip((64, 128, 256, 512, 512), convolutions, strict=True)
-    return Preset("vgg", {"layers": [layer for width, count in stages for layer in (*[width] * count, "M")]})
+    """A VGG preset, given the number of convolutions in each of its five stages."""
+    layers: list[int | str] = []
+    for width, count in zip((64, 128, 256, 512, 512), convolutions, strict=True):
+        layers += [width] * count
+        layers.append("M")
+    return Preset("vgg", {"layers": layers})
 
 
 MODELS: dict[str, Preset] = {
@@ -100,7 +109,7 @@ MODELS: dict[str, Preset] = {
 
 
 def is_builder(model: str) -> bool:
-    """Whether `model` names a user's function, such as `nets.py:build`."""
+    """Whether `model` names a builder: a user's function that returns a network, such as `nets.py:build`."""
     return ":" in model and not model.startswith(TIMM_PREFIX)
 
 
@@ -118,19 +127,23 @@ def declarations_of(model: str) -> Declarations:
 
 
 def sides(image_size: ImageSize) -> tuple[int, int]:
+    """The image's (height, width)."""
     return (image_size, image_size) if isinstance(image_size, int) else (image_size[0], image_size[1])
 
 
 def is_small(layout: str, image_size: ImageSize) -> bool:
+    """Whether a ResNet or VGG gets the CIFAR-style stem and head, and not those for ImageNet."""
     return layout == "small" or (layout == "auto" and min(sides(image_size)) <= 64)
 
 
 def fitting_patch_sizes(image_size: ImageSize) -> list[int]:
+    """The patch sizes that divide both sides of the image."""
     height, width = sides(image_size)
     return [size for size in range(1, min(height, width) + 1) if height % size == width % size == 0]
 
 
 def default_patch_size(image_size: ImageSize) -> int:
+    """The largest patch size, up to 16, that divides the image into at least 7 patches a side. At least 1."""
     largest = min(16, max(1, min(sides(image_size)) // 7))
     return max(size for size in fitting_patch_sizes(image_size) if size <= largest)
 
@@ -140,7 +153,7 @@ def mlp_width(dim: int, mlp_ratio: float, mlp_dim: int | None) -> int:
 
 
 def broken_rule(model: str, config: Config, image_size: ImageSize) -> str | None:
-    """Why this model cannot be built, or None if it can."""
+    """A message that says why `model` cannot be built with `config`, or None if it can be built."""
     family = MODELS[model].family if model in MODELS else None
     if family == "vit":
         if config["dim_head"] is None and config["dim"] % config["heads"]:

@@ -1,4 +1,4 @@
-"""Everything but the weights that is needed to rebuild a classifier and feed it."""
+"""What is needed, besides trained weights, to rebuild a classifier and preprocess its input. Imports no torch."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -9,16 +9,19 @@ from hpo.core.hyperparameter import Config
 from hpo.models.architectures import is_builder
 
 FORMAT = 1
+"""The version of a model card's JSON."""
 
 
 @dataclass(frozen=True)
 class ModelCard:
+    """A classifier's hyperparameters, class names and input format. Stored as JSON with its weights."""
+
     config: Config
     classes: list[str]
     image_size: int
     channels: int
     mean: list[float]
-    """Per channel, for pixels scaled to 0..1. Three values on grey images turn them into colour ones."""
+    """Per channel, for pixels scaled to 0..1. With three values, grey images are broadcast to three channels."""
     std: list[float]
 
     def to_json(self) -> str:
@@ -34,14 +37,17 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class ModelAssets:
-    """These travel by value, so a worker needs neither the user's files nor the internet."""
+    """The code and pretrained weights that building a network may need.
+
+    They are sent to Ray workers as bytes, so a worker needs neither the user's files nor the internet.
+    """
 
     sources: dict[str, bytes] = field(default_factory=dict)
-    """Builder files, by file name."""
+    """The content of each file that defines a user's model, such as `nets.py`, by file name."""
     search_path: tuple[str, ...] = ()
-    """Where the builders' own imports are looked for, on machines that have these folders."""
+    """Folders in which to look for the modules that `sources` import, on machines where the folders exist."""
     pretrained: dict[str, bytes] = field(default_factory=dict)
-    """Published weights as safetensors, by model."""
+    """Pretrained weights in the safetensors format, by model name."""
 
 
 def builder_file(model: str) -> PurePath | None:

@@ -1,4 +1,4 @@
-"""The table of builders."""
+"""Builds a built-in model from its name and settings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,26 @@ MODEL_CLASSES: dict[str, Callable[..., nn.Module]] = {"resnet": ResNet, "vgg": V
 
 
 def build(name: str, *, image_size: ImageSize, channels: int = 3, num_classes: int, **settings: Any) -> nn.Module:
-    """Builds one of the built-in models, with `settings` over its defaults.
+    """Builds a randomly initialised ViT, ResNet or VGG.
 
-    A ViT also takes `encoder`, a module of the caller's own in place of its blocks, and with
-    `num_classes=0` returns its tokens.
+    Args:
+        name: A family (`vit`, `resnet` or `vgg`), or a preset such as `vit_tiny`, `resnet50` or `vgg16`.
+        image_size: The side of a square image in pixels, or (height, width).
+        channels: The number of input channels.
+        num_classes: The number of logits. With 0, a ViT has no head and returns its tokens.
+        **settings: Hyperparameters that override the model's defaults, named as in docs/parameters.md. A ViT also
+            takes `encoder`, a module that replaces its blocks and maps (batch, token, dim) to the same shape.
+
+    Returns:
+        A module that maps normalised (batch, channel, height, width) images to (batch, class) logits.
+
+    Raises:
+        HpoError: The name or a setting is unknown, or a value is invalid.
+
+    Example:
+        >>> vit = hpo.models.build("vit", image_size=32, num_classes=10, dim=192, depth=6, heads=3)
+        >>> vit(torch.rand(8, 3, 32, 32)).shape
+        torch.Size([8, 10])
     """
     if name not in MODELS:
         raise InputError(f"There is no built-in model '{name}'. {suggest(name, MODELS)}")

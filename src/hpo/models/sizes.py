@@ -1,4 +1,7 @@
-"""The size and cost of a built-in model, by arithmetic, so that the driver need not load torch to know them."""
+"""Parameter counts and FLOPs of the built-in models, computed from their configs so that torch need not be loaded.
+
+`_vit`, `_resnet` and `_vgg` mirror the model definitions, and yield a `Size` for each layer.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,48 +20,60 @@ from hpo.models.card import ModelCard
 class Size(NamedTuple):
     num_parameters: int
     flops: int = 0
-    """Of the matrix products and convolutions in one image's forward pass, at two for each multiply-add."""
+    """FLOPs of the matrix products and convolutions in one image's forward pass. A multiply-add counts as two."""
 
 
 def size_of(card: ModelCard) -> Size:
-    layers = {"vit": _vit, "resnet": _resnet, "vgg": _vgg}[MODELS[card.config["model"]].family]
-    return Size(*map(sum, zip(*layers(card.image_size, len(card.mean), len(card.classes), card.config), strict=True)))
+    """The parameter count and FLOPs of the built-in model that `card` describes."""
+    family = MODELS[card.config["model"]].family
+    layer_sizes = {"vit": _vit, "resnet": _resnet, "vgg": _vgg}[family]
+    layers = list(layer_sizes(card.image_size, len(card.mean), len(card.classes), card.config))
+    return Size(sum(layer.num_parameters for layer in layers), sum(layer.flops for layer in layers))
 
 
-def _dense(inputs: int, outputs: int, places: int = 1, *, extras: int = 1) -> Size:
-    """A matrix applied at `places`, with `extras` more parameters per output: 1 for a bias, 2 for a norm."""
-    return Size((inputs + extras) * outputs, 2 * inputs * outputs * places)
+def _dense(inputs: int, outputs: int, positions: int = 1, *, extras: int = 1) -> Size:
+    """The size of a linear layer or convolution that is applied at `positions` tokens or pixels.
+
+    `extras` is the number of further parameters per output: 1 for a bias, 2 for a BatchNorm.
+    """
+    return Size((inputs + extras) * outputs, 2 * inputs * outputs * positions)
 
 
 def _vit(side: int, channels: int, classes: int, config: Any) -> Iterator[Size]:
-    dim, patch = config["dim"], config["patch_size"] or default_patch_size(side)
+    dim = config["dim"]
+    patch = config["patch_size"] or default_patch_size(side)
     inner = config["heads"] * (config["dim_head"] or dim // config["heads"])
-    hidden, has_token = mlp_width(dim, config["mlp_ratio"], config["mlp_dim"]), config["pool"] == "cls"
+    hidden = mlp_width(dim, config["mlp_ratio"], config["mlp_dim"])
+    has_class_token = config["pool"] == "cls"
     patches = (side // patch) ** 2
-    tokens = patches + has_token
+    tokens = patches + has_class_token
     if config["conv_stem"]:
-        yield _dense(9 * channels, channels := VIT_STEM_CHANNELS, side**2, extras=2)
+        yield _dense(9 * channels, VIT_STEM_CHANNELS, side**2, extras=2)
+        channels = VIT_STEM_CHANNELS
     yield _dense(channels * patch**2, dim, patches)
     norms = 2 * config["depth"] + (config["norm"] == "pre")
-    yield Size(dim * (has_token + tokens + 2 * norms))
-    for blocks_left in reversed(range(config["depth"])):
-        queries = tokens if blocks_left or not has_token else 1
+    yield Size(dim * (has_class_token + tokens + 2 * norms))  # The class token, position embeddings and LayerNorms.
+    for block in range(config["depth"]):
+        is_last = block == config["depth"] - 1
+        queries = 1 if is_last and has_class_token else tokens
         yield _dense(dim, 3 * inner, tokens, extras=config["qkv_bias"])
-        yield Size(0, 4 * queries * tokens * inner)
-        yield from (_dense(a, b, queries) for a, b in ((inner, dim), (dim, hidden), (hidden, dim)))
+        yield Size(0, 4 * queries * tokens * inner)  # Attention's two matrix products.
+        yield _dense(inner, dim, queries)
+        yield _dense(dim, hidden, queries)
+        yield _dense(hidden, dim, queries)
     yield _dense(dim, classes)
 
 
 def _resnet(side: int, channels: int, classes: int, config: Any) -> Iterator[Size]:
-    def normed(inputs: int, outputs: int) -> Size:
+    def conv_bn(inputs: int, outputs: int) -> Size:
         return _dense(inputs, outputs, side**2, extras=2)
 
     features = config["width"]
     if is_small(config["layout"], side):
-        yield normed(9 * channels, features)
+        yield conv_bn(9 * channels, features)
     else:
         side = (side + 1) // 2
-        yield normed(49 * channels, features)
+        yield conv_bn(49 * channels, features)
         side = (side + 1) // 2
     bottleneck = config["block"] == "bottleneck"
     for stage, count in enumerate(config["layers"]):
@@ -66,13 +81,14 @@ def _resnet(side: int, channels: int, classes: int, config: Any) -> Iterator[Siz
         outputs = 4 * width if bottleneck else width
         for index in range(count):
             if bottleneck:
-                yield normed(features, width)
-            if halves := stage > 0 and index == 0:
+                yield conv_bn(features, width)
+            downsamples = stage > 0 and index == 0
+            if downsamples:
                 side = (side + 1) // 2
-            yield normed(9 * width, width)
-            yield normed(width, outputs) if bottleneck else normed(9 * features, width)
-            if halves or features != outputs:
-                yield normed(features, outputs)
+            yield conv_bn(9 * width, width)
+            yield conv_bn(width, outputs) if bottleneck else conv_bn(9 * features, width)
+            if downsamples or features != outputs:
+                yield conv_bn(features, outputs)
             features = outputs
     yield _dense(features, classes)
 

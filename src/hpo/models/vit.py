@@ -3,6 +3,8 @@
 Tokens have the shape (batch, token, dim). If there is a class token, it comes first.
 """
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -67,14 +69,14 @@ class Block(nn.Module):
 
     def forward(self, tokens: Tensor, may_attend: Tensor | None = None, first_only: bool = False) -> Tensor:
         """With `first_only`, attention's query and the MLP run for the first token alone, giving (batch, 1, dim)."""
-        x: Tensor = tokens[:, :1] if first_only else tokens
+        x = tokens[:, :1] if first_only else tokens
         if self.pre_norm:
             x = x + self.drop_path(self.attention(self.attention_norm(tokens), may_attend, first_only))
             x = x + self.drop_path(self.mlp(self.mlp_norm(x)))
         else:
             x = self.attention_norm(x + self.drop_path(self.attention(tokens, may_attend, first_only)))
             x = self.mlp_norm(x + self.drop_path(self.mlp(x)))
-        return x
+        return cast(Tensor, x)
 
 
 class Encoder(nn.Module):

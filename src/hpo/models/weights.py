@@ -1,4 +1,4 @@
-"""Tensors as safetensors bytes."""
+"""Serialises a state dict to the safetensors format, in memory."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    # safetensors refuses channels-last and tied tensors; a plain copy is neither.
+    # safetensors refuses channels-last and tied tensors, so each is copied to a contiguous one first.
     copies = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()

@@ -19,7 +19,7 @@ def scaled_dot_product_attention(
     scores: Tensor = q @ k.mT
     # Softmax is faster in fp32 than in 16 bits, even counting the conversions.
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    weights = (scores * q.shape[-1] ** -0.5).softmax(dim=-1)
+    weights: Tensor = (scores * q.shape[-1] ** -0.5).softmax(dim=-1)
     return weights.to(v.dtype) @ v
 
 

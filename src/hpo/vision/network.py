@@ -1,4 +1,4 @@
-"""From a model card to a network, whoever wrote the architecture."""
+"""Builds the network that a model card describes (built-in, timm or a user's own), and normalises its input."""
 
 import torch
 from einops import rearrange
@@ -13,11 +13,12 @@ from hpo.vision import builders
 
 
 def build_network(card: ModelCard, assets: ModelAssets) -> nn.Module:
-    return _construct(card, assets).to(memory_format=_layout(card))
+    """A new network for `card`: randomly initialised, apart from any pretrained backbone in `assets`."""
+    return _construct(card, assets).to(memory_format=_memory_format(card))
 
 
-def _layout(card: ModelCard) -> torch.memory_format:
-    # Convolutions are faster with channels last, but a user's `view` may count on the default layout.
+def _memory_format(card: ModelCard) -> torch.memory_format:
+    # Convolutions are faster with channels last, but a user's model may call `view`, which needs the default layout.
     return torch.preserve_format if is_builder(card.config["model"]) else torch.channels_last
 
 
@@ -37,7 +38,7 @@ def count_parameters(network: nn.Module) -> int:
 
 
 class Normalise(nn.Module):
-    """Takes (batch, channel, height, width) pixels in 0..255 to what the network was trained on."""
+    """Maps (batch, channel, height, width) pixels in 0..255 to `(pixel / 255 - mean) / std`, as the card specifies."""
 
     scale: Tensor
     shift: Tensor
@@ -45,7 +46,7 @@ class Normalise(nn.Module):
     def __init__(self, card: ModelCard) -> None:
         super().__init__()
         mean, std = (rearrange(torch.tensor(values), "c -> 1 c 1 1") for values in (card.mean, card.std))
-        self.channels_last = _layout(card) == torch.channels_last
+        self.channels_last = _memory_format(card) == torch.channels_last
         self.register_buffer("scale", 1 / (255 * std))
         self.register_buffer("shift", -mean / std)
 
@@ -55,7 +56,7 @@ class Normalise(nn.Module):
 
 
 def measure(card: ModelCard, assets: ModelAssets, quantity: str) -> int:
-    """`num_parameters`, or the `flops` of one image's forward pass."""
+    """Counts a network's `num_parameters`, or the `flops` of one image's forward pass, on torch's meta device."""
     with torch.device("meta"):
         network = build_network(card, assets).eval()
         if quantity == "num_parameters":

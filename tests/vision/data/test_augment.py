@@ -22,7 +22,7 @@ def test_strong_augmentation_stays_in_range_and_leaves_its_input_alone():
 
 
 @pytest.mark.parametrize("alphas", [{"mixup": 1.0, "cutmix": 0}, {"mixup": 0, "cutmix": 1.0}])
-def test_the_labels_share_is_the_pixels_share(alphas):
+def test_a_labels_weight_equals_its_images_fraction_of_the_pixels(alphas):
     for seed in range(5):
         torch.manual_seed(seed)
         images, own = mix(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).repeat(1, 3, 16, 16), **alphas)

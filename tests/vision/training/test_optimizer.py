@@ -17,7 +17,7 @@ TORCHS = {
 }
 
 
-def duplicates(name):
+def network_optimizer_and_copy(name):
     torch.manual_seed(0)
     sizes = [(6, 8), (8, 12), (12, 8), (8, 12), (12, 3)]
     network = nn.Sequential(*(module for size in sizes for module in (nn.Linear(*size), nn.LayerNorm(size[1]))))
@@ -32,9 +32,9 @@ def groups(weights):
     ]
 
 
-def step_both(network, ours, twin, theirs):
+def step_both(network, ours, reference, theirs):
     for _ in range(4):
-        for weight, other in zip(network.parameters(), twin.parameters(), strict=True):
+        for weight, other in zip(network.parameters(), reference.parameters(), strict=True):
             weight.grad = torch.randn_like(weight)
             other.grad = weight.grad.clone()
         ours.step(0.5)
@@ -44,20 +44,20 @@ def step_both(network, ours, twin, theirs):
 
 @pytest.mark.parametrize("name", TORCHS)
 def test_steps_equal_torchs_and_only_matrices_decay(name):
-    network, ours, twin = duplicates(name)
-    step_both(network, ours, twin, [TORCHS[name](groups(list(twin.parameters())), lr=LR / 2)])
-    torch.testing.assert_close(network.state_dict(), twin.state_dict())
+    network, ours, reference = network_optimizer_and_copy(name)
+    step_both(network, ours, reference, [TORCHS[name](groups(list(reference.parameters())), lr=LR / 2)])
+    torch.testing.assert_close(network.state_dict(), reference.state_dict())
 
 
 def test_muon_equals_torchs_on_hidden_matrices_and_leaves_the_rest_to_adamw():
-    network, ours, twin = duplicates("muon")
-    before = copy.deepcopy(twin.state_dict())
-    hidden = [twin[index].weight for index in (2, 4, 6)]
-    rest = [weight for weight in twin.parameters() if weight not in set(hidden)]
+    network, ours, reference = network_optimizer_and_copy("muon")
+    before = copy.deepcopy(reference.state_dict())
+    hidden = [reference[index].weight for index in (2, 4, 6)]
+    rest = [weight for weight in reference.parameters() if weight not in set(hidden)]
     muon = optim.Muon(hidden, lr=LR / 2, weight_decay=DECAY, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    step_both(network, ours, twin, [muon, optim.AdamW(groups(rest), lr=LR / 2)])
+    step_both(network, ours, reference, [muon, optim.AdamW(groups(rest), lr=LR / 2)])
     for name, weight in network.state_dict().items():
-        theirs = twin.state_dict()[name]
+        theirs = reference.state_dict()[name]
         assert (weight - theirs).norm() < 0.05 * (theirs - before[name]).norm(), name  # Theirs is in bf16.
 
 

@@ -1,1 +1,1 @@
-"""From a named data set or the user's files to uint8 pixels, and from those to augmented batches."""
+"""Reads a built-in dataset or the user's image files into split uint8 arrays, and serves augmented batches."""

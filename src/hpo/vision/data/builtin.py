@@ -1,4 +1,4 @@
-"""The data sets that have a name: the bundled sample, and torchvision's."""
+"""Reads the built-in datasets: the bundled Fashion-MNIST sample, and torchvision's MNISTs, CIFARs and SVHN."""
 
 import gzip
 import socket
@@ -18,17 +18,18 @@ from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cache_folder, cached_pixels
 from hpo.vision.data.decoding import from_array, to_pixels
 from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
-from hpo.vision.data.source import SAMPLE, TORCHVISION, Annotations, Labelled, ProgressCallback, Source
+from hpo.vision.data.source import SAMPLE, TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
 
 _DIGITS = [str(digit) for digit in range(10)]
 _GARMENTS = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 _CLASSES = {SAMPLE: _GARMENTS, "fashion_mnist": _GARMENTS, "mnist": _DIGITS, "svhn": _DIGITS}
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
-_Part = tuple[Pixels, Rows]
+_PixelsAndLabels = tuple[Pixels, Rows]
 
 
-def read_builtin(name: str, source: Source, track: ProgressCallback) -> Labelled:
+def read_builtin(name: str, source: Source, progress: ProgressCallback) -> DecodedImages:
+    """Reads a built-in dataset with its published train and test splits, resized if `source` asks for that."""
     classes = _CLASSES.get(name, [])
     if name == SAMPLE:
         with files("hpo.vision.data.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
@@ -41,15 +42,17 @@ def read_builtin(name: str, source: Source, track: ProgressCallback) -> Labelled
         classes = classes or list(sets[0].classes)
 
     pixels = np.ascontiguousarray(np.concatenate([train[0], test[0]]))
-    content = digest(pixels.data)
+    content_digest = digest(pixels.data)
     rows = np.arange(len(pixels))
     labels = np.concatenate([train[1], test[1]]).astype(np.int64)
     splits = {"train": rows[: len(train[0])], "test": rows[len(train[0]) :]}
-    return Labelled(_resized(pixels, content, source, track), Annotations(labels, classes, splits), content)
+    return DecodedImages(
+        _resized(pixels, content_digest, source, progress), Annotations(labels, classes, splits), content_digest
+    )
 
 
-def read_idx(folder: Path, part: str) -> _Part:
-    """Reads the files that MNIST and Fashion-MNIST are published as, gzipped or not."""
+def read_idx(folder: Path, part: str) -> _PixelsAndLabels:
+    """Reads the `train` or `t10k` part of MNIST or Fashion-MNIST from the published IDX files, gzipped or not."""
 
     def payload(name: str, header_bytes: int) -> Pixels:
         plain = folder / name
@@ -64,6 +67,7 @@ def read_idx(folder: Path, part: str) -> _Part:
 
 
 def _torchvision(name: str, root: Path | None) -> list[Any]:
+    """torchvision's train and test datasets, read from `root` or else downloaded to the cache."""
     import torchvision.datasets
 
     dataset = getattr(torchvision.datasets, TORCHVISION[name])
@@ -71,7 +75,7 @@ def _torchvision(name: str, root: Path | None) -> list[Any]:
     if root is not None:
         try:
             return [dataset(root, download=False, **part) for part in parts]
-        except (RuntimeError, OSError, ValueError, AssertionError) as error:  # The last two: a file cut short.
+        except (RuntimeError, OSError, ValueError, AssertionError) as error:  # A truncated file raises the last two.
             raise InputError(
                 f"{root} holds no complete copy of {name}. Name the folder that torchvision was given as its "
                 "root, or remove data.root to download it."
@@ -92,21 +96,21 @@ def _torchvision(name: str, root: Path | None) -> list[Any]:
         socket.setdefaulttimeout(timeout)
 
 
-def _arrays(dataset: Any) -> _Part:
+def _arrays(dataset: Any) -> _PixelsAndLabels:
     pixels = np.asarray(dataset.data)
-    if hasattr(dataset, "labels"):  # SVHN, which alone has its channels first.
+    if hasattr(dataset, "labels"):  # Only SVHN has `labels`, and only SVHN stores its channels first.
         return pixels.transpose(0, 2, 3, 1), np.asarray(dataset.labels)
     return pixels.reshape(*pixels.shape[:3], -1), np.asarray(dataset.targets)
 
 
-def _resized(pixels: Pixels, content: str, source: Source, track: ProgressCallback) -> Pixels | MappedPixels:
+def _resized(pixels: Pixels, content_digest: str, source: Source, progress: ProgressCallback) -> Pixels | MappedPixels:
     size, channels = source.image_size or pixels.shape[1], source.channels or pixels.shape[3]
     if (size, size, channels) == pixels.shape[1:]:
         return pixels
 
-    def resize(sink: IO[bytes]) -> Index:
-        for image in track(pixels, len(pixels), "Resizing images"):
-            sink.write(to_pixels(from_array(image), size, channels).tobytes())
+    def resize(pixels_file: IO[bytes]) -> Index:
+        for image in progress(pixels, len(pixels), "Resizing images"):
+            pixels_file.write(to_pixels(from_array(image), size, channels).tobytes())
         return {"shape": [len(pixels), size, size, channels]}
 
-    return cached_pixels(digest(content, size, channels), "resized", resize)[0]
+    return cached_pixels(digest(content_digest, size, channels), "resized", resize)[0]

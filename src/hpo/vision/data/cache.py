@@ -1,4 +1,8 @@
-"""Decoded pixels on disk, made once and shared by every trial and sweep."""
+"""An on-disk cache of decoded images, shared by all trials and sweeps.
+
+Each entry is a folder, pixels/SOURCE/VERSION, that holds the raw uint8 array and a JSON index. A process holds a
+shared `flock` on the array's file while using it, which keeps other processes from deleting the entry.
+"""
 
 import fcntl
 import json
@@ -17,7 +21,7 @@ from hpo.core.files import write_atomically
 from hpo.vision.data.image_set import MappedPixels
 
 Index = dict[str, Any]
-"""What a decoder has to remember beside the pixels, as JSON. It holds at least their `shape`."""
+"""JSON metadata stored with a cached array. It holds at least the array's `shape`."""
 
 
 def cache_folder() -> Path:
@@ -25,25 +29,30 @@ def cache_folder() -> Path:
 
 
 def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:
-    """Calls `decode` unless this `version` of `source` is cached, and drops versions no longer in use."""
-    home = cache_folder() / "pixels" / source
-    pixels_file, index_file = home / version / "pixels.u8", home / version / "index.json"
+    """Returns the cached array and index for this `version` of `source`, and deletes its unused other versions.
+
+    On a cache miss, `decode` is called to write the pixels to an open file and return their index.
+    """
+    source_folder = cache_folder() / "pixels" / source
+    pixels_file, index_file = source_folder / version / "pixels.u8", source_folder / version / "index.json"
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / "lock"):
-            _drop_unused(home, keep=version)
-            pixels, index = _open(pixels_file, index_file) or _fill(pixels_file, index_file, decode)
-            in_use = os.open(pixels_file, os.O_RDONLY)
-            fcntl.flock(in_use, fcntl.LOCK_SH)
+        source_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(source_folder / "lock"):
+            _drop_unused(source_folder, keep=version)
+            pixels, index = _read_entry(pixels_file, index_file) or _write_entry(pixels_file, index_file, decode)
+            lock_descriptor = os.open(pixels_file, os.O_RDONLY)
+            fcntl.flock(lock_descriptor, fcntl.LOCK_SH)
     except OSError as error:
         raise InputError(
-            f"The decoded images cannot be written to {home}: {error.strerror}. Set HPO_CACHE to a folder with room."
+            f"The decoded images cannot be written to {source_folder}: {error.strerror}. "
+            "Set HPO_CACHE to a folder with room."
         ) from None
-    weakref.finalize(pixels, os.close, in_use)
+    weakref.finalize(pixels, os.close, lock_descriptor)
     return pixels, index
 
 
-def _open(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | None:
+def _read_entry(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | None:
+    """A cache entry, or None if the entry is missing or damaged."""
     try:
         index, size = json.loads(index_file.read_bytes()), pixels_file.stat().st_size
     except (FileNotFoundError, ValueError):
@@ -52,7 +61,9 @@ def _open(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | N
     return (pixels, index) if size == pixels.nbytes else None
 
 
-def _fill(pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:
+def _write_entry(
+    pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]
+) -> tuple[MappedPixels, Index]:
     pixels_file.parent.mkdir(exist_ok=True)
     try:
         with pixels_file.open("wb") as file:
@@ -66,8 +77,8 @@ def _fill(pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Ind
     return MappedPixels(pixels_file, tuple(index["shape"])), index
 
 
-def _drop_unused(home: Path, keep: str) -> None:
-    for pixels_file in home.glob("*/pixels.u8"):
+def _drop_unused(source_folder: Path, keep: str) -> None:
+    for pixels_file in source_folder.glob("*/pixels.u8"):
         if pixels_file.parent.name != keep:
             with pixels_file.open("r+b") as file:
                 try:

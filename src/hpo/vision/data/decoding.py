@@ -1,4 +1,4 @@
-"""Image files to pixels. Training and prediction both go through here, so they see the same."""
+"""Decodes image files to uint8 arrays. Training and prediction both use this module, so they preprocess alike."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,24 +14,27 @@ from hpo.vision.data.image_set import Pixels
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
 UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
-"""Pictures all the same, so leaving them out deserves a word."""
+"""Image formats that are not read from folders. Skipping such a file gives a warning, unlike skipping a non-image."""
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
-# MAX_PIXELS takes the place of Pillow's warning, which starts below what phones produce.
+# MAX_PIXELS replaces Pillow's decompression-bomb warning, whose threshold is below the size of some phone photos.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# Its remarks on damaged metadata name no file. An image whose pixels are damaged raises.
+# Pillow's warnings about damaged metadata do not say which file is meant. Damaged pixel data still raises.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 class UnreadableImageError(InputError):
-    pass
+    """A file cannot be opened or decoded as an image. Loading a dataset skips such files with a warning."""
 
 
 @contextmanager
 def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image.Image]:
-    """Opens an image without decoding it yet. A fault in the file, now or later, names the file."""
+    """Opens the image file `name`, or the stream `content` if given, without decoding the pixels yet.
+
+    Errors from opening, or from decoding inside the `with` block, become an `InputError` that mentions `name`.
+    """
     too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink or remove it.")
     try:
         with Image.open(content or name, formats=_FORMATS) as image:
@@ -46,7 +49,7 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
         raise UnreadableImageError(f"{name} is a folder. Name the images in it, as in {Path(name, '*')}.") from None
     except UnidentifiedImageError:
         raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
-    except Exception as error:  # Pillow raises many kinds for a damaged file, from OSError to struct.error.
+    except Exception as error:  # Pillow raises many exception types for a damaged file, from OSError to struct.error.
         raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
@@ -55,13 +58,18 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
-    """Upright, 8-bit, on white where transparent, scaled and cropped to the central square."""
+    """Converts an image to a uint8 array of shape (size, size, channels).
+
+    Applies the EXIF rotation, reduces the depth to 8 bits, puts transparent parts on white, scales the shorter side
+    to `size`, and crops the centre.
+    """
     image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         levels = np.asarray(image, dtype=np.float32)
-        scale = 1 / 257 if image.mode != "F" else 255 if levels.max() <= 1 else 1
+        float_scale = 255 if levels.max() <= 1 else 1  # Float images come in 0..1 or in 0..255.
+        scale = float_scale if image.mode == "F" else 255 / 65535
         image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -70,4 +78,5 @@ def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
 
 
 def from_array(pixels: Pixels) -> Image.Image:
+    """A PIL image from one (height, width, channel) array."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -1,4 +1,4 @@
-"""Lists a folder per class, alone or under train, val and test."""
+"""Lists the images in an ImageFolder layout: ROOT/CLASS/..., or ROOT/SPLIT/CLASS/... with train, val and test."""
 
 import os
 from collections import Counter
@@ -9,14 +9,16 @@ from hpo.core.errors import InputError
 from hpo.vision.data.decoding import SUFFIXES, UNREAD_SUFFIXES
 from hpo.vision.data.manifest import SPLIT_NAMES, Manifest, ManifestEntry, clean
 
-_READ = "JPEG, PNG, WebP, BMP and TIFF are read."
+_SUPPORTED_FORMATS = "JPEG, PNG, WebP, BMP and TIFF are read."
 
 
 def list_folder(root: Path) -> Manifest:
+    """Lists the images under `root` with their classes and splits, and warns of any that are left out."""
     folders = _subfolders(root)
     splits = {folder: SPLIT_NAMES[name] for folder in folders if (name := clean(folder.name).lower()) in SPLIT_NAMES}
-    # A class may well be called "train". A split has class folders inside.
-    if not any(split == "train" and any(map(_has_images, _subfolders(f))) for f, split in splits.items()):
+    # A class may be called "train" too, so such a folder counts as a split only if it has class folders inside.
+    train_folders = [folder for folder, split in splits.items() if split == "train"]
+    if not any(_has_images(inner) for folder in train_folders for inner in _subfolders(folder)):
         if len(splits) == len(folders) > 1:
             raise InputError(
                 f"{root} is divided into splits, but has no training images in class folders. Arrange them as "
@@ -44,23 +46,27 @@ def list_folder(root: Path) -> Manifest:
     if not entries:
         raise InputError(
             f"{root} has no class folders with images in them. Put each class in a folder of its own, such as "
-            f"{root / 'cat' / '1.jpg'}, or give a CSV of paths and labels. {_READ}"
+            f"{root / 'cat' / '1.jpg'}, or give a CSV of paths and labels. {_SUPPORTED_FORMATS}"
             + (f" Convert the {others_found} file(s)." if unread else "")
         )
     if unread:
-        warnings.append(f"{others_found} file(s) are left out. Convert them: {_READ}")
+        warnings.append(f"{others_found} file(s) are left out. Convert them: {_SUPPORTED_FORMATS}")
     if root in splits:
         warnings += _layout_warnings(entries)
     return Manifest(root, entries, warnings)
 
 
 def _layout_warnings(entries: list[ManifestEntry]) -> Iterator[str]:
-    """Folders such as `seg_train` and `seg_test` would pass for classes, but for what they hold."""
+    """Warns if the class folders look like splits with unusual names, such as `seg_train` and `seg_test`.
+
+    The sign is that they all contain subfolders of the same names.
+    """
     inner: dict[str, set[str]] = {}
     for entry in entries:
         _, *folders, _ = entry.path.split("/")
         inner.setdefault(entry.label, set()).add(folders[0] if folders else "")
-    if len(inner) > 1 and len(shared := set.intersection(*inner.values()) - {""}) > 1:
+    shared = set.intersection(*inner.values()) - {""}
+    if len(inner) > 1 and len(shared) > 1:
         yield (
             f"{', '.join(list(inner)[:3])} count as classes, though each holds the same folders, such as "
             f"{' and '.join(sorted(shared)[:2])}. Splits are read only as the top level, named train, val and test."
@@ -68,6 +74,7 @@ def _layout_warnings(entries: list[ManifestEntry]) -> Iterator[str]:
 
 
 def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's entries sorted by name, without hidden ones and the metadata folders of macOS and Synology."""
     try:
         with os.scandir(folder) as items:
             return sorted(
@@ -85,7 +92,7 @@ def _subfolders(folder: Path) -> list[Path]:
 def _is_folder(item: os.DirEntry[str]) -> bool:
     try:
         return item.is_dir()
-    except OSError:  # A link that leads to itself.
+    except OSError:  # A symlink that points to itself.
         return False
 
 
@@ -98,8 +105,9 @@ def _has_images(folder: Path) -> bool:
 
 
 def _files(folder: Path, ancestors: frozenset[Path]) -> Iterator[str]:
+    """Yields the files under `folder`, following symlinks. `ancestors` are the resolved folders above it."""
     real = folder.resolve()
-    # A link that leads back up would repeat this class, or swallow the others.
+    # A symlink to a parent folder would list this class again, or list the other classes as part of it.
     if any(ancestor.is_relative_to(real) for ancestor in ancestors):
         return
     for item in _visible(folder):

@@ -1,4 +1,4 @@
-"""A labelled, split set of equally sized images."""
+"""`ImageSet`, a dataset that is ready for training, and `MappedPixels`, its pixel array when kept on disk."""
 
 import mmap
 from dataclasses import dataclass
@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 SPLITS = ("train", "val", "test")
 
 Rows = NDArray[np.int64]
+"""A vector of integers: usually indices of images in a dataset, but also labels or counts."""
 Pixels = NDArray[np.uint8]
-"""(image, height, width, channel)"""
+"""Images as (image, height, width, channel), or one image without the first axis."""
 
 _ROWS_PER_RELEASE = 32
 
 
 class MappedPixels:
-    """Pixels in a file that all trials share. Pickles as its path."""
+    """A read-only, memory-mapped array of images that all trials share. Pickling it copies only path and shape."""
 
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self.path = path
@@ -42,14 +43,16 @@ class MappedPixels:
         for start in range(0, len(rows), _ROWS_PER_RELEASE):
             part = slice(start, start + _ROWS_PER_RELEASE)
             taken[part] = whole[rows[part]]
-            # Touched pages would stay on this process's account, which would then grow with the
-            # set. Released, they remain in the system's page cache for as long as there is room.
+            # Pages that were read count towards this process's resident memory, which would grow to the size of
+            # the dataset. Released pages stay in the system's page cache for as long as there is room.
             self._map.madvise(mmap.MADV_DONTNEED)
         return taken
 
 
 @dataclass(frozen=True)
 class ImageSet:
+    """Equally sized square images, with their labels, train/val/test splits and normalisation statistics."""
+
     name: str
     pixels: Pixels | MappedPixels
     labels: Rows
@@ -58,7 +61,7 @@ class ImageSet:
     mean: list[float]
     std: list[float]
     fingerprint: str
-    """Changes with any image, label or split, but not with the place where the files lie."""
+    """A hash that changes with any image, label or split, but not when the files are moved."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -70,6 +73,7 @@ class ImageSet:
         return int(self.pixels.shape[3])
 
     def counts(self, split: str) -> Rows:
+        """The number of images of each class in a split."""
         return np.bincount(self.labels[self.splits[split]], minlength=len(self.classes))
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""The user's images before they are decoded: which files, with which labels."""
+"""The list of a user's image files with their labels, splits and groups, before any file is decoded."""
 
 import unicodedata
 from dataclasses import dataclass
@@ -20,24 +20,31 @@ SPLIT_NAMES = {
 @dataclass(frozen=True, slots=True)
 class ManifestEntry:
     path: str
-    """Relative to the listing's root, unless the user gave an absolute one."""
+    """Relative to the manifest's `root`, unless the user gave an absolute path."""
     label: str
     split: str = "train"
     group: str | None = None
+    """Images of one group, such as a patient, are kept in the same split."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The images that a folder or CSV file lists, and warnings about that listing."""
+
     root: Path
     entries: list[ManifestEntry]
     warnings: list[str]
 
     def files(self) -> list[str]:
+        """The path of each entry, joined to `root`."""
         return [entry.path if entry.path[0] == "/" else f"{self.root}/{entry.path}" for entry in self.entries]
 
 
 def annotate(path: Path, entries: list[ManifestEntry]) -> Annotations:
-    """Numbers the classes by name, so that a split may lack some."""
+    """Turns manifest entries into arrays of labels and split indices. `path` is only for error messages.
+
+    Classes are numbered in sorted order over all splits, so labels agree even if a split lacks a class.
+    """
     classes = sorted({entry.label for entry in entries})
     if len(classes) < 2:
         found = f"only one class, '{classes[0]}'" if classes else "no readable image"
@@ -55,5 +62,8 @@ def annotate(path: Path, entries: list[ManifestEntry]) -> Annotations:
 
 
 def clean(text: str) -> str:
-    """One spelling for what looks the same: macOS stores é as two characters, and pasted spaces may be no-break."""
+    """Normalises Unicode and whitespace, so that names that look the same compare equal.
+
+    For example, macOS stores é as two code points, and pasted text may contain no-break spaces.
+    """
     return " ".join(unicodedata.normalize("NFC", text).split())

@@ -1,4 +1,4 @@
-"""What a sweep asks for, and what a reader of images gives back."""
+"""The input and output types of the dataset readers: `Source` says what to read, and `DecodedImages` holds it."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ TORCHVISION = {
 DATASETS = (SAMPLE, *TORCHVISION)
 
 ProgressCallback = Callable[[Iterable[Any], int, str], Iterable[Any]]
-"""Wraps (items, their count, a title) in a progress bar."""
+"""Takes (items, their count, a title), and yields the items while showing a progress bar."""
 
 
 def no_progress(items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
@@ -27,7 +27,7 @@ def no_progress(items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """The sweep file's `data`, with absolute paths."""
+    """The `data` section of a sweep file, with absolute paths. Either `dataset` or `path` is set."""
 
     dataset: str | None = None
     root: Path | None = None
@@ -42,7 +42,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Annotations:
-    """What is known of images without looking at them, with only the splits that came with them."""
+    """A dataset's labels, class names and groups, and only those splits that the dataset itself defines."""
 
     labels: Rows
     classes: list[str]
@@ -51,11 +51,13 @@ class Annotations:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class DecodedImages:
+    """A dataset's pixels and annotations, before any missing validation or test split is made."""
+
     pixels: Pixels | MappedPixels
     annotations: Annotations
     content_digest: str
-    """Of the originals, since another release of a decoder may give slightly different pixels."""
+    """A hash of the original images, not of `pixels`, which may differ slightly between releases of a decoder."""
     warnings: Sequence[str] = ()
     duplicates: Sequence[Mapping[int, str]] = ()
-    """Sets of identical images, each as file names by row."""
+    """Groups of identical images. Each maps row indices to file names."""

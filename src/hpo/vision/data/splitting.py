@@ -1,4 +1,4 @@
-"""Seeded, stratified cuts that keep groups whole."""
+"""Seeded, stratified validation and test splits that keep each group of images, such as a patient's, together."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -11,8 +11,9 @@ from hpo.vision.data.source import Annotations, Source
 
 
 def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]:
-    """Cuts the splits that did not come with the images out of the training rows."""
-    given, labels, classes, groups = annotations.splits, annotations.labels, annotations.classes, annotations.groups
+    """Returns the rows of train, val and test. A split that the dataset lacks is held out from its training rows."""
+    given, groups = annotations.splits, annotations.groups
+    labels, classes = annotations.labels, annotations.classes
     fractions = {"test": source.test_fraction, "val": source.val_fraction}
     splits = {name: rows for name, rows in given.items() if len(rows)}
     available = np.bincount(labels[given["train"]], minlength=len(classes))
@@ -39,20 +40,27 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
 def cut(
     rows: Rows, labels: Rows, quotas: list[int], seed: int, groups: Sequence[Hashable] | None = None
 ) -> tuple[Rows, Rows]:
-    """Returns (rest, held), holding about `quotas[c]` rows of class c but never its last one."""
+    """Splits `rows` into (remaining, held out), holding out about `quotas[c]` rows of class c.
+
+    Whole groups are held out, in random order. Every class keeps at least one remaining row.
+    """
     members: dict[Hashable, list[int]] = defaultdict(list)
     for row in rows.tolist():
         members[groups[row] if groups else row].append(row)
-    units, label_of = list(members.values()), labels.tolist()
-    wanted, left = list(quotas), Counter(labels[rows].tolist())
+    group_rows = list(members.values())
+    label_of = labels.tolist()
+    wanted = list(quotas)
+    left = Counter(labels[rows].tolist())
     held: list[int] = []
     # RandomState's stream is frozen across NumPy releases, so a sweep keeps its split after an upgrade.
-    for index in np.random.RandomState(seed).permutation(len(units)):
-        counts = Counter(label_of[row] for row in units[index])
+    for index in np.random.RandomState(seed).permutation(len(group_rows)):
+        counts = Counter(label_of[row] for row in group_rows[index])
         still_wanted = sum(count for label, count in counts.items() if wanted[label] > 0)
-        brings_a_class = any(wanted[label] == quotas[label] for label in counts)
-        if (brings_a_class or 2 * still_wanted > counts.total()) and all(left[c] > n for c, n in counts.items()):
-            held += units[index]
+        adds_new_class = any(wanted[label] == quotas[label] for label in counts)
+        is_mostly_wanted = 2 * still_wanted > counts.total()
+        empties_a_class = any(left[label] <= count for label, count in counts.items())
+        if (adds_new_class or is_mostly_wanted) and not empties_a_class:
+            held += group_rows[index]
             for label, count in counts.items():
                 wanted[label] -= count
                 left[label] -= count

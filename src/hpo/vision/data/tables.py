@@ -1,4 +1,7 @@
-"""Lists a CSV of image paths and labels, as spreadsheets save it."""
+"""Lists the images in a CSV file of paths and labels.
+
+The header row and the separator are detected. A column's role is one of path, label, split and group.
+"""
 
 import csv
 import io
@@ -20,27 +23,30 @@ _HEADERS = {
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 
-_Rows = Iterator[tuple[int, list[str]]]
+_NumberedRows = Iterator[tuple[int, list[str]]]
+"""CSV rows as (line number, cells)."""
 
 
 def list_table(file: Path, columns: Mapping[str, str]) -> Manifest:
-    """`columns` names the header of path, label, split or group where the usual names do not."""
+    """Reads a CSV file of images. `columns` maps a role to its header, for headers that are not recognised."""
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.") from None
-    header, places, rows = _find_header(file, text, columns)
+    header, column_of_role, rows = _find_header(file, text, columns)
 
     entries: dict[str, tuple[int, ManifestEntry]] = {}
     group_splits: dict[str, str] = {}
     for line, row in rows:
-        if not any(row) or list(map(_key, row)) == list(map(_key, header)):
+        repeats_header = list(map(_header_key, row)) == list(map(_header_key, header))
+        if not any(row) or repeats_header:
             continue
         if any(row[len(header) :]):
             raise InputError(f"{file}:{line}: there are more cells than headers. Quote cells that hold the separator.")
-        entry = _entry(f"{file}:{line}", {role: row[i] if i < len(row) else "" for role, i in places.items()})
+        cells = {role: row[column] if column < len(row) else "" for role, column in column_of_role.items()}
+        entry = _entry(f"{file}:{line}", cells)
         first_line, first = entries.setdefault(entry.path, (line, entry))
         if first != entry:
             raise InputError(f"{file}:{line}: line {first_line} says otherwise about {entry.path}. Remove one.")
@@ -52,7 +58,7 @@ def list_table(file: Path, columns: Mapping[str, str]) -> Manifest:
     if not entries:
         raise InputError(f"{file} has a header but no rows. Add a row for each image.")
     warnings = []
-    if "group" in places and (lone := [line for line, entry in entries.values() if not entry.group]):
+    if "group" in column_of_role and (lone := [line for line, entry in entries.values() if not entry.group]):
         warnings.append(f"{file}:{lone[0]}: {len(lone):,} row(s) have no group, so each may land in any split.")
     return Manifest(file.parent, [entry for _, entry in entries.values()], warnings)
 
@@ -70,12 +76,13 @@ def _entry(place: str, cells: dict[str, str]) -> ManifestEntry:
     return ManifestEntry(path, clean(cells["label"]), SPLIT_NAMES[split.lower()], clean(cells.get("group", "")) or None)
 
 
-def _key(header: str) -> str:
+def _header_key(header: str) -> str:
+    """A header without case, spaces or punctuation, so that `File Name` matches `filename`."""
     return re.sub(r"[\W_]+", "", clean(header).casefold())
 
 
-def _rows(file: Path, text: str, separator: str, after: int) -> _Rows:
-    # Strict, since a quote that is never closed would otherwise swallow the rest of the file.
+def _rows(file: Path, text: str, separator: str, after: int) -> _NumberedRows:
+    # Strict, since a quote that is never closed would otherwise turn the rest of the file into one cell.
     reader = csv.reader(islice(io.StringIO(text), after, None), delimiter=separator, skipinitialspace=True, strict=True)
     line = after + 1
     try:
@@ -86,31 +93,35 @@ def _rows(file: Path, text: str, separator: str, after: int) -> _Rows:
         raise InputError(f"{file}:{line}: {error}. Look for a quote that does not end its cell.") from None
 
 
-def _places(row: list[str], role: str, names: tuple[str, ...]) -> list[int]:
-    """A column that has the role's own name goes before the other usual names."""
-    places = [place for place, cell in enumerate(row) if _key(cell) in names]
-    return [place for place in places if _key(row[place]) == role] or places
+def _matching_columns(row: list[str], role: str, names: tuple[str, ...]) -> list[int]:
+    """The indices of the cells that match one of `names`. If any is named exactly `role`, the others are ignored."""
+    matches = [column for column, cell in enumerate(row) if _header_key(cell) in names]
+    return [column for column in matches if _header_key(row[column]) == role] or matches
 
 
-def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[list[str], dict[str, int], _Rows]:
-    """The header is the first row that names a path and a label, and it settles the separator."""
-    names = {role: (_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
+def _find_header(file: Path, text: str, columns: Mapping[str, str]) -> tuple[list[str], dict[str, int], _NumberedRows]:
+    """Finds the first row that, split by some separator, names a path column and a label column.
+
+    Returns that header, the column index of each role that it names, and the rows below it.
+    """
+    names = {role: (_header_key(columns[role]),) if role in columns else usual for role, usual in _HEADERS.items()}
     top = io.StringIO(text[: csv.field_size_limit()]).readlines()[:_HEADER_WITHIN_LINES]
     for line in range(1, len(top) + 1):
         for separator in _SEPARATORS:
-            # From each line anew, so that a stray quote in a title hides nothing.
-            row = next(reader := csv.reader(top[line - 1 :], delimiter=separator, skipinitialspace=True))
-            found = {role: _places(row, role, names[role]) for role in names}
+            # A new reader starts at each line, so that an unclosed quote in a title cannot hide the header.
+            reader = csv.reader(top[line - 1 :], delimiter=separator, skipinitialspace=True)
+            row = next(reader)
+            found = {role: _matching_columns(row, role, names[role]) for role in names}
             if found["path"] and found["label"]:
-                for role, places in found.items():
-                    if len(places) > 1:
+                for role, matches in found.items():
+                    if len(matches) > 1:
                         raise InputError(
-                            f"{file}:{line}: both '{row[places[0]]}' and '{row[places[1]]}' could be the {role}. "
+                            f"{file}:{line}: both '{row[matches[0]]}' and '{row[matches[1]]}' could be the {role}. "
                             f"Rename one, or choose with data.columns.{role}."
                         )
-                    if role in columns and not places:
+                    if role in columns and not matches:
                         raise InputError(f"{file}:{line}: there is no column '{columns[role]}' among {row}.")
-                chosen = {role: places[0] for role, places in found.items() if places}
+                chosen = {role: matches[0] for role, matches in found.items() if matches}
                 return row, chosen, _rows(file, text, separator, after=line - 1 + reader.line_num)
     raise InputError(
         f"{file} has no header that names a '{columns.get('path', 'path')}' and a "

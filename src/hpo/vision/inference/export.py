@@ -1,4 +1,4 @@
-"""Writes a model folder, with ONNX if asked."""
+"""Exports a trained model as a self-contained folder, optionally with an ONNX file."""
 
 import contextlib
 import io
@@ -16,7 +16,11 @@ from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
 
 
 def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
-    """Returns the names of the files. An earlier export is replaced; other things are not touched."""
+    """Writes the model's files to `destination`, and returns their names.
+
+    `destination` must be new, empty, or an earlier export. In an earlier export the model's files are replaced, and
+    any other files are kept.
+    """
     if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
         raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
     try:
@@ -26,14 +30,18 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
             if onnx:
                 _write_onnx(model, Path(staging) / ONNX)
             destination.mkdir(exist_ok=True)
-            (destination / ONNX).unlink(missing_ok=True)  # It would be the earlier model's.
+            (destination / ONNX).unlink(missing_ok=True)  # An ONNX file left there would be the earlier model's.
             return [file.replace(destination / file.name).name for file in sorted(Path(staging).iterdir())]
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
 
 
 def _is_export(folder: Path) -> bool:
-    """Other tools name their weights model.safetensors too. Damaged weights are ours if our card lies beside them."""
+    """Whether `folder` holds a model that hpo exported.
+
+    Other tools also write model.safetensors, so the file's header must hold a model card. If the header is damaged,
+    the model.json beside it decides.
+    """
     if not (folder / WEIGHTS).is_file():
         return False
     if header := read_header(folder / WEIGHTS):
@@ -42,7 +50,8 @@ def _is_export(folder: Path) -> bool:
 
 
 def _write_onnx(model: StoredModel, path: Path) -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its official builds report their use to Microsoft.
+    """Exports the model to ONNX, and checks that onnxruntime computes the same logits as torch."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime's official builds send usage data to Microsoft.
     try:
         import onnxruntime
         import onnxscript  # noqa: F401  torch's exporter needs it.
@@ -69,7 +78,7 @@ def _write_onnx(model: StoredModel, path: Path) -> None:
     program.save(path)
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for batch in (pixels[:1], pixels):  # Other sizes than the one that was traced.
+    for batch in (pixels[:1], pixels):  # Batch sizes 1 and 3, since the export traced size 2.
         with torch.no_grad():
             expected = module(batch)
         found = torch.from_numpy(session.run(None, {"pixels": batch.numpy()})[0])

@@ -1,4 +1,4 @@
-"""What other training scripts call the things that a sweep file has."""
+"""Translates other training scripts' names for hyperparameters, values and metrics into hpo's."""
 
 import re
 from typing import Any
@@ -7,20 +7,21 @@ from hpo.models.architectures import FAMILIES, MODELS, TIMM, TIMM_PREFIX
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
 DATA_KEYS = ("dataset", "image_size")
-"""Parameters elsewhere, and part of `data` here."""
+"""Names that a W&B sweep lists as parameters, but that belong in the `data` section of an hpo sweep file."""
 
 
 def plain(word: object) -> str:
-    """`batch-size`, `batch_size` and `BatchSize` are one word."""
+    """Drops case and punctuation, so that `batch-size`, `batch_size` and `BatchSize` compare equal."""
     return re.sub(r"[\W_]+", "", str(word).casefold())
 
 
-def _table(**others: str) -> dict[str, str]:
-    return {plain(word): name for name, words in others.items() for word in (name, *words.split())}
+def _alias_table(**aliases: str) -> dict[str, str]:
+    """Maps each keyword, and each of its space-separated aliases, to that keyword."""
+    return {plain(word): name for name, words in aliases.items() for word in (name, *words.split())}
 
 
 _DECLARED = (TRAINING, TIMM, *OPTIMIZERS.values(), *FAMILIES.values())
-_NAMES = {plain(name): name for declarations in _DECLARED for name in declarations} | _table(
+_NAMES = {plain(name): name for declarations in _DECLARED for name in declarations} | _alias_table(
     model="arch architecture model_name model_type net network backbone",
     optimizer="opt optim optimiser optimizer_name optimizer_type",
     lr="learning_rate base_lr max_lr init_lr initial_lr peak_lr",
@@ -54,21 +55,26 @@ _NAMES = {plain(name): name for declarations in _DECLARED for name in declaratio
 _VALUES = {
     "model": {plain(name): name for name in MODELS}
     | {plain(f"{name}_bn"): name for name in MODELS if name.startswith("vgg")}
-    | _table(vit="vision_transformer transformer", vit_tiny="vit_ti", vit_small="vit_s", vit_base="vit_b vit_b_16"),
+    | _alias_table(
+        vit="vision_transformer transformer", vit_tiny="vit_ti", vit_small="vit_s", vit_base="vit_b vit_b_16"
+    ),
     "optimizer": {plain(name): name for name in OPTIMIZERS},
-    "schedule": _table(
+    "schedule": _alias_table(
         cosine="cos cosine_annealing CosineAnnealingLR",
         linear="LinearLR",
         step="StepLR multistep MultiStepLR",
         constant="none",
     ),
-    "augmentation": _table(none="false no off", crop_flip="true yes on"),
-    "dataset": _table(mnist="", fashion_mnist="fmnist", cifar10="", cifar100="", svhn=""),
+    "augmentation": _alias_table(none="false no off", crop_flip="true yes on"),
+    "dataset": _alias_table(mnist="", fashion_mnist="fmnist", cifar10="", cifar100="", svhn=""),
 }
 
 
 def parameter_name(path: str) -> str | None:
-    """Tries ever shorter endings of a dotted name: `train.backbone.lr`, `backbone.lr`, `lr`."""
+    """hpo's name for a dotted W&B parameter name, or None if there is none.
+
+    The longest known suffix wins: `train.backbone.lr` is tried first, then `backbone.lr`, then `lr`.
+    """
     steps = path.split(".")
     if len(steps) > 1 and plain(steps[-1]) in ("name", "type", "kind"):
         steps.pop()
@@ -77,11 +83,12 @@ def parameter_name(path: str) -> str | None:
 
 
 def value_of(name: str, value: Any) -> Any:
+    """hpo's spelling of a value of the parameter `name`. An unknown value is returned unchanged."""
     return _VALUES.get(name, {}).get(plain(value), value)
 
 
 def published_model(model: str) -> str | None:
-    """timm's name for a built-in model, where it has weights for it."""
+    """The timm model that has pretrained weights for the same architecture, or None for a bare family like `vit`."""
     if model.startswith(TIMM_PREFIX):
         return model
     if model in FAMILIES:
@@ -91,6 +98,7 @@ def published_model(model: str) -> str | None:
 
 
 def metric_name(name: object) -> str | None:
+    """The hpo metric that a W&B metric's name suggests, or None if there is none, as for top-5 accuracy."""
     text = plain(name)
     if re.search(r"top[2-9]|acc(uracy)?[2-9]", text):
         return None

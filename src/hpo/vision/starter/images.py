@@ -1,4 +1,4 @@
-"""A starter sweep for an image folder or a CSV, sized from the files' names and headers."""
+"""Writes a first sweep file for an image folder or CSV, suited to a CPU. Only image headers are read."""
 
 import math
 from collections import Counter
@@ -11,30 +11,35 @@ from hpo.vision.data.source import ProgressCallback, Source
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.starter.yaml_lines import comment, setting
 
-_IMBALANCED_FROM = 2
-"""The largest class over the smallest."""
-_FULL_RESOLUTION_UP_TO = 40
-"""Larger images get the stem that shrinks them fourfold, which a CPU needs."""
+_IMBALANCE_RATIO = 2
+"""A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
+_MAX_SIZE_FOR_SMALL_STEM = 40
+"""Images larger than this many pixels a side get ResNet's ImageNet stem, whose 4x downsampling suits a CPU."""
 _IMAGES_PER_TRIAL = 30_000
+"""The number of epochs is chosen so that a trial trains on about this many images in all."""
 _IMAGES_PER_MINUTE = 10_000
-"""Roughly what one CPU core trains on, in the space below."""
+"""The rough training speed of one CPU core on the models in the generated search space."""
 
 
-def starter_for_images(path: Path, track: ProgressCallback, warn: Callable[[str], None]) -> str:
+def starter_for_images(path: Path, progress: ProgressCallback, warn: Callable[[str], None]) -> str:
+    """The YAML text of a small ResNet search, with its image size, epochs and budget fitted to the dataset."""
     source = Source(path=path)
     manifest = list_images(path, source)
     annotations = annotate(path, manifest.entries)
-    training = len(complete_splits(annotations, source)["train"])
-    natural_size, channels = natural_shape(manifest.files(), track)
+    train_count = len(complete_splits(annotations, source)["train"])
+    natural_size, channels = natural_shape(manifest.files(), progress)
     for warning in manifest.warnings:
         warn(warning)
 
-    size = min(natural_size, 96 if training <= 2_000 else 64)
-    epochs = min(30, max(3, round(_IMAGES_PER_TRIAL / training)))
-    minutes = 10 * math.ceil(3 * epochs * training / _IMAGES_PER_MINUTE / 10)
-    (common, most), *_, (rare, fewest) = Counter(entry.label for entry in manifest.entries).most_common()
-    imbalanced = most >= _IMBALANCED_FROM * fewest
-    is_small = size <= _FULL_RESOLUTION_UP_TO
+    size = min(natural_size, 96 if train_count <= 2_000 else 64)
+    epochs = min(30, max(3, round(_IMAGES_PER_TRIAL / train_count)))
+    minutes_for_three_trials = 3 * epochs * train_count / _IMAGES_PER_MINUTE
+    minutes = 10 * math.ceil(minutes_for_three_trials / 10)
+    class_counts = Counter(entry.label for entry in manifest.entries).most_common()
+    common, most = class_counts[0]
+    rare, fewest = class_counts[-1]
+    imbalanced = most >= _IMBALANCE_RATIO * fewest
+    is_small = size <= _MAX_SIZE_FOR_SMALL_STEM
 
     lines = [
         comment(
@@ -52,8 +57,8 @@ def starter_for_images(path: Path, track: ProgressCallback, warn: Callable[[str]
         setting("budget", {"trials": 12, "time": f"{minutes}m"}, "whichever ends first; raise them to search on"),
         "parameters:",
         setting("  epochs", epochs),
-        setting("  batch_size", 16 if training < 500 else 32 if training < 5_000 else 64),
-        *[setting("  class_weights", "balanced")] * imbalanced,
+        setting("  batch_size", 16 if train_count < 500 else 32 if train_count < 5_000 else 64),
+        *([setting("  class_weights", "balanced")] if imbalanced else []),
         setting("  lr", {"min": 5e-4, "max": 1e-2, "log": True, "start": 3e-3}),
         setting("  weight_decay", {"min": 1e-3, "max": 0.3, "log": True, "start": 0.05}),
         setting("  augmentation", {"values": ["none", "crop", "crop_flip"], "start": "crop"}),

@@ -1,4 +1,4 @@
-"""Converts a Weights & Biases sweep file. Whatever does not carry over is listed in a comment."""
+"""Converts a Weights & Biases sweep file to an hpo sweep file, with a comment that lists what was lost or changed."""
 
 import math
 import re
@@ -20,15 +20,17 @@ from hpo.vision.starter.wandb_parameters import Converted, convert_parameters
 from hpo.vision.starter.yaml_lines import comment, setting
 
 _SAMPLERS = {"bayes": "auto", "random": "random", "grid": "grid"}
-_OTHER_SIZES = (32, 48, 56, 64, 96, 112, 224)
+_CANDIDATE_IMAGE_SIZES = (32, 48, 56, 64, 96, 112, 224)
 
 
 def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
+    """The YAML text of the hpo sweep that corresponds to the W&B sweep at `path`."""
     document = read_document(path)
-    rest = _lowered(document.data)
+    rest = _lowered(document.data)  # Each step pops the keys that it converts. Those left over are reported.
     if "data" in rest and "method" not in rest:
         raise InputError(f"{path} is a sweep file for hpo already. Start it with `hpo run`.")
-    if not isinstance(section := rest.pop("parameters", None), dict) or not section:
+    section = rest.pop("parameters", None)
+    if not isinstance(section, dict) or not section:
         raise document.error(("parameters",), "A W&B sweep file has a mapping of parameters. Add it.")
     result = convert_parameters(section)
     metric, target = _metric(rest.pop("metric", None), result)
@@ -44,7 +46,9 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
         warn(f"{len(result.notes)} thing(s) in {path} did not carry over as they were. The opening comment lists them.")
 
     lines = [comment(f"Converted from the W&B sweep {path.name}.")]
-    lines += [comment("Left out or changed:")] * bool(result.notes) + [comment(f"  {note}") for note in result.notes]
+    if result.notes:
+        lines.append(comment("Left out or changed:"))
+        lines += [comment(f"  {note}") for note in result.notes]
     stand_in = "a stand-in; for your own images, write `path: FOLDER` in place of `dataset`"
     for key, value in sweep.items():
         lines.append(setting(key, value, stand_in if key == "data" and value["dataset"] == SAMPLE else ""))
@@ -56,6 +60,7 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
 
 
 def _names(rest: dict[str, Any], result: Converted) -> dict[str, Any]:
+    """Converts W&B's `name` and `project` to the sweep's name and its MLflow experiment."""
     names: dict[str, Any] = {}
     if (name := rest.pop("name", None)) is not None:
         names["name"] = re.sub(r"[^\w .+-]+", "-", clean(str(name))).strip(" .-")[:50] or "sweep"
@@ -67,12 +72,14 @@ def _names(rest: dict[str, Any], result: Converted) -> dict[str, Any]:
 
 
 def _data(result: Converted) -> dict[str, Any]:
+    """The `data` section. If no image size is given, picks the one that the most patch sizes divide."""
     data = {"dataset": SAMPLE, **result.data}
     patches = result.parameters.get("patch_size")
     if isinstance(patches, list) and "image_size" not in data:
-        sizes = (own := _own_size(data["dataset"]), *_OTHER_SIZES)
+        native_size = _own_size(data["dataset"])
+        sizes = (native_size, *_CANDIDATE_IMAGE_SIZES)
         size = max(sizes, key=lambda size: sum(size % patch == 0 for patch in patches if patch))
-        if size != own:
+        if size != native_size:
             data["image_size"] = size
             result.notes.append(f"image_size: none is given, so {size} is chosen to suit the patch sizes.")
     return data
@@ -107,6 +114,7 @@ def _metric(section: Any, result: Converted) -> tuple[str, float | None]:
 
 
 def _search(document: Document, rest: dict[str, Any], result: Converted) -> dict[str, Any]:
+    """Converts W&B's `method`, `early_terminate` and `run_cap` to the `search` and `budget` sections."""
     method = rest.pop("method", "bayes")
     if (sampler := _SAMPLERS.get(plain(method))) is None:
         raise document.error(("method",), f"W&B has no method '{method}'. {suggest(method, _SAMPLERS)}")
@@ -125,7 +133,7 @@ def _search(document: Document, rest: dict[str, Any], result: Converted) -> dict
 
 
 def _entry(converted: Any) -> Any:
-    """A list of one value is written as that value."""
+    """A parameter as the sweep file shows it: a list of one value becomes that value."""
     return converted[0] if isinstance(converted, list) and len(converted) == 1 else converted
 
 
@@ -142,4 +150,5 @@ def _fault(sweep: dict[str, Any]) -> str | None:
 
 
 def _lowered(section: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `section` with its keys in snake_case."""
     return {re.sub(r"[\s-]+", "_", key.strip().lower()): value for key, value in section.items()}

@@ -1,4 +1,8 @@
-"""W&B's distributions as ranges of real values."""
+"""Converts the `parameters` section of a Weights & Biases sweep to hpo's parameters.
+
+`convert_parameters` matches each W&B parameter to one of hpo's, and `to_range` turns a W&B distribution into a uniform
+or log-uniform range. Whatever is changed or left out is recorded in `Converted.notes`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,26 +19,36 @@ from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, published_mode
 from hpo.vision.starter.yaml_lines import flow
 
 _UNIFORM = ("uniform", "log_uniform", "log_uniform_values")
-_SHAPED = ("normal", "log_normal", "beta")
-_KINDS = (
+_NON_UNIFORM = ("normal", "log_normal", "beta")
+_DISTRIBUTIONS = (
     *_UNIFORM,
-    *_SHAPED,
-    *(f"q_{kind}" for kind in (*_UNIFORM, *_SHAPED)),
+    *_NON_UNIFORM,
+    *(f"q_{kind}" for kind in (*_UNIFORM, *_NON_UNIFORM)),
     *("int_uniform", "inv_log_uniform", "inv_log_uniform_values"),
 )
 RANGE_KEYS = ("min", "max", "q", "mu", "sigma", "a", "b")
+_LISTED_KEYS = ("value", "values", "distribution")
+_KEYS = (*_LISTED_KEYS, *RANGE_KEYS, "probabilities")
+_MUTUALLY_EXCLUSIVE = {"mlp_dim": "mlp_ratio", "mlp_ratio": "mlp_dim"}
+_DATA = declare(
+    Hyperparameter("dataset", str, "", choices=DATASETS), Hyperparameter("image_size", int, 0, low=4, high=2048)
+)
 
 Note = Callable[[str], None]
+"""Records a remark for the comment at the top of the converted file."""
 
 
 def to_range(entry: Mapping[str, Any], declared: Hyperparameter, note: Note) -> dict[str, Any]:
-    """Raises a ValueError that says why, if `entry` gives the parameter no range."""
+    """Converts a W&B distribution to an hpo range: `min`, `max`, and where needed `log` and `q`.
+
+    Raises a ValueError with the reason if `entry` gives no valid range for the hyperparameter `declared`.
+    """
     if declared.kind not in (int, float):
         raise ValueError(f"a range needs numbers, and {declared.name} takes {declared.allowed}")
     whole = all(type(entry.get(bound)) is int for bound in ("min", "max"))
     kind = str(entry.get("distribution", "int_uniform" if whole else "uniform")).strip().lower()
-    if kind not in _KINDS:
-        raise ValueError(f"W&B has no distribution '{kind}'. {suggest(kind, _KINDS)}")
+    if kind not in _DISTRIBUTIONS:
+        raise ValueError(f"W&B has no distribution '{kind}'. {suggest(kind, _DISTRIBUTIONS)}")
     try:
         low, high = _bounds(kind.removeprefix("q_"), entry, note)
     except OverflowError:
@@ -53,9 +67,11 @@ def to_range(entry: Mapping[str, Any], declared: Hyperparameter, note: Note) -> 
     if step is not None:
         if step <= 0 or (declared.kind is int and step % 1):
             raise ValueError(f"q is {show(step)}, which is no step for {declared.name}")
-        # W&B rounds to multiples of q, where a range here counts its steps from min.
-        low, high = max(round(low / step), 1 if log else -math.inf) * step, round(high / step) * step
-    low, high = _within(low, high, step, declared, note)
+        # W&B rounds to multiples of q, whereas hpo counts steps from min, so min must be such a multiple.
+        lowest_multiple = 1 if log else -math.inf  # A log range cannot start at 0.
+        low = max(round(low / step), lowest_multiple) * step
+        high = round(high / step) * step
+    low, high = _clamp_to_allowed(low, high, step, declared, note)
 
     def tidy(number: float) -> float:
         return int(number) if number == int(number) else float(f"{number:.10g}")
@@ -69,7 +85,8 @@ def to_range(entry: Mapping[str, Any], declared: Hyperparameter, note: Note) -> 
 
 
 def _bounds(kind: str, entry: Mapping[str, Any], note: Note) -> tuple[float, float]:
-    if kind in _SHAPED:
+    """A distribution's (low, high) as parameter values, even where W&B gives exponents or a mean and deviation."""
+    if kind in _NON_UNIFORM:
         mean, deviation = _number(entry, "mu", 0), _number(entry, "sigma", 1)
         if kind == "beta":
             a, b = _number(entry, "a", 1), _number(entry, "b", 1)
@@ -90,10 +107,13 @@ def _bounds(kind: str, entry: Mapping[str, Any], note: Note) -> tuple[float, flo
         low, high = -high, -low
     if kind in ("log_uniform", "inv_log_uniform", "log_normal"):
         return float(f"{math.exp(low):.6g}"), float(f"{math.exp(high):.6g}")
-    return (float(f"{low:.6g}"), float(f"{high:.6g}")) if kind in _SHAPED else (low, high)
+    return (float(f"{low:.6g}"), float(f"{high:.6g}")) if kind in _NON_UNIFORM else (low, high)
 
 
-def _within(low: float, high: float, step: float | None, declared: Hyperparameter, note: Note) -> tuple[float, float]:
+def _clamp_to_allowed(
+    low: float, high: float, step: float | None, declared: Hyperparameter, note: Note
+) -> tuple[float, float]:
+    """Narrows a range to the values that the hyperparameter allows, keeping its ends on multiples of `step`."""
     wanted = low, high
     if declared.low is not None and low < declared.low:
         low = math.ceil(declared.low / step) * step if step else declared.low
@@ -113,27 +133,23 @@ def _number(entry: Mapping[str, Any], key: str, default: float | None = None) ->
     return value
 
 
-_LISTED_KEYS = ("value", "values", "distribution")
-_KEYS = (*_LISTED_KEYS, *RANGE_KEYS, "probabilities")
-_RIVALS = {"mlp_dim": "mlp_ratio", "mlp_ratio": "mlp_dim"}
-_DATA = declare(
-    Hyperparameter("dataset", str, "", choices=DATASETS), Hyperparameter("image_size", int, 0, low=4, high=2048)
-)
-
-
 @dataclass
 class Converted:
+    """The result of a conversion so far: parameters, `data` settings, and notes on what did not carry over."""
+
     parameters: dict[str, Any] = field(default_factory=dict)
-    """Each is a list of values, or a range."""
+    """A list of values or a range for each parameter, by hpo's name."""
     origins: dict[str, str] = field(default_factory=dict)
-    """The dotted name that each had in the W&B file."""
+    """Each parameter's dotted name in the W&B file, by hpo's name."""
     data: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def leave_out(self, path: str, entry: Any, reason: str) -> None:
+        """Notes that the W&B entry at the dotted `path` is dropped, and why."""
         self.notes.append(f"{path}: {flow(entry)} is left out: {reason}{'' if reason[-1] in '.?' else '.'}")
 
-    def take(self, name: str, entry: Mapping[str, Any], declared: Hyperparameter) -> None:
+    def add(self, name: str, entry: Mapping[str, Any], declared: Hyperparameter) -> None:
+        """Converts a W&B entry to the parameter or `data` setting `name`, or notes why that is impossible."""
         path = self.origins[name]
         is_listed = "value" in entry or "values" in entry
         used = _LISTED_KEYS if is_listed else ("distribution", *RANGE_KEYS)
@@ -148,7 +164,8 @@ class Converted:
         for key in (key for key in entry if key not in used):
             self.leave_out(f"{path}.{key}", entry[key], "it has no counterpart")
         if name not in DATA_KEYS:
-            self.parameters |= {name: converted} if converted else {}
+            if converted:
+                self.parameters[name] = converted
         elif is_listed and converted:
             self.data[name], *others = converted
             if others:
@@ -166,11 +183,13 @@ class Converted:
             except ValueError as error:
                 self.leave_out(self.origins[name], value, str(error))
             else:
-                kept += [parsed] * (parsed not in kept)
+                if parsed not in kept:
+                    kept.append(parsed)
         return kept
 
 
 def convert_parameters(section: Mapping[str, Any]) -> Converted:
+    """Converts a W&B `parameters` section. Entries that cannot be converted become notes, not errors."""
     result = Converted()
     entries: dict[str, dict[str, Any]] = {}
     for path, entry in _flatten(section, ""):
@@ -179,27 +198,32 @@ def convert_parameters(section: Mapping[str, Any]) -> Converted:
             name = "depth"
         if name is None:
             result.leave_out(path, entry, "it has no counterpart")
-        elif rival := result.origins.get(name) or result.origins.get(_RIVALS.get(name, "")):
-            result.leave_out(path, entry, f"{rival} already sets this")
+        elif earlier_path := result.origins.get(name) or result.origins.get(_MUTUALLY_EXCLUSIVE.get(name, "")):
+            result.leave_out(path, entry, f"{earlier_path} already sets this")
         else:
             entries[name], result.origins[name] = entry, path
 
     # The model and the optimizer decide which other parameters there are.
     for name in ("model", "optimizer"):
         if name in entries:
-            result.take(name, entries.pop(name), TRAINING[name])
-    models = _settle_models(result, entries)
+            result.add(name, entries.pop(name), TRAINING[name])
+    models = _choose_models(result, entries)
     optimizers = result.parameters.get("optimizer", [TRAINING["optimizer"].default])
     owners = [_DATA, TRAINING, *(OPTIMIZERS[name] for name in optimizers), *map(declarations_of, models)]
     for name, entry in entries.items():
         if declared := next((owner[name] for owner in owners if name in owner), None):
-            result.take(name, entry, declared)
+            result.add(name, entry, declared)
         else:
             result.leave_out(result.origins[name], entry, f"it is no setting of {', '.join([*models, *optimizers])}")
     return result
 
 
-def _settle_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _choose_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Sets and returns the models to search, using timm's versions if `pretrained` is asked for.
+
+    If the W&B sweep names no usable model, the choice is resnet18 for a pretrained sweep, and otherwise the family
+    that has the most of the sweep's parameters.
+    """
     models: list[str] = result.parameters.pop("model", [])
     pretrained = any(str(value).lower() in ("true", "yes") for value in _listed(entries.get("pretrained", {})))
     if not models:
@@ -215,6 +239,7 @@ def _settle_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) 
 
 
 def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields (dotted name, entry) for each parameter, however nested. A bare value or list becomes an entry."""
     for name, entry in section.items():
         path = f"{prefix}{name}"
         if not isinstance(entry, dict):
@@ -233,5 +258,8 @@ def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, dic
 
 
 def _listed(entry: Mapping[str, Any]) -> list[Any]:
-    values = entry.get("values", [entry["value"]] if "value" in entry else [])
-    return values if isinstance(values, list) and values else [values] if "values" in entry else []
+    """The values that an entry gives under `values` or `value`. A distribution gives none."""
+    if "values" in entry:
+        values = entry["values"]
+        return values if isinstance(values, list) and values else [values]
+    return [entry["value"]] if "value" in entry else []

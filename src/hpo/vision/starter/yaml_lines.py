@@ -1,4 +1,4 @@
-"""Lines of YAML in which the user's text stays text."""
+"""Writes single lines of YAML, quoting and escaping so that a user's file or class name cannot break the syntax."""
 
 import io
 import sys
@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 
 def flow(value: Any) -> str:
-    """A value on one line."""
+    """A value in YAML's flow style, on one line."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -16,16 +16,17 @@ def flow(value: Any) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style, yaml.width = True, sys.maxsize
     if isinstance(value, str) and not value.isprintable():
-        # The only style that spells a line break without making one.
+        # Only the double-quoted style writes a line break as an escape sequence.
         yaml.default_style = '"'  # type: ignore[assignment]
-    yaml.dump([value], text)  # In a list, so that commas and brackets get their quotes.
+    yaml.dump([value], text)  # Dumped inside a list, so that strings with commas or brackets are quoted.
     return text.getvalue().strip()[1:-1]
 
 
 def comment(text: str) -> str:
+    """A YAML comment, with line breaks and other unprintable characters escaped."""
     return "# " + "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def setting(key: str, value: Any, remark: str = "") -> str:
-    """`key` brings its own indentation."""
+    """A `key: value` line with an optional trailing comment. Any indentation is passed as part of `key`."""
     return f"{key}: {flow(value)}" + (f"  {comment(remark)}" if remark else "")

@@ -1,15 +1,20 @@
-"""Sets a process up for its share of a machine."""
+"""Chooses the device and the precision that a worker trains with, and limits its threads and GPU memory."""
 
 import ctypes
 import platform
 
 import torch
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Option numbers for glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up_device(cpus: float, gpus: float) -> torch.device:
-    """The GPU is whichever one CUDA_VISIBLE_DEVICES shows. A share of it caps this process's memory."""
+    """Limits this process to a trial's Ray resources, and returns the device to train on.
+
+    The GPU is the first in CUDA_VISIBLE_DEVICES. With `gpus` below 1, only that fraction of its memory may be used.
+    """
     torch.set_num_threads(max(1, int(cpus)))
     if not (gpus and torch.cuda.is_available()):
         _keep_freed_memory()
@@ -20,26 +25,28 @@ def set_up_device(cpus: float, gpus: float) -> torch.device:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands a step's tensors back to the system, and faulting them in again costs up to a sixth of the next."""
+    """Makes glibc's malloc keep freed memory for reuse.
+
+    By default it returns each training step's tensors to the operating system, and the page faults that follow
+    take up to a sixth of the next step.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-_NAMED = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than fp32."""
+    """Whether the device supports bf16 in hardware. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype for the `precision` setting. `auto` picks bf16, else fp16 on a GPU with tensor cores, else fp32."""
     if precision != "auto":
-        return _NAMED[precision]
+        return _DTYPES[precision]
     if has_bf16(device):
         return torch.bfloat16
     has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
@@ -47,5 +54,6 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """A mixed-precision context for `dtype`, which is disabled for fp32."""
     mixed = dtype != torch.float32
     return torch.autocast(device.type if mixed else "cpu", dtype if mixed else None, enabled=mixed)

@@ -1,4 +1,8 @@
-"""The update rules. Each takes weights, their gradients, the rule's state for them, and its settings."""
+"""The optimizers (AdamW, Adam, SGD, RMSprop and Muon) and the learning-rate schedules.
+
+This module calls torch.optim's functions, not its classes. The first use of a class imports `torch._dynamo`, which
+took 3.3 to 4.3 s on a 2 GHz Xeon and would delay every worker's first result.
+"""
 
 import math
 from collections import defaultdict
@@ -19,42 +23,57 @@ from hpo.vision.training.device import has_bf16
 
 Tensors = list[Tensor]
 ParamGroup = Mapping[str, Any]
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
+_LR_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "step": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
+    "constant": lambda progress: 1.0,
+}
+"""Each schedule's factor on the learning rate, given the progress since warm-up, from 0 to 1."""
 
 
 def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup, *, decoupled: bool) -> None:
     means, squares, steps = state
     adam(
-        *(weights, gradients, means, squares, [], steps),
+        weights,
+        gradients,
+        exp_avgs=means,
+        exp_avg_sqs=squares,
+        max_exp_avg_sqs=[],
+        state_steps=steps,
         fused=True,
         decoupled_weight_decay=decoupled,
         amsgrad=False,
-        beta1=settings.get("beta1", 0.9),  # Muon's companion has none of its own.
+        beta1=settings.get("beta1", 0.9),  # A Muon config has no betas, but gives some weights to AdamW.
         beta2=settings.get("beta2", 0.999),
         eps=1e-8,
-        **_common(settings),
+        **_common_options(settings),
     )
 
 
 def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
     momentum = settings["momentum"]
     options = {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0, "foreach": True}
-    sgd(weights, gradients, list(state[0]), **options, **_common(settings))
+    sgd(weights, gradients, list(state[0]), **options, **_common_options(settings))
 
 
 def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
     velocities, squares, steps = state
     options = {"momentum": settings["momentum"], "alpha": 0.99, "eps": 1e-8, "centered": False, "foreach": True}
-    rmsprop(weights, gradients, squares, [], velocities, steps, **options, **_common(settings))
+    rmsprop(weights, gradients, squares, [], velocities, steps, **options, **_common_options(settings))
 
 
-def _common(settings: ParamGroup) -> dict[str, Any]:
+def _common_options(settings: ParamGroup) -> dict[str, Any]:
     return {"lr": settings["lr"], "weight_decay": settings["weight_decay"], "maximize": False}
 
 
 def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
-    """Muon (Jordan et al., 2024), for kernels too. Steps are scaled to AdamW's size, so one `lr` serves both."""
+    """Muon (Jordan et al., 2024), extended to convolution kernels by flattening each to a matrix.
+
+    Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers.
+    """
     lr, momentum = settings["lr"], settings["momentum"]
     torch._foreach_lerp_(state[0], gradients, 1 - momentum)
     directions = torch._foreach_lerp(gradients, state[0], momentum)
@@ -63,18 +82,18 @@ def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: 
     for weight, direction in zip(weights, directions, strict=True):
         by_shape[weight.shape].append((weight, direction))
     for shape, pairs in by_shape.items():  # Matrices of one shape are orthogonalised together.
-        alike, stacked = zip(*pairs, strict=True)
-        updates = _orthogonalise(torch.stack(stacked).flatten(2))
-        size = 0.2 * math.sqrt(max(updates.shape[1:]))
-        torch._foreach_add_(alike, updates.float().reshape(-1, *shape).unbind(), alpha=-lr * size)
+        same_shape_weights, same_shape_directions = zip(*pairs, strict=True)
+        updates = _orthogonalise(torch.stack(same_shape_directions).flatten(2))
+        scale = 0.2 * math.sqrt(max(updates.shape[1:]))
+        torch._foreach_add_(same_shape_weights, updates.float().reshape(-1, *shape).unbind(), alpha=-lr * scale)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
-    """Pushes the singular values of each matrix in (batch, rows, columns) towards 1."""
+    """Moves the singular values of each matrix in (batch, rows, columns) towards 1, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x: Tensor = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.to(torch.bfloat16 if has_bf16(x.device) else torch.float32)
-    a, b, c = _NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -83,9 +102,12 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Rule(NamedTuple):
+    """One optimizer's update rule."""
+
     apply: Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
+    """Updates in place. Takes weights, gradients, a list of tensors for each name in `state`, and the settings."""
     state: tuple[str, ...]
-    """Checkpoints store the state under these names. `step` is a number; the rest have a weight's shape."""
+    """Names of the tensors kept per weight, as stored in checkpoints. `step` is a scalar; others match the weight."""
 
 
 RULES = {
@@ -98,36 +120,42 @@ RULES = {
 
 
 class Optimizer:
-    """Calls torch's optimizer functions without its classes, whose first use costs seconds of imports."""
+    """The optimizer that `config["optimizer"]` names, with an interface close to `torch.optim.Optimizer`'s.
+
+    Weights are grouped by update rule, learning rate and weight decay.
+    """
 
     def __init__(self, network: nn.Module, config: Config) -> None:
         self._names: dict[Tensor, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
         if not self._names:
             raise ValueError("The model has no parameter that requires a gradient, so there is nothing to train.")
         # Muon is made for hidden layers. The first layer, the head and everything else go to AdamW.
-        hidden = set([m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)][1:-1])
+        matrices = [layer.weight for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        hidden = set(matrices[1:-1])
         backbone: set[Tensor] = set()
         if config["model"].startswith(TIMM_PREFIX) and config["backbone_lr"] is not None:
             backbone = {weight for layer in backbone_layers(network) for weight in layer.parameters(recurse=False)}
 
-        members = defaultdict(list)
+        groups = defaultdict(list)
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         for weight in self._names:
             rule = "adamw" if config["optimizer"] == "muon" and weight not in hidden else config["optimizer"]
-            # Embeddings and tokens have a leading axis of 1. Like biases and norms, they do not decay.
+            # Biases and norms get no weight decay, nor do position embeddings and class tokens (first axis of 1).
             decay = config["weight_decay"] if weight.ndim > 1 and len(weight) > 1 else 0.0
-            members[rule, config["backbone_lr" if weight in backbone else "lr"], decay].append(weight)
+            lr = config["backbone_lr"] if weight in backbone else config["lr"]
+            groups[rule, lr, decay].append(weight)
             self._state[weight] = {
                 name: torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)
                 for name in RULES[rule].state
             }
         self.param_groups: list[dict[str, Any]] = [  # Named as torch's GradScaler expects.
             {**config, "params": weights, "rule": RULES[rule], "lr": lr, "weight_decay": decay}
-            for (rule, lr, decay), weights in members.items()
+            for (rule, lr, decay), weights in groups.items()
         ]
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> None:
+        """Updates the weights that have a gradient, at each group's peak learning rate times `lr_factor`."""
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
                 state = [[self._state[weight][name] for weight in weights] for name in group["rule"].state]
@@ -139,28 +167,29 @@ class Optimizer:
             weight.grad = None
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {f"{self._names[w]}.{name}": tensor for w, own in self._state.items() for name, tensor in own.items()}
+        """The optimizer's state tensors, not copied, under keys such as `head.weight.mean`."""
+        return {
+            f"{self._names[weight]}.{name}": tensor
+            for weight, state in self._state.items()
+            for name, tensor in state.items()
+        }
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        # Copied into place: fused kernels walk raw memory, so state must stay laid out as its weight is.
+        # Fused kernels ignore strides, so each tensor must keep its weight's memory layout. `copy_` ensures that.
         for name, tensor in self.state_dict().items():
             tensor.copy_(saved[name])
 
 
-_DECAYS: dict[str, Callable[[float], float]] = {
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "linear": lambda progress: 1 - progress,
-    "step": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
-    "constant": lambda progress: 1.0,
-}
-
-
 def lr_factor(config: Config, step: int, steps_per_epoch: int) -> float:
-    """The share of the peak rate at `step`, counted from 0. It has no state, so a resume needs none."""
+    """The learning rate at `step` (counted from 0) as a fraction of the peak: linear warm-up, then the schedule.
+
+    The factor depends only on the arguments, so a checkpoint needs no scheduler state.
+    """
     epochs: int = config["epochs"]
-    # Warm-up is set in epochs so that searching batch_size leaves its share of training alone.
+    # Warm-up is set in epochs so that searching batch_size does not change the fraction of training that it takes.
     warmup_epochs: float = epochs / 10 if config["warmup_epochs"] is None else config["warmup_epochs"]
     warmup = round(min(warmup_epochs, epochs) * steps_per_epoch)
     if step < warmup:
         return (step + 1) / warmup
-    return _DECAYS[config["schedule"]]((step - warmup) / (epochs * steps_per_epoch - warmup))
+    progress = (step - warmup) / (epochs * steps_per_epoch - warmup)
+    return _LR_SCHEDULES[config["schedule"]](progress)

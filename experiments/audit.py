@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import hpo
@@ -19,11 +19,9 @@ class Audit:
         return [json.loads(line) for line in lines]
 
     def note_stop(self, folder: Path) -> None:
-        """Call after each kill. An epoch is finished if its checkpoint file is there, whatever the ledger says."""
-        finished: dict[int, int] = defaultdict(int)
-        for file in folder.glob("trials/*/state-*.safetensors"):
-            trial = int(file.parent.name)
-            finished[trial] = max(finished[trial], int(file.stem.removeprefix("state-")))
+        """Call after each kill. An epoch is finished once its progress.json is in place, whatever the ledger says."""
+        records = (json.loads(file.read_bytes()) for file in folder.glob("trials/*/progress.json"))
+        finished = {record["trial"]: len(record["progress"]["history"]) for record in records}
         self._finished_by_line.append((len(self.entries()), finished))
 
     def faults(self, folder: Path) -> dict[str, list[str]]:
@@ -32,7 +30,12 @@ class Audit:
         trained = {(entry["trial"], entry["epoch"]) for entry in entries if entry["event"] == "trained"}
         return {
             "lost": [f"trial {trial} epoch {epoch} is not in the sweep" for trial, epoch in sorted(trained - kept)]
-            + [f"trial {trial} epoch {epoch} was trained by no worker" for trial, epoch in sorted(kept - trained)],
+            + [f"trial {trial} epoch {epoch} was trained by no worker" for trial, epoch in sorted(kept - trained)]
+            + [
+                f"trial {entry['trial']} was given a damaged checkpoint"
+                for entry in entries
+                if entry["event"] == "damaged"
+            ],
             "repeated": self._repeated(entries),
             "duplicated": _repeated_configurations(entries) + _mlflow_faults(sweep),
         }
@@ -43,6 +46,8 @@ class Audit:
         for line, entry in enumerate(entries):
             finished |= Counter(stops.get(line, {}))
             trial, epoch = entry["trial"], entry["epoch"]
+            if entry["event"] == "reported":  # Only a function notes this: tune.report has taken its checkpoint.
+                finished[trial] = max(finished[trial], epoch)
             if entry["event"] == "begun":
                 if epoch <= finished[trial]:
                     faults.append(f"trial {trial} began epoch {epoch} after it had finished {finished[trial]}")

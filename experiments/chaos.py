@@ -1,6 +1,6 @@
 """Kills a real sweep at random moments, then counts lost, repeated and duplicated work.
 
-python experiments/chaos.py [--kills 50] [--seed 0]
+python experiments/chaos.py [--kills 50] [--seed 0] [--function]
 """
 
 import argparse
@@ -32,17 +32,27 @@ BLOWS = {
 }
 
 
-def sweep_file(home: Path, trials: int) -> Path:
+def sweep_file(home: Path, trials: int, function: bool) -> Path:
     parameters = {
-        "model": f"{Path(__file__).with_name('witness.py')}:build",
         "evidence": str(home / "evidence.jsonl"),
         "ballast": 8_000_000,
-        "step_seconds": 0.02,
         "epochs": 9,
-        "batch_size": 512,
         "lr": {"min": 1e-4, "max": 1e-1, "log": True},
     }
-    sweep = {"data": {"dataset": "fashion_mnist_sample"}, "budget": {"trials": trials}, "parameters": parameters}
+    if function:
+        parameters["epoch_seconds"] = 0.3
+        task = {
+            "train": f"{Path(__file__).with_name('witness_function.py')}:train",
+            "metric": {"name": "val_accuracy", "mode": "max"},
+        }
+    else:
+        parameters |= {
+            "model": f"{Path(__file__).with_name('witness.py')}:build",
+            "step_seconds": 0.02,
+            "batch_size": 512,
+        }
+        task = {"data": {"dataset": "fashion_mnist_sample"}}
+    sweep = {**task, "budget": {"trials": trials}, "parameters": parameters}
     (file := home / "chaos.yaml").write_text(json.dumps(sweep))
     return file
 
@@ -69,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50, help="of kill -9; a tenth as many signals come on top")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--function", action="store_true", help="sweep a Ray Tune function in place of images")
     options = parser.parse_args()
     rng, names = random.Random(options.seed), list(BLOWS)
     blows = rng.choices(names[:2], k=options.kills) + [names[2 + i % 2] for i in range(options.kills // 10)]
@@ -77,10 +88,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         audit, folder = Audit(home / "evidence.jsonl"), home / "runs" / "chaos"
-        command = [sys.executable, "-m", "hpo", "run", sweep_file(home, 0), "--output", folder.parent]
+        command = [sys.executable, "-m", "hpo", "run", sweep_file(home, 0, options.function), "--output", folder.parent]
         landed, stop_seconds, trials = Counter[str](), [], TRIALS_PER_KILL * options.kills
         while blows:
-            sweep_file(home, trials)
+            sweep_file(home, trials, options.function)
             driver = subprocess.Popen(
                 command, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
             )

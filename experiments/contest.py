@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import hpo
+from hpo.config.datasets import SAMPLE
 from hpo.storage.ledger import Ledger
 from hpo.vision.data.loading import load
-from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.data.source import Source
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Run:
 def run_hpo(sweep: dict, home: Path) -> Run:
     began, seconds = _timed(["hpo", "run", "--output", home], {"name": "sweep", **sweep}, home)
     epochs = [result for trial in Ledger(home / "sweep").trials for result in trial.history]
-    results = sorted((result.finished_at - began, result.val_accuracy) for result in epochs)
+    results = sorted((result.finished_at - began, result.metrics["val_accuracy"]) for result in epochs)
     return Run(results, seconds, hpo.open_sweep(home / "sweep").best.test_accuracy)
 
 

@@ -52,7 +52,11 @@ def train(images):
     torch.set_num_threads(1)
     config = defaults_of({**TRAINING, **OPTIMIZERS["adamw"], **declarations_of("vit")}) | NETWORK
     card = ModelCard(config, images.classes, images.image_size, images.channels, images.mean, images.std)
-    return Trainer(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0).run_epoch(1).val_accuracy
+    return (
+        Trainer(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0)
+        .run_epoch(1)
+        .metrics["val_accuracy"]
+    )
 
 
 def with_peak(work, *arguments):

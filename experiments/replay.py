@@ -17,6 +17,7 @@ from replaying.contest import PEERS, Rules, run_ours, run_peer
 from replaying.summary import print_summary, summarise
 from replaying.table import read_table
 
+from hpo.config.settings import SAMPLERS
 from hpo.core.errors import InputError
 
 
@@ -31,7 +32,7 @@ def parse_arguments():
     add("--top", type=float, default=0.02, help="the share of a table that counts as the target (0.02)")
     add("--trials", type=int, help="give each run this many trials, and judge its winner")
     add("--budget", type=float, help="give each run the time of this many trainings, and judge its winner")
-    add("--sampler", default="auto", choices=("auto", "tpe", "gp", "random"), help="ours")
+    add("--sampler", default="auto", choices=[name for name in SAMPLERS if name != "grid"], help="ours")
     add("--early-stopping", default="auto", choices=("auto", "asha", "none"), help="ours")
     add("--warm-start", metavar="TABLE", type=Path, help="ours first learns from a sweep of this table")
     add("--cache", metavar="FOLDER", type=Path, help="keep the peers' results here")

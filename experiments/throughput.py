@@ -23,6 +23,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
+from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
 from hpo.models.architectures import declarations_of
 from hpo.models.card import ModelAssets, ModelCard
@@ -30,7 +31,7 @@ from hpo.models.sizes import size_of
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.image_set import ImageSet
 from hpo.vision.data.loading import load
-from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.data.source import Source
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 from hpo.vision.training.device import compute_dtype, has_bf16, set_up_device
 from hpo.vision.training.trainer import Trainer

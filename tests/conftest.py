@@ -33,3 +33,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def trusted_import(monkeypatch):
+    """Skips the trial import of a function, which starts a process. tests/function/test_source.py covers it."""
+    monkeypatch.setattr("hpo.function.source.FunctionSource.check", lambda self: [])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import optuna
 
-from hpo.search.samplers.warm_start import lessons_of
+from hpo.search.samplers.warm_start import select_warm_start_trials
 from hpo.storage.records import WarmStartTrial
 from replaying.ours import Ours
 from replaying.peers import Stock
@@ -48,11 +48,13 @@ def run_ours(
     table: Table, rules: Rules, seed: int, workers: int, search: dict[str, str], earlier: Table | None
 ) -> list[float]:
     compute = CAP if rules.to_target else rules.budget
-    lessons = _lessons(earlier, seed) if earlier else ()
+    warm_start = _warm_start(earlier, seed) if earlier else ()
 
     def begin(seed: int) -> Search:
         time = compute and compute / workers
-        return Ours(table, seed, rules.trials_on(table), workers=workers, time=time, search=search, lessons=lessons)
+        return Ours(
+            table, seed, rules.trials_on(table), workers=workers, time=time, search=search, warm_start=warm_start
+        )
 
     return rules.play(table, begin, seed, workers)
 
@@ -68,11 +70,11 @@ def run_peer(name: str, table: Table, rules: Rules, seed: int, workers: int, cac
     return result
 
 
-def _lessons(table: Table, seed: int) -> Sequence[WarmStartTrial]:
+def _warm_start(table: Table, seed: int) -> Sequence[WarmStartTrial]:
     # On a seed of its own, so that the two sweeps do not begin with the same draws.
     sweep = Ours(table, 2**31 + seed, len(table.costs), workers=1, time=_EARLIER_TRAININGS, search={})
     simulate(table, sweep, 1, budget=_EARLIER_TRAININGS)
-    return lessons_of(sweep.trials, sweep.scheduler.metric, sweep.space.varied)
+    return select_warm_start_trials(sweep.trials, sweep.scheduler.metric, sweep.space.varied)
 
 
 def _fingerprint(table: Table, *conditions: object) -> str:

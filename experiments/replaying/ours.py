@@ -9,8 +9,9 @@ from hpo.config.document import Document
 from hpo.config.domains import Choice, Range
 from hpo.config.parameters import NO_START, Case, Parameter
 from hpo.config.settings import Settings
-from hpo.config.space import Space
-from hpo.core.trial import EpochResult, Trial, TrialState
+from hpo.config.space import COMMON, Space
+from hpo.core.task import ParameterSchema
+from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
 from hpo.storage.records import WarmStartTrial
 from replaying.table import Column, Pool, Table
@@ -28,19 +29,19 @@ class Ours:
         workers: int,
         time: float | None,
         search: dict[str, str],
-        lessons: Sequence[WarmStartTrial] = (),
+        warm_start: Sequence[WarmStartTrial] = (),
     ) -> None:
         settings = Settings(
             name="replay",
-            data={"path": "."},
-            metric="val_loss",
+            train="table:row",
+            metric={"name": "loss", "mode": "min"},
             budget={"trials": trials, "time": time},
             search={**search, "seed": seed},
             parameters={},
         )
         self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
         self.space = space_of(table)
-        self.scheduler = Scheduler(settings, self.space, lessons)
+        self.scheduler = Scheduler(settings, self.space, warm_start)
         self.trials: list[Trial] = []
         self._rows: list[int] = []
         self._jobs: dict[int, tuple[int, float]] = {}
@@ -71,7 +72,7 @@ class Ours:
         if math.isnan(loss):
             self.trials[number] = replace(trial, state=TrialState.DIVERGED)
             return False
-        result = EpochResult(trial.epochs_done + 1, 0, loss, 0, 0, 0, 0, seconds=cost, finished_at=now)
+        result = Result(trial.epochs_done + 1, {"loss": loss}, seconds=cost, finished_at=now)
         trial = replace(trial, history=(*trial.history, result))
         stays = trial.epochs_done < trial.target_epoch and now < deadline
         self.trials[number] = trial if stays else trial.paused_or_completed()
@@ -84,13 +85,12 @@ def space_of(table: Table) -> Space:
         name = _name(column)
         domain = Choice(tuple(_value(column, code) for code in range(column.levels))) if column.levels else Range(0, 1)
         parameters.append(Parameter(name, (Case(domain, None, NO_START, ("parameters", name)),)))
-    models = {"table": dict.fromkeys(parameter.name for parameter in parameters)}
-    defaults = {"training": {"model": "table", "optimizer": "adamw", "epochs": table.steps}}
-    return Space(Document({}, table.name, Path()), tuple(parameters), (), models, defaults, 0, lambda *_: 1)
+    schema = ParameterSchema(dict.fromkeys(parameter.name for parameter in parameters))
+    return Space(Document({}, table.name, Path()), tuple(parameters), (), schema, {COMMON: {"epochs": table.steps}})
 
 
 def _name(column: Column) -> str:
-    """Apart from the product's own parameters, whose names carry a meaning."""
+    """The prefix keeps a column that is called `epochs` from setting the length of a trial."""
     return f"column {column.name}"
 
 

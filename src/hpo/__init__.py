@@ -1,4 +1,4 @@
-"""hpo finds the best image classifier that a compute budget allows."""
+"""hpo finds the best image classifier that a compute budget allows, and tunes any Ray Tune function."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["HpoError", "load_model", "models", "open_sweep", "run"]
 
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
-_HOMES = {
+_MODULES = {
     "HpoError": "hpo.core.errors",
     "load_model": "hpo.vision.inference.classifier",
     "open_sweep": "hpo.results.sweep",
@@ -24,6 +24,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "models":
         return import_module("hpo.models")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'hpo' has no attribute {name!r}")

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,16 @@ def test_help_and_status_load_no_heavy_library(tmp_path):
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
         loaded = {line.rpartition("|")[2].strip() for line in lines}
         assert "typer" in loaded and not loaded & {"torch", "ray", "mlflow", "optuna", "pandas"}
+
+
+def test_help_is_in_the_order_of_use_with_an_example_and_the_version_is_the_packages():
+    shown = hpo("-h").stdout
+    assert re.findall(r"^  (\w+)  ", shown.partition("Commands:")[2], re.MULTILINE)[:4] == [
+        "init",
+        "check",
+        "run",
+        "status",
+    ]
+    assert "hpo init photos/ > sweep.yaml" in shown
+    assert "--set KEY=VALUE" in hpo("run", "-h").stdout
+    assert hpo("--version").stdout == f"hpo {version('vision-hpo')}\n"

@@ -3,10 +3,11 @@ import pytest
 from hpo.config.document import document_of
 from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError
+from hpo.sweep.plan import read_sweep
 
 
 def settings(**sections):
-    return parse_settings(document_of({"data": {"dataset": "mnist"}, "parameters": {}, **sections}))
+    return read_sweep({"data": {"dataset": "mnist"}, "parameters": {}, **sections}, ())[1]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from typing import get_args
 import pytest
 from ruamel.yaml import YAML
 
+from hpo.config.datasets import SAMPLE
 from hpo.config.settings import Section, Settings
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.sweep.reporter import ProgressReporter
-from hpo.vision.data.source import SAMPLE
 
 DOCS = Path(__file__).parents[2] / "docs"
 SWEEP_FILE = (DOCS / "sweep-file.md").read_text(encoding="utf-8")

@@ -6,6 +6,7 @@ from ruamel.yaml import YAML
 from tests.support.sweeps import run_here, small_folder
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
+EXAMPLES = SPACES.with_name("examples")
 
 
 @pytest.mark.parametrize("name", ["vit", "resnet", "vgg", "architectures", "vit_cifar10"])
@@ -16,3 +17,12 @@ def test_a_shipped_space_finds_a_winner_on_a_few_images(name, tmp_path):
     done = run_here(sweep, tmp_path)
     assert [trial.state for trial in done.trials] == ["completed"] * 2
     assert done.best.test_accuracy is not None
+
+
+@pytest.mark.usefixtures("trusted_import")
+@pytest.mark.parametrize(("name", "good_enough"), [("pytorch_loop", 0.5), ("sklearn_regression", 70)])
+def test_an_example_function_learns(name, good_enough, tmp_path):
+    """Guessing gives a loss of 2.3 on the digits, and an RMSE of 77 on the diabetes data."""
+    sweep = YAML(typ="safe").load(EXAMPLES / f"{name}.yaml")
+    sweep |= {"name": name, "train": str(EXAMPLES / sweep["train"]), "budget": {"trials": 3}}
+    assert run_here(sweep, tmp_path).best.value < good_enough

@@ -17,7 +17,6 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 import requests
-from ray._raylet import AuthenticationTokenLoader
 from typer.testing import CliRunner
 
 from experiments import witness
@@ -26,14 +25,16 @@ from hpo import open_sweep
 from hpo.cli.commands import app
 from hpo.core.environment import environment
 from hpo.core.errors import InputError
+from hpo.engine.compat import reload_auth_token
 from hpo.engine.job_server import JobServer
 from hpo.sweep.submit import submit
-from hpo.tracking.fetching import model_at
+from hpo.vision.inference.model_folder import model_at
+from tests.support import functions
 from tests.support.builders import NO_VIT
 from tests.support.compose import DASHBOARD, HEAD, MLFLOW, SEVERAL_NODES, native_stack
 from tests.support.processes import HPO, free_port, hpo, wait_for
 from tests.support.servers import status_of
-from tests.support.sweeps import run_here, small_folder, small_sweep, write_sweep
+from tests.support.sweeps import function_sweep, run_here, small_folder, small_sweep, write_sweep
 from tests.support.tracking import Mirrored, send
 
 FIRST, SECOND = "127.0.0.3", "127.0.0.4"
@@ -63,8 +64,8 @@ def build(image_size, channels, num_classes, lr, notes: str):
 @pytest.fixture(scope="module")
 def stack():
     with native_stack() as stack, environment(stack.secrets):
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        reload_auth_token()
+        stack.callback(reload_auth_token)
         (stack.folder / "laptop").mkdir()
         stack.start_postgres()
         stack.start_head()
@@ -183,6 +184,18 @@ def test_the_laptop_loads_the_best_checkpoint_through_mlflow(seen, stack, monkey
     predicted = json.loads(CliRunner().invoke(app, ["predict", uri, *map(str, files), "--json"]).stdout)
     assert sum(row["label"] == file.parent.name for row, file in zip(predicted, files, strict=True)) > 20
     assert (stack.folder / "model/model.safetensors").is_file()
+
+
+def test_a_submitted_function_brings_its_imports_and_its_checkpoint_comes_back_through_mlflow(seen, stack):
+    laptop = stack.folder / "laptop"
+    shutil.copy(functions.__file__, laptop / "loops.py")
+    (laptop / "train.py").write_text("from loops import resuming as train\n")
+    sweep = function_sweep(stack.folder, "", train="train.py:train", budget={"trials": 3})
+    said = hpo("submit", write_sweep(laptop / "own.yaml", sweep), "--address", DASHBOARD).stdout
+    (uri,) = re.findall(r"hpo export (runs:/\w+)", said)
+    assert CliRunner().invoke(app, ["export", uri, str(laptop / "best")]).exit_code == 0
+    best = open_sweep(seen.folder.with_name("own")).best
+    assert json.loads((laptop / "best/state.json").read_text()) == {"epoch": 9, "lr": best.params["lr"]}
 
 
 def test_requests_without_credentials_are_refused(seen, stack):

@@ -16,7 +16,7 @@ import hpo
 from experiments.audit import Audit
 from hpo.engine.cluster import private_ray
 from tests.support.processes import wait_for
-from tests.support.sweeps import witnessed_sweep
+from tests.support.sweeps import function_sweep, journal, witnessed_sweep
 
 FAULTS = ["none", "dies_once", "always_dies", "hungry", "insatiable", "nan"]
 
@@ -67,3 +67,14 @@ def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):
     for entry in Audit(tmp_path / "evidence.jsonl").entries():
         begun[done.trials[entry["trial"]].params["fault"]] += [entry["epoch"]] * (entry["event"] == "begun")
     assert (begun["dies_once"], begun["always_dies"]) == ([1, 2, 2, 3], [1, 1])
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_function_with_checkpoints_is_paused_on_its_own_gpu_and_one_without_is_stopped(tmp_path):
+    # One sweep has both: with `every` beyond the epochs, the function never saves.
+    done = hpo.run(function_sweep(tmp_path, "resuming", {"every": [1, 99]}, budget={"trials": 24}), tmp_path)
+    states = {every: {t.state for t in done.trials if t.params["every"] == every} - {"completed"} for every in (1, 99)}
+    assert states == {1: {"paused"}, 99: {"stopped"}}
+    assert journal(tmp_path) == {trial.number: list(range(1, len(trial.history) + 1)) for trial in done.trials}
+    assert {result["gpu"] for trial in done.trials for result in trial.history} <= {"0", "1"}
+    assert all(trial.mlflow_run_id for trial in done.trials)

@@ -1,20 +1,43 @@
 """What an earlier release stored still opens, whole, and continues."""
 
+import json
 import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
 import hpo
-from hpo.results.report.page import write_report
-from hpo.storage.ledger import FORMAT
+from hpo.config.datasets import SAMPLE
+from hpo.core.files import sha256_of
+from hpo.storage.ledger import FORMAT, Ledger
+from hpo.sweep.runner import write_sweep_report
 from hpo.vision.data.decoding import from_array
 from hpo.vision.data.loading import load
-from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.data.source import Source
 from tests.support.sweeps import Notes, run_here
 
 FORMATS = Path(__file__).with_name("formats")
+KILLED_IN_MIGRATION = """
+import os, sqlite3, sys
+from pathlib import Path
+from hpo.storage.ledger import Ledger
+
+ledger, connect = Ledger(Path(sys.argv[1])), sqlite3.connect
+
+def doomed(*arguments, **options):
+    database = connect(*arguments, **options)
+    database.execute("PRAGMA cache_size = 1")  # So that uncommitted pages reach the file.
+    database.set_trace_callback(lambda statement: statement.startswith(sys.argv[2]) and os.kill(os.getpid(), 9))
+    return database
+
+sqlite3.connect = doomed
+ledger.write(sweep=ledger.sweep)
+"""
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -37,7 +60,7 @@ def test_its_weights_and_its_export_still_reach_their_scores(stored):
         weights = max(sweep.folder.glob(f"trials/{trial.number:04d}/weights-*"))
         assert val_accuracy(weights) == pytest.approx(trial.value, abs=0.003)
     assert val_accuracy(stored / "model") == pytest.approx(sweep.best.value, abs=0.003)
-    assert "vgg" in write_report(sweep).read_text()
+    assert "vgg" in write_sweep_report(sweep).read_text()
 
 
 def test_each_of_its_trials_continues_where_it_was(stored):
@@ -49,4 +72,62 @@ def test_each_of_its_trials_continues_where_it_was(stored):
     for old, new in zip(before.trials, after.trials, strict=True):
         assert new.history[: len(old.history)] == old.history
         assert new.history[-1]["train_loss"] < old.history[0]["train_loss"]
+    assert "warning" not in notes
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    return shutil.copytree(FORMATS / "1", tmp_path / "stored")
+
+
+def format_of(folder):
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def status(folder):
+    return json.loads(json.dumps(hpo.open_sweep(folder)._as_json()).replace(str(folder.parent), "OUTPUT"))
+
+
+def test_format_1_gives_the_json_that_its_release_gave_before_and_after_migration(format_1):
+    folder, released = format_1 / "finished", json.loads((format_1 / "finished.json").read_text())
+    untouched = sha256_of(folder)
+    assert (status(folder), sha256_of(folder)) == (released, untouched)
+
+    run_here(format_1 / "finished.yaml", format_1, notes=(notes := Notes()))
+    assert (status(folder), format_of(folder), "Changed" in notes) == (released, FORMAT, False)
+    ledger = Ledger(folder)
+    weights = ledger.sweep.metric.best_weights(ledger.trials[released["best"]["number"]].history)
+    assert weights.sha256 == sha256_of(Path(hpo.open_sweep(folder).best.checkpoint))
+    assert len(ledger.sweep.warm_start_trials) == 2
+
+
+def test_epochs_that_a_killed_run_of_format_1_had_only_in_its_checkpoints_are_kept(format_1):
+    (before,) = hpo.open_sweep(format_1 / "killed").trials
+    (after,) = run_here(format_1 / "killed.yaml", format_1, notes=(notes := Notes())).trials
+    assert (len(before.history), after.history[:2], after.state) == (2, before.history, "completed")
+    assert "warning" not in notes
+
+
+@pytest.mark.parametrize("statement", ["REPLACE INTO sweep", "REPLACE INTO trials VALUES (3,", "COMMIT"])
+def test_a_kill_during_the_migration_leaves_format_1_whole(format_1, statement):
+    folder, released = format_1 / "finished", json.loads((format_1 / "finished.json").read_text())
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_MIGRATION, folder, statement]).returncode == -9
+    assert (status(folder), format_of(folder)) == (released, 1)
+    run_here(format_1 / "finished.yaml", format_1)
+    assert (status(folder), format_of(folder)) == (released, FORMAT)
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_functions_sweep_of_format_2_continues_from_its_checkpoints(tmp_path):
+    stored = shutil.copytree(FORMATS / "2", tmp_path / "stored")
+    before, after = (
+        hpo.open_sweep(stored / "function"),
+        run_here(stored / "function.yaml", stored, notes=(notes := Notes())),
+    )
+    assert [trial.state for trial in before.trials] == ["paused"] * 3
+    assert [new.history[: len(old.history)] for old, new in zip(before.trials, after.trials, strict=True)] == [
+        t.history for t in before.trials
+    ]
+    assert [result["steps"] for result in after.best.history] == [1, 2, 3, 4]
     assert "warning" not in notes

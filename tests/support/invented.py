@@ -3,7 +3,13 @@
 import math
 import random
 
-from hpo.core.trial import EpochResult, Trial, TrialState
+from hpo.core.trial import Result, Trial, TrialState
+
+
+def invented_result(epoch, accuracy, seconds=1.0, finished_at=0.0):
+    return Result(
+        epoch, {"train_loss": 1 - accuracy, "val_loss": 1 - accuracy, "val_accuracy": accuracy}, seconds, finished_at
+    )
 
 
 def invented_trial(number, params, quality, epochs_done=9, **fields):
@@ -11,11 +17,9 @@ def invented_trial(number, params, quality, epochs_done=9, **fields):
     history = []
     for epoch in range(1, epochs_done + 1):
         score = quality * epoch / (epoch + 1)
-        history.append(
-            EpochResult(epoch, 1 - score, 1 - score, score, score, score, 1000, 2, 1e9 + 20 * number + epoch)
-        )
+        history.append(invented_result(epoch, score, seconds=2, finished_at=1e9 + 20 * number + epoch))
     state = TrialState.COMPLETED if epochs_done == 9 else TrialState.STOPPED
-    fields = {"state": state, "history": tuple(history), "num_parameters": 1000, **fields}
+    fields = {"state": state, "history": tuple(history), "measurements": {"num_parameters": 1000}, **fields}
     return Trial(number, params, {"epochs": 9, **params}, seed=number, **fields)
 
 

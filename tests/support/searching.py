@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from hpo.config.building import build_space
-from hpo.config.document import document_of
-from hpo.config.settings import parse_settings
-from hpo.core.trial import EpochResult, Trial, TrialState
+from hpo.core.trial import Trial, TrialState
 from hpo.models.architectures import declarations_of
 from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
+from hpo.sweep.plan import read_sweep
+from hpo.vision.schema import parameter_schema
+from tests.support.invented import invented_result
 
 PARAMETERS = {
     "model": "vit",
@@ -20,11 +21,12 @@ PARAMETERS = {
 }
 
 
-def scheduler_for(parameters=None, lessons=(), **sections):
+def scheduler_for(parameters=None, warm_start=(), **sections):
     sweep = {"name": "formula", "data": {"path": "."}, "parameters": PARAMETERS | (parameters or {}), **sections}
-    settings = parse_settings(document := document_of(sweep))
-    space = build_space(document, settings, describe=declarations_of, image_size=28, measure=lambda *_: 1)
-    return Scheduler(settings, space, lessons)
+    document, settings = read_sweep(sweep, ())
+    schema = parameter_schema(document, settings, describe=declarations_of, image_size=28, measure=lambda *_: 1)
+    space = build_space(document, settings, schema)
+    return Scheduler(settings, space, warm_start)
 
 
 def bowl(config):
@@ -36,9 +38,9 @@ def bowl(config):
 def trained(trial, epochs, quality, seconds=1.0):
     """Its accuracy climbs to `quality` at its last epoch."""
     scores = (quality * (1 + epoch / trial.epochs) / 2 for epoch in range(1, epochs + 1))
-    history = tuple(EpochResult(n + 1, 1 - s, 1 - s, s, s, s, 1, seconds, 0) for n, s in enumerate(scores))
+    history = tuple(invented_result(n + 1, s, seconds) for n, s in enumerate(scores))
     return replace(
-        trial, history=history, target_epoch=epochs, num_parameters=trial.config.get("depth")
+        trial, history=history, target_epoch=epochs, measurements={"num_parameters": trial.config.get("depth")}
     ).paused_or_completed()
 
 

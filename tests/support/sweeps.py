@@ -1,25 +1,27 @@
-"""Small sweeps on real images, and a way to run one in this process, without Ray or MLflow."""
+"""Small sweeps on real images, and a way to run one through the real runner without starting Ray or MLflow."""
 
-import time
-from functools import cache
+import itertools
+import json
+import tempfile
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cache, partial
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 from ruamel.yaml import YAML
 
+from hpo.core.task import WorkerResources
 from hpo.results.sweep import Sweep
-from hpo.storage.checkpoints import Checkpoints
-from hpo.storage.folder import hold
 from hpo.storage.ledger import Ledger
-from hpo.sweep.controller import Controller
-from hpo.sweep.plan import make_plan, read_sweep
+from hpo.storage.records import SweepState
+from hpo.storage.transfer import CheckpointActor, CheckpointClient
+from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.runner import copy_builders
-from hpo.vision.data.batch_loader import BatchLoader
+from hpo.sweep.runner import run_sweep
 from hpo.vision.data.cache import cache_folder
-from hpo.vision.training.jobs import run_job
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 
@@ -74,49 +76,46 @@ class Notes(ProgressReporter):
         return any(text in line for line in self.lines)
 
 
-class LocalCheckpointIO:
-    """Writes one job's checkpoints straight into the sweep folder."""
+class Killed(BaseException):
+    """Stands for the end of the driver's process."""
 
-    def __init__(self, folder, job):
-        self.checkpoints, self.trial = Checkpoints(folder), job.trial
 
-    def state(self, epoch):
-        return self.checkpoints.path(self.trial, "state", epoch).read_bytes()
+class InProcessEngine:
+    """An engine with one worker, which is this process. With `jobs`, it is killed after that many."""
 
-    def weights(self, epoch):
-        return self.checkpoints.path(self.trial, "weights", epoch).read_bytes()
+    def __init__(self, jobs=None):
+        self._jobs = jobs
 
-    def begin_saving(self, checkpoint):
-        self.checkpoints.save(self.trial, checkpoint)
-
-    def finish_saving(self):
+    def reserve(self, resources, document):
         pass
+
+    def run(self, dispatcher, task, checkpoints, folder):
+        actor = CheckpointActor(checkpoints)
+
+        def submit(*arguments):
+            (future := Future()).set_result(actor.call(*arguments))
+            return future
+
+        with tempfile.TemporaryDirectory() as scratch:
+            runner = task.runner_factory(None)(WorkerResources(cpus=1, gpus=0, scratch=Path(scratch)))
+            for done in itertools.count():
+                if done == self._jobs:
+                    raise Killed
+                if (job := dispatcher.next_job(1)) is None:
+                    return
+                result = runner.run(job, CheckpointClient(submit, job), partial(dispatcher.should_continue, job))
+                dispatcher.job_ended(job, result)
 
 
 def run_here(sweep, output, *, notes=None, jobs=None):
-    """Real search, training and storage with one worker. With `jobs`, stops after that many, as if killed."""
-    notes, began = notes or Notes(), time.monotonic()
-    plan = make_plan(*read_sweep(sweep, ()), notes, output)
-    plan.model_factory.fetch_pretrained(plan.space)
-    folder, loader = output / plan.settings.name, BatchLoader(plan.images, torch.device("cpu"))
-    with hold(folder):
-        controller = Controller(
-            Ledger(folder),
-            plan.record(),
-            plan.settings,
-            plan.space,
-            card=plan.model_factory.card,
-            reporter=notes,
-            stopwatch=lambda: time.monotonic() - began,
-        )
-        copy_builders(plan, folder)
-        done, has_work = 0, controller.has_work()
-        while has_work and done != jobs and (job := controller.next_job(1)):
-            controller.job_ended(job, run_job(job, loader, plan.model_factory.assets, LocalCheckpointIO(folder, job)))
-            done += 1
-        if done != jobs:
-            controller.finish()
-    return Sweep(folder)
+    """The real runner, search, training and storage. With `jobs`, the run is killed after that many."""
+    try:
+        return run_sweep(sweep, output, engine=InProcessEngine(jobs), reporter=notes or Notes(), mirrored=False)
+    except Killed:
+        # A killed driver cannot record that it was interrupted.
+        ledger = Ledger(output / read_sweep(sweep, ())[1].name)
+        ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
+        return Sweep(ledger.folder)
 
 
 def witnessed_sweep(home, parameters=None, **sections):
@@ -129,3 +128,24 @@ def curves(sweep):
     """All that a seed decides."""
     names = ("train_loss", "val_loss", "val_accuracy")
     return [(t.params["lr"], t.state, [[result[name] for name in names] for result in t.history]) for t in sweep.trials]
+
+
+def function_sweep(home, name, parameters=None, **sections):
+    """A sweep of a function in `functions.py`, which keeps its journal in `home`. None leaves a parameter out."""
+    usual = {"journal": str(home / "journal.jsonl"), "epochs": 9, "lr": {"min": 1e-4, "max": 1, "log": True}}
+    return {
+        "name": "own",
+        "train": f"{Path(__file__).with_name('functions.py')}:{name}",
+        "metric": {"name": "loss", "mode": "min"},
+        "budget": {"trials": 12},
+        "parameters": {name: value for name, value in (usual | (parameters or {})).items() if value is not None},
+        **sections,
+    }
+
+
+def journal(home):
+    """The epochs that each trial of a `function_sweep` has begun, in order."""
+    begun = {}
+    for trial, epoch in map(json.loads, (home / "journal.jsonl").read_text().splitlines()):
+        begun.setdefault(trial, []).append(epoch)
+    return begun

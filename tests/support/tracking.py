@@ -7,6 +7,7 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from hpo.storage.folder import embedded_uri
 from hpo.storage.ledger import Ledger
+from hpo.sweep.tasks import outputs_of
 from hpo.tracking.mirror import Mirror
 
 
@@ -15,7 +16,8 @@ def send(folder, uri=""):
     messages = []
     _artifact_repos_cache.clear()  # A real mirror is a new process, which knows no run's old place.
     try:
-        Mirror(Ledger(folder), uri, lambda **message: messages.append(message)).catch_up()
+        ledger = Ledger(folder)
+        Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, lambda **message: messages.append(message)).catch_up()
     finally:
         mlflow.set_tracking_uri(None)
     return [message["warning"] for message in messages if "warning" in message]
@@ -27,7 +29,7 @@ class Mirrored:
     def __init__(self, folder, uri=""):
         self.ledger = Ledger(folder)
         self.client = MlflowClient(uri or embedded_uri(folder.parent))
-        self.experiment = self.client.get_experiment_by_name(self.ledger.sweep.settings["tracking"]["experiment"])
+        self.experiment = self.client.get_experiment_by_name(self.ledger.sweep.settings.tracking.experiment)
         self.runs = self.search(f"tags.`hpo.sweep_id` = '{self.ledger.sweep.uuid}'", ViewType.ALL)
         (self.parent,) = [run for run in self.runs if "mlflow.parentRunId" not in run.data.tags]
         self.trials = sorted((run for run in self.runs if run is not self.parent), key=lambda run: run.info.run_name)
@@ -45,7 +47,7 @@ class Mirrored:
     def everything(self):
         return [(run.to_dictionary(), {m: self.history(run, m) for m in run.data.metrics}) for run in self.runs]
 
-    def assert_matches_ledger(self):
+    def assert_matches_ledger(self, metrics=("train_loss", "val_accuracy")):
         """One live run for each trial, under the sweep's, with each epoch's points once."""
         assert {run.info.lifecycle_stage for run in self.runs} == {"active"}
         for run, trial in zip(self.trials, self.ledger.trials, strict=True):
@@ -53,5 +55,5 @@ class Mirrored:
             assert run.data.tags["state"] == trial.state
             assert run.data.params == {name: str(value) for name, value in trial.params.items()}
             assert run.info.status != "RUNNING"
-            for metric in ("train_loss", "val_accuracy"):
-                assert self.history(run, metric) == [(r.epoch, getattr(r, metric)) for r in trial.history]
+            for metric in metrics:
+                assert self.history(run, metric) == [(r.epoch, r.metrics[metric]) for r in trial.history]

@@ -5,12 +5,13 @@ from functools import cache
 
 import torch
 
+from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
 from hpo.models.architectures import MODELS, declarations_of
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.loading import load
-from hpo.vision.data.source import SAMPLE, Source
+from hpo.vision.data.source import Source
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 from hpo.vision.training.trainer import Trainer
 

@@ -33,11 +33,27 @@ def test_a_truncated_checkpoint_costs_time_but_changes_no_result(calm, tmp_path,
 
 
 def test_checkpoints_that_the_ledger_lacks_are_adopted(calm, tmp_path):
-    behind, ahead = run_here(sweep(), tmp_path / "behind", jobs=1), run_here(sweep(), tmp_path / "ahead", jobs=2)
-    shutil.copytree(ahead.folder / "trials", behind.folder / "trials", dirs_exist_ok=True)
-    finished = run_here(sweep(), tmp_path / "behind")
+    ledger = run_here(sweep(), tmp_path, jobs=1).folder / "ledger.sqlite"
+    behind, ahead = ledger.read_bytes(), run_here(sweep(), tmp_path, jobs=1)
+    ledger.write_bytes(behind)
+    finished = run_here(sweep(), tmp_path)
     assert finished.trials[0].history[:3] == ahead.trials[0].history  # With their timestamps: not trained again.
     assert curves(finished) == curves(calm)
+
+
+def test_the_checkpoints_of_another_sweep_are_not_adopted(calm, tmp_path):
+    own, other = run_here(sweep(), tmp_path / "own", jobs=1), run_here(sweep(), tmp_path / "other", jobs=2)
+    shutil.copytree(other.folder / "trials", own.folder / "trials", dirs_exist_ok=True)
+    finished = run_here(sweep(), tmp_path / "own")
+    assert finished.trials[0].history[2]["finished_at"] > other.trials[0].history[2]["finished_at"]
+    assert curves(finished) == curves(calm)
+
+
+def test_a_checkpoint_with_changed_bytes_is_noticed_by_its_digest(calm, tmp_path):
+    file = next(run_here(sweep(), tmp_path, jobs=2).folder.glob("trials/0000/state-0003*"))
+    file.write_bytes(file.read_bytes()[:-4000] + bytes(4000))
+    assert curves(run_here(sweep(), tmp_path, notes=(notes := Notes()))) == curves(calm)
+    assert "falls back to epoch 2" in notes
 
 
 def test_a_winner_whose_weights_are_damaged_is_trained_again(calm, tmp_path):

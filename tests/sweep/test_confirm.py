@@ -19,7 +19,7 @@ def close_race(**sections):
 
 def story(sweep):
     return [
-        (trial.replica_of, trial.params, trial.seed, [epoch.val_loss for epoch in trial.history])
+        (trial.replica_of, trial.params, trial.seed, [epoch.metrics["val_loss"] for epoch in trial.history])
         for trial in Ledger(sweep.folder).trials
     ]
 
@@ -41,14 +41,14 @@ def test_the_leaders_are_retrained_on_fresh_seeds_outside_the_budget(confirmed):
 def test_the_best_mean_wins_and_only_it_meets_the_test_split(confirmed, capsys):
     trials, best = Ledger(confirmed.folder).trials, confirmed.best
     means = {
-        runs[0].replica_of: fmean(min(epoch.val_loss for epoch in run.history) for run in runs)
+        runs[0].replica_of: fmean(min(epoch.metrics["val_loss"] for epoch in run.history) for run in runs)
         for runs in (trials[4:7], trials[7:])
     }
     assert best.number == min(means, key=means.get)
     assert {trial.number if trial.replica_of is None else trial.replica_of for trial in trials if trial.test} == {
         best.number
     }
-    tested = [trial.test.accuracy for trial in trials[4:] if trial.test]
+    tested = [trial.test.metrics["accuracy"] for trial in trials[4:] if trial.test]
     expected = {"seeds": 3, "val_mean": means[best.number], "test_mean": fmean(tested), "test_std": stdev(tested)}
     assert best.confirmation == pytest.approx(expected)
     print_summary(confirmed)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,16 +13,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from hpo.core.errors import NoResultError
-from hpo.core.job import Checkpoint, JobResult, JobStatus, Progress
-from hpo.core.trial import EpochResult, Evaluation, TrialState
-from hpo.storage.checkpoints import Checkpoints
+from hpo.core.job import JobResult, JobStatus, Progress
+from hpo.core.trial import Evaluation, SavedFile, TrialState
 from hpo.storage.ledger import Ledger
 from hpo.sweep.controller import Controller
 from hpo.sweep.plan import make_plan, read_sweep
+from tests.support.invented import invented_result
 from tests.support.sweeps import Notes, small_sweep
 
 WORKERS, MAX_PAUSED, KEEP = 3, 2, 2
-TEST = Evaluation(1.0, 0.5, 0.5, 0.5, 10)
+TEST = Evaluation({"accuracy": 0.5}, 10)
 
 
 @cache
@@ -56,8 +57,7 @@ class Sweeping(RuleBasedStateMachine):
             self.controller.suspend()
         self.choices = (self.choices[0] + more_trials, *self.choices[1:])
         plan, self.jobs = plan_for(*self.choices), []
-        parts = (Ledger(self.folder), plan.record(), plan.settings, plan.space)
-        self.controller = Controller(*parts, card=plan.model_factory.card, reporter=Notes(), stopwatch=lambda: 0.0)
+        self.controller = Controller(Ledger(self.folder), plan, Notes(), stopwatch=lambda: 0.0)
         self.controller.has_work()
         self.hand_out()
 
@@ -75,18 +75,20 @@ class Sweeping(RuleBasedStateMachine):
             history = self.finished.get(job.trial, ())
             if job.until_epoch in (None, len(history)):
                 return self.end(job, JobResult(JobStatus.DONE, test=None if job.until_epoch else TEST))
-            result = EpochResult(len(history) + 1, 1.0, 1 - score, score, score, score, 1.0, 1.0, 0.0)
-            is_best = all(score > earlier.val_accuracy for earlier in history)
-            self.finished[job.trial] = history = (*history, result)
-            file = safetensors.numpy.save({"w": np.zeros(1)}, Progress(history, 1, "cpu").to_header())
-            Checkpoints(self.folder).save(job.trial, Checkpoint(result.epoch, file, file if is_best else None))
+            epoch, checkpoints = len(history) + 1, self.controller.ledger.checkpoints
+            is_best = all(score > earlier.metrics["val_accuracy"] for earlier in history)
+            files = {kind: SavedFile(f"{kind}-{epoch:04d}.safetensors") for kind in ("state", "weights")[: 1 + is_best]}
+            for file in files.values():
+                checkpoints.stage(job.trial, job.attempt, file.name, safetensors.numpy.save({"w": np.zeros(1)}))
+            progress = Progress((*history, replace(invented_result(epoch, score), **files)))
+            self.finished[job.trial] = checkpoints.commit(job.trial, job.attempt, progress)
         return None
 
     @precondition(lambda self: self.jobs)
-    @rule(pick=st.integers(0, 5), ending=st.sampled_from(["worker_died", "diverged", "out_of_memory", "failed"]))
-    def fail(self, pick, ending):
+    @rule(pick=st.integers(0, 5), status=st.sampled_from(["worker_died", "diverged", "out_of_memory", "failed"]))
+    def fail(self, pick, status):
         job = self.jobs[pick % len(self.jobs)]
-        self.end(job, JobResult(JobStatus(ending), "trouble"))
+        self.end(job, JobResult(JobStatus(status), "trouble"))
         self.superseded.append(job)
 
     @precondition(lambda self: self.superseded)
@@ -133,7 +135,7 @@ class Sweeping(RuleBasedStateMachine):
         else:
             winner = ledger.sweep.rank(ledger.trials).winner
             assert (winner.epochs_done, winner.test) == (winner.epochs, TEST)
-            assert Checkpoints(self.folder).best_weights(winner, ledger.sweep.metric)
+            assert ledger.checkpoints.best_weights(winner)
         assert sum(trial.replica_of is None for trial in ledger.trials) == self.choices[0]
         assert {trial.number: trial.history for trial in ledger.trials if trial.history} == self.finished
         assert len({file.parent for file in self.folder.glob("trials/*/state-*")}) <= MAX_PAUSED

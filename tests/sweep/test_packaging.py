@@ -45,3 +45,17 @@ def test_a_missing_builder_and_relative_images_are_refused(tmp_path):
         packed(tmp_path, {}, "nets.py:build")
     with pytest.raises(InputError, match=r"s.yaml:1.*absolute path on the head"):
         packed(tmp_path, {}, "vit", "{path: photos}")
+
+
+def test_a_function_and_a_sampler_go_along_with_their_imports(tmp_path):
+    sweep = "train: train.py:run\nmetric: {name: loss, mode: min}\nsearch: {sampler: 'own.py:make'}\nparameters: {}\n"
+    for name, text in {
+        "s.yaml": sweep,
+        "train.py": "import nets",
+        "nets.py": "",
+        "own.py": "",
+        "unused.py": "",
+    }.items():
+        (tmp_path / name).write_text(text)
+    contents, _ = pack(tmp_path / "s.yaml", *read_sweep(tmp_path / "s.yaml", ()))
+    assert set(map(str, contents)) == {"s.yaml", "train.py", "nets.py", "own.py"}

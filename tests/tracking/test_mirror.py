@@ -10,10 +10,11 @@ from ruamel.yaml import YAML
 import hpo
 from hpo.core.errors import InputError, NoResultError
 from hpo.core.trial import TrialState
-from hpo.results.report.page import write_report
 from hpo.storage.ledger import Ledger
+from hpo.sweep.runner import write_sweep_report
 from hpo.tracking import embedded, publishing
-from hpo.tracking.fetching import model_at
+from hpo.tracking.fetching import download_checkpoint
+from hpo.vision.inference.model_folder import StoredModel, model_at
 from tests.support.sweeps import run_here, small_sweep
 from tests.support.tracking import Mirrored, send
 
@@ -31,7 +32,7 @@ def spec(request):
 @pytest.fixture(scope="module")
 def sent(output):
     sweep = run_here(small_sweep(budget={"trials": 6}, keep_checkpoints=2, tracking={"register": "garments"}), output)
-    write_report(sweep)
+    write_sweep_report(sweep)
     assert send(sweep.folder) == []
     return sweep
 
@@ -48,7 +49,7 @@ def test_the_parent_has_the_sweep_file_versions_fingerprint_result_and_report(se
     mirrored = Mirrored(sent.folder)
     parent, record = mirrored.parent, mirrored.ledger.sweep
     assert (parent.info.run_name, parent.info.status) == ("small", "FINISHED")
-    assert parent.data.tags["data_fingerprint"] == record.data.fingerprint
+    assert parent.data.tags["data_fingerprint"] == record.task.fingerprint
     assert parent.data.tags["version.torch"] == record.versions["torch"]
     assert parent.data.tags["best_trial"] == str(sent.best.number)
     assert parent.data.metrics == {
@@ -66,7 +67,7 @@ def test_sending_twice_changes_nothing(sent):
         return {path: path.stat().st_mtime_ns for path in (sent.folder.parent / ".mlflow" / "artifacts").rglob("*")}
 
     before = Mirrored(sent.folder).everything(), files()
-    write_report(sent)
+    write_sweep_report(sent)
     assert send(sent.folder) == []
     assert (Mirrored(sent.folder).everything(), files()) == before
 
@@ -200,8 +201,8 @@ def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):
         (f"runs:/{winner}/checkpoint", None),
         (f"models:/garments@{publishing.ALIAS}", None),
     ]:
-        with model_at(place, trial) as model:
-            assert model.weights.read_bytes() == Path(sent.best.checkpoint).read_bytes()
+        with download_checkpoint(place, trial) as (_, folder):
+            assert StoredModel.at(folder).weights.read_bytes() == Path(sent.best.checkpoint).read_bytes()
 
     dropped = min(set(range(6)) - set(mirrored.with_checkpoints()))
     for place, trial, error, message in [
@@ -212,7 +213,7 @@ def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):
         ("models:/garments@best", 1, InputError, "--trial"),
         ("http://127.0.0.1/#/experiments/1", None, InputError, "names no run"),
     ]:
-        with pytest.raises(error, match=message), model_at(place, trial):
+        with pytest.raises(error, match=message), download_checkpoint(place, trial):
             pass
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from hpo.storage.ledger import Ledger
 from hpo.tracking.mirror import Mirror
+from hpo.vision.outputs import VisionOutputs
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import run_here, small_sweep
 
@@ -16,7 +17,7 @@ def publish(tmp_path_factory):
 
     def run_and_mirror(sweep):
         finished = run_here(sweep, output)
-        Mirror(Ledger(finished.folder), "", lambda **_: None).catch_up()
+        Mirror(Ledger(finished.folder), VisionOutputs(), "", lambda **_: None).catch_up()
         return finished
 
     yield run_and_mirror

@@ -1,18 +1,23 @@
 """What `check` prints."""
 
+import math
+
+from rich.table import Table
+
 from hpo.cli.tables import console, table
 from hpo.core.formatting import count, duration, show_config
 from hpo.sweep.plan import Plan, Preview
-from hpo.vision.data.image_set import SPLITS
+from hpo.vision.data.image_set import SPLITS, ImageSet
+from hpo.vision.task import VisionTask
+
+_UNITS = {"num_parameters": "parameters", "flops": "FLOPs"}
 
 
 def print_preview(plan: Plan, preview: Preview) -> None:
-    out, images, settings, space = console(), plan.images, plan.settings, plan.space
-    out.print(f"Data {images.describe()}\n", style="bold")
-    counts = table("class", *SPLITS, text=["class"])
-    for name, *row in zip(images.classes, *map(images.counts, SPLITS), strict=True):
-        counts.add_row(name, *(f"{number:,}" for number in row))
-    out.print(counts)
+    out, settings, space = console(), plan.settings, plan.space
+    out.print(plan.describe_task(), style="bold")
+    if isinstance(plan.task, VisionTask):
+        out.print("", _class_counts(plan.task.images), sep="\n")
 
     out.print("\nSpace", style="bold")
     for parameter in space.parameters:
@@ -22,15 +27,17 @@ def print_preview(plan: Plan, preview: Preview) -> None:
 
     out.print("\nFirst trials", style="bold")
     for number, (point, sizes) in enumerate(preview.samples):
-        parameters, flops = (count(size) if size else "?" for size in sizes)
+        shown = "".join(f"{count(size) if size else '?':>5} {_UNITS[name]}  " for name, size in sizes.items())
         searched = show_config({name: value for name, value in point.params.items() if name in space.varied})
-        out.print(f"  {number}  {parameters:>5} parameters  {flops:>5} FLOPs  {searched}", soft_wrap=True)
+        out.print(f"  {number}  {shown}{searched}", soft_wrap=True)
 
     limits = [f"{settings.trial_limit} trials"] * bool(settings.trial_limit)
     limits += [duration(settings.budget.time)] if settings.budget.time else []
-    limits += [f"a score of {settings.budget.target:g}"] if settings.budget.target else []
+    limits += [f"a score of {settings.budget.target:g}"] if settings.budget.target is not None else []
     *early, full = preview.rungs
     stopping = f"only the best go on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
+    if full == math.inf:
+        stopping = "none: each trial runs until the function returns. Set `epochs` to stop the worst early."
     out.print("\nPlan", style="bold")
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",
@@ -42,3 +49,10 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         lines["Confirm"] = f"the best {settings.confirm.top}, on {settings.confirm.seeds} fresh seeds each"
     for label, text in lines.items():
         out.print(f"  {label:8}  {text}", soft_wrap=True)
+
+
+def _class_counts(images: ImageSet) -> Table:
+    counts = table("class", *SPLITS, text=["class"])
+    for name, *row in zip(images.classes, *map(images.counts, SPLITS), strict=True):
+        counts.add_row(name, *(f"{number:,}" for number in row))
+    return counts

@@ -13,12 +13,22 @@ import typer
 from hpo.cli.remote import SUBMITTED_TO, print_remote_status, print_submitted_summary, submit_and_follow
 from hpo.core.errors import InputError
 
+_EXAMPLE = """\b
+Example, from a folder of photos to predictions:
+  hpo init photos/ > sweep.yaml
+  hpo run sweep.yaml
+  hpo export sweep model/
+  hpo predict model/ new.jpg
+"""
+
 app = typer.Typer(
-    help="Finds the best image classifier that a compute budget allows.",
+    help="Finds the best image classifier that a compute budget allows, or tunes your own Ray Tune function.",
+    epilog=_EXAMPLE,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file.")]
@@ -37,6 +47,49 @@ class Format(StrEnum):
     ONNX = "onnx"
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hpo {version('vision-hpo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+# `--help` lists the commands in this order, which is the one in which a newcomer needs them.
+@app.command()
+def init(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
+) -> None:
+    """Print a starter sweep file for your images, or from a W&B sweep."""
+    from hpo.cli.live import progress_reporter
+    from hpo.vision.starter import starter_file
+
+    with progress_reporter() as reporter:
+        text = starter_file(path, reporter.track, reporter.warn)
+    print(text, end="")
+
+
+@app.command()
+def check(file: File, overrides: Overrides = None) -> None:
+    """Validate a sweep file and show its plan, without training."""
+    from hpo.cli.check import print_preview
+    from hpo.cli.live import progress_reporter
+    from hpo.sweep.plan import make_plan, preview, read_sweep
+
+    with progress_reporter() as reporter:
+        plan = make_plan(*read_sweep(file, overrides or ()), reporter)
+    print_preview(plan, preview(plan))
+
+
 @app.command()
 def run(
     file: File,
@@ -49,44 +102,19 @@ def run(
     try:
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary
+        from hpo.engine.ray_engine import RayEngine
         from hpo.sweep.runner import run_sweep
 
         with progress_reporter() as reporter:
-            sweep = run_sweep(file, output, address=address, overrides=overrides or (), reporter=reporter)
+            sweep = run_sweep(file, output, engine=RayEngine(address), reporter=reporter, overrides=overrides or ())
     except KeyboardInterrupt:
         from hpo.core.secrets import redact
 
         again = redact(shlex.join(["hpo", *sys.argv[1:]]))
-        way_on = "submit it again." if submitted else f"run the same command:\n  {again}"
-        print(f"Interrupted. No finished epoch is lost. To continue, {way_on}", file=sys.stderr)
+        how = "submit it again." if submitted else f"run the same command:\n  {again}"
+        print(f"Interrupted. No finished epoch is lost. To continue, {how}", file=sys.stderr)
         raise typer.Exit(130) from None
     (print_submitted_summary if submitted else print_summary)(sweep)
-
-
-@app.command()
-def submit(
-    file: File,
-    address: Annotated[str, typer.Option(metavar="URL", help="The Ray dashboard, such as http://127.0.0.1:8265.")],
-    output: Annotated[
-        Path | None, typer.Option(help="An absolute path on the head. [default: its HPO_OUTPUT, else ~/hpo-sweeps]")
-    ] = None,
-    overrides: Overrides = None,
-    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return at once.")] = False,
-) -> None:
-    """Start or continue a sweep on a cluster, as a Ray job, and follow its log."""
-    raise typer.Exit(submit_and_follow(file, address, output, overrides or (), wait=not no_wait))
-
-
-@app.command()
-def check(file: File, overrides: Overrides = None) -> None:
-    """Validate a sweep file and show its data, sample trials and plan, without training."""
-    from hpo.cli.check import print_preview
-    from hpo.cli.live import progress_reporter
-    from hpo.sweep.plan import make_plan, preview, read_sweep
-
-    with progress_reporter() as reporter:
-        plan = make_plan(*read_sweep(file, overrides or ()), reporter)
-    print_preview(plan, preview(plan))
 
 
 @app.command()
@@ -109,6 +137,16 @@ def status(
 
 
 @app.command()
+def report(folder: Folder, output: Output = None) -> None:
+    """Write FOLDER/report.html, one page that works offline."""
+    from hpo.results.sweep import Sweep
+    from hpo.storage.folder import find_sweep
+    from hpo.sweep.runner import write_sweep_report
+
+    print(write_sweep_report(Sweep(find_sweep(folder, output))))
+
+
+@app.command()
 def ui(
     output: Output = None, port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000
 ) -> None:
@@ -126,29 +164,6 @@ def ui(
 
 
 @app.command()
-def report(folder: Folder, output: Output = None) -> None:
-    """Write FOLDER/report.html, one page that works offline."""
-    from hpo.results.report.page import write_report
-    from hpo.results.sweep import Sweep
-    from hpo.storage.folder import find_sweep
-
-    print(write_report(Sweep(find_sweep(folder, output))))
-
-
-@app.command()
-def init(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
-) -> None:
-    """Print a starter sweep file."""
-    from hpo.cli.live import progress_reporter
-    from hpo.vision.starter import starter_file
-
-    with progress_reporter() as reporter:
-        text = starter_file(path, reporter.track, reporter.warn)
-    print(text, end="")
-
-
-@app.command()
 def export(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder or name, or an MLflow URI.")],
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")],
@@ -156,12 +171,13 @@ def export(
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
     """Write the winner as a self-contained model folder."""
-    from hpo.tracking.fetching import model_at
-    from hpo.vision.inference.export import export as write
+    from hpo.core.task import VISION
+    from hpo.sweep.tasks import export as write
 
-    with model_at(folder, trial) as model:
-        files = write(model, dest.absolute(), onnx=format is Format.ONNX)
-    print(f"Wrote {', '.join(files)} to {dest}\nNext: hpo predict {shlex.quote(str(dest))} IMAGE")
+    task, files = write(folder, dest.absolute(), trial=trial, onnx=format is Format.ONNX)
+    print(f"Wrote {', '.join(files)} to {dest}")
+    if task == VISION:
+        print(f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
 
 
 @app.command()
@@ -170,8 +186,8 @@ def predict(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Image files.")],
     as_json: AsJson = False,
 ) -> None:
-    """Classify images."""
-    from hpo.tracking.fetching import model_at
+    """Classify images with a trained model."""
+    from hpo.vision.inference.model_folder import model_at
 
     with model_at(model) as stored:
         from hpo.vision.inference.classifier import Classifier
@@ -182,3 +198,17 @@ def predict(
         print(json.dumps(rows, indent=2))
     else:
         print("\n".join(f"{row['path']}\t{row['label']}\t{row['probability']:.1%}" for row in rows))
+
+
+@app.command()
+def submit(
+    file: File,
+    address: Annotated[str, typer.Option(metavar="URL", help="The Ray dashboard, such as http://127.0.0.1:8265.")],
+    output: Annotated[
+        Path | None, typer.Option(help="An absolute path on the head. [default: its HPO_OUTPUT, else ~/hpo-sweeps]")
+    ] = None,
+    overrides: Overrides = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return at once.")] = False,
+) -> None:
+    """Run a sweep on a cluster, as a Ray job, and follow its log."""
+    raise typer.Exit(submit_and_follow(file, address, output, overrides or (), wait=not no_wait))

@@ -56,27 +56,28 @@ class LiveReporter(ProgressReporter):
         return track(items, title, total, console=self._console, transient=True)
 
     def job_ended(self, trial: Trial, sweep: SweepRecord) -> None:
-        """The leaderboard shows it."""
+        """Prints nothing, since the leaderboard shows the trial's new state."""
 
     def show(self, ledger: Ledger, seconds: float, workers: int) -> None:
         if time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
             return
         self._drawn_at = time.monotonic()
         sweep, ranking = ledger.sweep, ledger.sweep.rank(ledger.trials)
-        left = seconds_left(sweep, ledger.trials, seconds, workers)
+        left = seconds_left(sweep.settings, ledger.trials, seconds, workers)
+        limit = sweep.settings.trial_limit
         started = sum(trial.uses_budget for trial in ledger.trials)
         heading = Table.grid(padding=(0, 2))
         heading.add_row(
             ProgressBar(
                 total=seconds + left if left is not None else 1, completed=0 if left is None else seconds, width=24
             ),
-            f"trial {started}{f' of {sweep.trial_limit}' if sweep.trial_limit else ''}, {duration(seconds)} gone"
+            f"trial {started}{f' of {limit}' if limit else ''}, {duration(seconds)} gone"
             + ("" if left is None else f", about {duration(left)} left"),
         )
         rows = max(2, min(_ROWS, self._console.height - 6))
         running = [trial for trial in ledger.trials if trial.state is TrialState.RUNNING][: rows // 2]
         shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][: rows - len(running)]
-        shown = sorted([*shown, *running], key=lambda t: (not t.in_space, sweep.metric.loss(sweep.metric.score(t))))
+        shown = sorted([*shown, *running], key=lambda t: (not t.in_space, sweep.metric.trial_loss(t)))
         self.live.start()
         self.live.update(
             Group("", leaderboard(ranking, shown, sweep.varied, self._console.width), "", heading), refresh=True

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from hpo.results.sweep import Sweep
 
 SUBMITTED_TO = "HPO_SUBMITTED_TO"
-"""Tells a submitted `run` how its user reaches the cluster."""
+"""The environment variable that tells a submitted `run` the flags with which its user reaches the cluster."""
 
 
 def submit_and_follow(file: Path, address: str, output: Path | None, overrides: Sequence[str], *, wait: bool) -> int:
@@ -43,14 +43,14 @@ def print_submitted_summary(sweep: "Sweep") -> None:
 
     print_sweep(sweep, rows=5)
     print(f"\nNext:\n  hpo status {shlex.quote(sweep.name)} {os.environ[SUBMITTED_TO]}  # list the trials")
-    if uri := server_uri(sweep):
+    if sweep.best and sweep.best.checkpoint and (uri := server_uri(sweep)):
         print(f"  hpo export {uri} model/  # fetch the winner from MLflow")
 
 
 def server_uri(sweep: "Sweep") -> str | None:
-    """None unless the sweep is on a tracking server."""
+    """The MLflow URI of the sweep's run, or None unless the sweep is on a tracking server."""
     record = sweep._record
-    return f"runs:/{record.mlflow_run_id}" if record.settings["tracking"]["uri"] and record.mlflow_run_id else None
+    return f"runs:/{record.mlflow_run_id}" if record.settings.tracking.uri and record.mlflow_run_id else None
 
 
 def print_remote_status(folder: str | None, address: str, output: Path | None, form: str) -> int:

@@ -1,4 +1,4 @@
-"""The `status` command in its three forms."""
+"""The `status` command, as a table, JSON or CSV."""
 
 import csv
 import io
@@ -64,12 +64,12 @@ def to_csv(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     if rows:
-        writer.writerow(map(_inert, rows[0]))
-    writer.writerows(map(_inert, row.values()) for row in rows)
+        writer.writerow(map(_as_text, rows[0]))
+    writer.writerows(map(_as_text, row.values()) for row in rows)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     """Spreadsheets run a cell that starts with one of these signs, unless an apostrophe comes first."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

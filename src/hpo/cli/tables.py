@@ -10,8 +10,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hpo.core.formatting import count, duration, show, show_config
+from hpo.core.formatting import count, duration, show, show_config, show_epochs, show_score
 from hpo.core.ranking import Ranking
+from hpo.core.task import VISION
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.results.sweep import Best, Sweep
 from hpo.storage.folder import REPORT, output_folder
@@ -43,20 +44,22 @@ def table(*headers: str, text: Sequence[str] = ()) -> Table:
 
 
 def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str], width: int) -> Table:
-    """Has as many parameters as fit in `width`."""
-    columns = {
-        "trial": [f"{'* ' * (trial is ranking.winner)}{trial.number}" for trial in trials],
-        "state": [_state(trial) for trial in trials],
-        ranking.metric.name: ["" if (s := ranking.metric.score(trial)) is None else f"{s:.4f}" for trial in trials],
-        "epoch": [f"{trial.epochs_done}/{trial.epochs}" for trial in trials],
-        "size": [count(trial.num_parameters) if trial.num_parameters else "" for trial in trials],
-    }
-    for cost in ranking.costs:
-        if cost.name != "num_parameters":
-            columns[cost.name] = [
-                "" if (s := cost.score(trial)) is None else count(float(f"{s:.3g}")) for trial in trials
-            ]
-    headers, cells = list(columns), list(columns.values())
+    """A row for each of `trials`, with as many of the varied parameters as fit in `width`."""
+    headers = ["trial", "state", ranking.metric.name, "epoch"]
+    cells = [
+        [f"{'* ' * (trial is ranking.winner)}{trial.number}" for trial in trials],
+        [_state(trial) for trial in trials],
+        [show_score(ranking.metric.score(trial)) for trial in trials],
+        [show_epochs(trial.epochs_done, trial.epochs) for trial in trials],
+    ]
+    sizes = [trial.measurements.get("num_parameters") for trial in trials]
+    quantities = [("size", sizes)] if any(sizes) else []
+    for name in (objective.name for objective in ranking.objectives[1:]):
+        if not (name == "num_parameters" and any(sizes)):
+            quantities.append((name, [ranking.values(trial)[name] for trial in trials]))
+    for name, numbers in quantities:
+        headers.append(name)
+        cells.append(["" if number is None else count(number) for number in numbers])
     for name in varied:
         values = [show(trial.params[name]) if name in trial.params else "" for trial in trials]
         needed = sum(2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True))
@@ -69,15 +72,18 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
 
 
 def print_rows(rows: list[dict[str, Any]]) -> None:
-    listing = table(*rows[0], text=["name", "state", "metric"])
+    all_sweeps = table(*rows[0], text=["name", "state", "metric"])
     for row in rows:
-        listing.add_row(*(f"{v:.4f}" if isinstance(v, float) else "" if v is None else str(v) for v in row.values()))
-    console().print(listing)
+        all_sweeps.add_row(
+            *(show_score(v) if isinstance(v, float) else "" if v is None else str(v) for v in row.values())
+        )
+    console().print(all_sweeps)
 
 
 def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
     out, record, board = console(), sweep._record, sweep._ranking.leaderboard
-    of_budget = f" of {record.trial_limit}" if record.trial_limit and record.trial_limit > len(board) else ""
+    limit = record.settings.trial_limit
+    of_budget = f" of {limit}" if limit and limit > len(board) else ""
     out.print(
         f"{sweep.name}: {sweep.state}, {len(board)}{of_budget} trials in {duration(record.seconds)}\n", style="bold"
     )
@@ -91,17 +97,20 @@ def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
         out.print("", *_about(sweep.best, sweep), sep="\n", soft_wrap=True)
     if record.error:
         detail = sweep._trials[record.failing[-1]].error if record.failing else None
-        out.print("", *filter(None, [detail, record.error]), sep="\n", soft_wrap=True)
+        out.print("", *dict.fromkeys(filter(None, [detail, record.error])), sep="\n", soft_wrap=True)
 
 
 def print_summary(sweep: Sweep) -> None:
     print_sweep(sweep, _SUMMARY_ROWS)
     folder, home = shlex.quote(_short(sweep.folder)), sweep.folder.parent
-    commands = {f"hpo export {folder} model/": "write the winner as a model folder"}
-    if len(sweep.front) > 1:
-        commands[f"hpo export {folder} model/ --trial {sweep.front[-1].number}"] = "or another trial of the front"
+    has_images, commands = sweep._record.task.kind == VISION, {}
+    if sweep.best and sweep.best.checkpoint:
+        purpose = "write the winner as a model folder" if has_images else "copy the winner's checkpoint"
+        commands[f"hpo export {folder} model/"] = purpose
+        if len(sweep.front) > 1:
+            commands[f"hpo export {folder} model/ --trial {sweep.front[-1].number}"] = "or another trial of the front"
     commands[f"hpo status {folder}"] = "list the trials"
-    if sweep._record.settings["tracking"]["uri"] is None:
+    if sweep._record.settings.tracking.uri is None:
         where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
         commands[f"hpo ui{where}"] = "compare them in MLflow"
     width = max(map(len, commands))
@@ -113,24 +122,28 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
     lines = {
         title: f"trial {best.number}{', provisional: not yet trained in full' * best.provisional}",
         "Parameters": show_config(best.params),
-        "Validation": f"{sweep.metric} {best.value:.4f}",
+        "Validation" if sweep._record.task.kind == VISION else "Score": f"{sweep.metric} {show_score(best.value)}",
     }
-    if (target := sweep._record.settings["budget"].get("target")) is not None:
+    if (target := sweep._record.settings.budget.target) is not None:
         loss = sweep._record.metric.loss
         lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
     if best.test_accuracy is not None and best.test_interval is not None:
         low, high = best.test_interval
         lines["Test"] = f"accuracy {best.test_accuracy:.4f} (95% interval {low:.3f} to {high:.3f})"
-    if (confirmed := best.confirmation) and confirmed["test_mean"] is not None:
-        spread = "" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}"
-        lines["Confirmed"] = (
-            f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {confirmed['val_mean']:.4f}, "
-            f"test accuracy {confirmed['test_mean']:.4f}{spread}"
-        )
-    elif sweep._record.settings["confirm"] and sweep.state == "finished":
+    if confirmed := best.confirmation:
+        text = f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {show_score(confirmed['val_mean'])}"
+        if confirmed["test_mean"] is not None:
+            text += f", test accuracy {confirmed['test_mean']:.4f}"
+        lines["Confirmed"] = text + ("" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}")
+    elif sweep._record.settings.confirm and sweep.state == "finished":
         lines["Confirmed"] = "no: the time ran out first. Raise budget.time to finish it."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
+        metric = sweep._record.metric
+        saved = metric.best_checkpoint(sweep._trials[best.number].history)
+        if saved and saved.metrics[metric.name] != best.value:
+            score = f"{metric.name} {show_score(saved.metrics[metric.name])}"
+            lines["Checkpoint"] += f" ({score}: the best report came without a checkpoint)"
     if sweep.state == "finished" and (sweep.folder / REPORT).exists():
         lines["Report"] = _short(sweep.folder / REPORT)
     return [f"{label:11} {text}" for label, text in lines.items()]

@@ -1,1 +1,1 @@
-"""The sweep file: its schema, ranges, conditions and constraints."""
+"""The sweep file: its settings and its search space."""

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -12,71 +12,58 @@ from hpo.config.document import Document
 from hpo.config.expressions import Expression
 from hpo.config.parameters import Parameter, ParameterReader
 from hpo.config.settings import Settings
-from hpo.config.space import MEASURED, Measure, Point, Space
+from hpo.config.space import COMMON, Point, Space
 from hpo.core.errors import suggest
-from hpo.core.hyperparameter import REQUIRED, Declarations, Hyperparameter, declare, defaults_of
-from hpo.models.architectures import FAMILIES, TIMM
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.core.hyperparameter import REQUIRED, Hyperparameter, declare, defaults_of
+from hpo.core.task import ParameterSchema
 
 ENUMERABLE = 50_000
 """A space up to this size is searched point by point where random draws find nothing."""
 DRAWS = 2_000
 
 
-def possible_values(document: Document, settings: Settings, name: str) -> list[Any]:
-    """What `model` or `optimizer` can be. All other parameters depend on these two."""
-    declared = TRAINING[name]
-    if name not in settings.parameters:
+def possible_values(document: Document, settings: Settings, declared: Hyperparameter) -> list[Any]:
+    """The values that a parameter with listed values, such as `model`, can take in this sweep."""
+    if declared.name not in settings.parameters:
         return [declared.default]
-    entry = settings.parameters[name]
-    cases = ParameterReader(document, [declared], None).read(name, entry).cases
+    entry = settings.parameters[declared.name]
+    cases = ParameterReader(document, [declared], None).read(declared.name, entry).cases
     last = entry.get("cases", [entry])[-1] if isinstance(entry, dict) else None
     fallback = [declared.default] if isinstance(last, dict) and "when" in last else []
     return list(dict.fromkeys([*(value for case in cases for value in case.domain), *fallback]))
 
 
-def build_space(
-    document: Document,
-    settings: Settings,
-    *,
-    describe: Callable[[str], Declarations],
-    image_size: int,
-    measure: Measure,
-) -> Space:
-    """`describe` gives a model's hyperparameters."""
-    with document.blame("parameters", "model"):
-        models = {model: describe(model) for model in possible_values(document, settings, "model")}
-    optimizers = {name: OPTIMIZERS[name] for name in possible_values(document, settings, "optimizer")}
-    owners = {
-        "training": TRAINING,
-        **{f"optimizer {name}": declarations for name, declarations in optimizers.items()},
-        **{f"model {name}": declarations for name, declarations in models.items()},
-    }
+def build_space(document: Document, settings: Settings, schema: ParameterSchema) -> Space:
+    """Reads `parameters` and `constraints` against the hyperparameters that the task declares."""
+    groups = {COMMON: schema.common}
+    for selector, by_value in schema.conditional.items():
+        groups |= {f"{selector} {value}": declarations for value, declarations in by_value.items()}
     declared: dict[str, list[Hyperparameter]] = defaultdict(list)
-    for owner, declarations in owners.items():
+    for group, declarations in groups.items():
         for name, hyperparameter in declarations.items():
             declared[name].append(hyperparameter)
             if hyperparameter.default is REQUIRED and name not in settings.parameters:
-                raise document.error(("parameters",), f"The {owner} needs '{name}', which has no default. Add it.")
-    known = {name: each[0] for name, each in declared.items()}
-    known |= declare(replace(TRAINING["model"], choices=tuple(models)), Hyperparameter("image_size", int, 0))
+                raise document.error(("parameters",), f"The {group} needs '{name}', which has no default. Add it.")
+    known = {name: each[0] for name, each in declared.items()} | _integers(schema.constants)
+    known |= {name: replace(known[name], choices=values) for name, values in schema.choices.items()}
 
     parameters = {}
     for name, entry in settings.parameters.items():
         if name not in declared:
-            raise document.error(("parameters", name), _unknown(name, declared, [*models, *optimizers]))
+            message = schema.explain_unknown(name) or f"unknown parameter. {suggest(name, declared)}"
+            raise document.error(("parameters", name), message)
         parameters[name] = ParameterReader(document, declared[name], known).read(name, entry)
-    sized_twice = [parameters.get(name) for name in ("mlp_dim", "mlp_ratio")]
-    if all(parameter and not parameter.needs for parameter in sized_twice):
-        raise document.error(("parameters", "mlp_dim"), "This takes the place of mlp_ratio. Remove one of the two.")
+    for name, other in schema.replaces.items():
+        if all(each in parameters and not parameters[each].needs for each in (name, other)):
+            raise document.error(("parameters", name), f"This takes the place of {other}. Remove one of the two.")
 
     constraints = []
     for index, text in enumerate(settings.constraints):
         with document.blame("constraints", index):
-            constraints.append(Expression(text, known | declare(*(Hyperparameter(n, int, 0) for n in MEASURED))))
+            constraints.append(Expression(text, known | _integers(schema.measures)))
 
-    defaults = {owner: defaults_of(declarations) for owner, declarations in owners.items()}
-    space = Space(document, _in_order(document, parameters), tuple(constraints), models, defaults, image_size, measure)
+    defaults = {group: defaults_of(declarations) for group, declarations in groups.items()}
+    space = Space(document, _in_drawing_order(document, parameters, schema), tuple(constraints), schema, defaults)
     _require_searchable(space, settings)
     return space
 
@@ -89,21 +76,20 @@ def candidates(space: Space, rng: random.Random) -> Iterator[Point]:
 
 
 def start_candidates(space: Space, rng: random.Random) -> Iterator[Point]:
+    """Points with every `start` value, and random values for the other parameters."""
     return (space.sample(rng, start=True) for _ in range(int(min(DRAWS, 20 * space.size))))
 
 
-def _unknown(name: str, declared: Iterable[str], in_use: list[str]) -> str:
-    if owners := [owner for owner, own in {**FAMILIES, "timm models": TIMM, **OPTIMIZERS}.items() if name in own]:
-        return f"This is a setting of {', '.join(owners)}, and the sweep uses only {', '.join(in_use)}. Remove it."
-    if name in ("image_size", "channels"):
-        return "This is the same for all trials. Move it to `data`."
-    return f"unknown parameter. {suggest({'learning_rate': 'lr'}.get(name, name), declared)}"
+def _integers(names: Iterable[str]) -> dict[str, Hyperparameter]:
+    return declare(*(Hyperparameter(name, int, 0) for name in names))
 
 
-def _in_order(document: Document, parameters: dict[str, Parameter]) -> tuple[Parameter, ...]:
+def _in_drawing_order(
+    document: Document, parameters: dict[str, Parameter], schema: ParameterSchema
+) -> tuple[Parameter, ...]:
     def needs(parameter: Parameter) -> list[str]:
-        owned = not {parameter.name, *parameter.needs} <= {*TRAINING, "image_size"}
-        wanted = parameter.needs | ({"model", "optimizer"} - {parameter.name} if owned else set())
+        is_conditional = not {parameter.name, *parameter.needs} <= {*schema.common, *schema.constants}
+        wanted = parameter.needs | ({*schema.conditional} - {parameter.name} if is_conditional else set())
         return [name for name in parameters if name in wanted]
 
     try:

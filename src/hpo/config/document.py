@@ -1,5 +1,6 @@
 """YAML as plain data that remembers its lines, so that any later error can name them."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -28,10 +29,12 @@ class LocatedError(InputError):
 
 @dataclass
 class Document:
+    """A sweep file's content, with the file and line of each key."""
+
     data: dict[str, Any]
     origin: str
     folder: Path
-    """What relative paths in it start from."""
+    """The folder that relative paths in the file start from."""
     places: dict[Key, str] = field(default_factory=dict)
 
     def error(self, key: Key, message: str) -> LocatedError:
@@ -39,9 +42,15 @@ class Document:
         place = self.places.get(next(known, ()), self.origin)
         return LocatedError(f"{place}: {'.'.join(map(str, key))}: {message}" if key else f"{place}: {message}")
 
+    def value_at(self, key: Key) -> Any:
+        value: Any = self.data
+        for step in key:
+            value = value[step]
+        return value
+
     @contextmanager
     def blame(self, *key: str | int) -> Iterator[None]:
-        """Gives a ValueError raised inside the place of `key`."""
+        """Turns a ValueError raised in the block into an error that names the line of `key`."""
         try:
             yield
         except LocatedError:
@@ -76,7 +85,7 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a sweep file.")
     data, places = _parse(content, str(path))
     if not isinstance(data, dict):
-        raise InputError(f"{path}:1: a sweep file is a YAML mapping with at least `data` and `parameters`.")
+        raise InputError(f"{path}:1: a sweep file is a YAML mapping with `parameters`, and `data` or `train`.")
     return Document(data, str(path), path.absolute().parent, places)
 
 
@@ -141,11 +150,13 @@ def _locate(node: Node | None, key: Key, origin: str, places: dict[Key, str]) ->
 
 
 def _plain(value: Any) -> Any:
-    """A copy in JSON's types. Dates, which YAML guesses at, go back to being text."""
+    """A copy in JSON's types. Dates go back to being text, and a function becomes `file.py:name`."""
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
+    if inspect.isfunction(value) and value.__qualname__.isidentifier():  # Defined at the top level of its file.
+        return f"{Path(inspect.getfile(inspect.unwrap(value))).absolute()}:{value.__name__}"
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):

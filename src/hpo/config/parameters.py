@@ -18,11 +18,14 @@ _CASE_KEYS = ("value", "values", *_RANGE_KEYS, "when", "start")
 
 @dataclass(frozen=True)
 class Case:
+    """One form of a parameter: the values that it takes in the trials for which `when` holds."""
+
     domain: Domain
     when: Expression | None
     start: Any
+    """The value for the sweep's first trial, or NO_START."""
     key: Key
-    """Its place in the sweep file, which also tells the cases of one parameter apart."""
+    """The case's place in the sweep file, which also tells the cases of one parameter apart."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Parameter:
 
     @property
     def needs(self) -> set[str]:
+        """The names that this parameter's conditions use."""
         return {name for case in self.cases if case.when for name in case.when.names}
 
     def __str__(self) -> str:
@@ -44,10 +48,11 @@ class Parameter:
 
 @dataclass(frozen=True)
 class ParameterReader:
-    """`declared` has an entry for each model or optimizer that has the parameter; values must suit them all."""
+    """Reads one parameter's entry, and checks its values against the parameter's declarations."""
 
     document: Document
     declared: Sequence[Hyperparameter]
+    """One for each model or optimizer that has the parameter. A value must suit them all."""
     known: Declarations | None
     """The names that conditions may use. None leaves conditions unread."""
 
@@ -117,8 +122,8 @@ class ParameterReader:
         declared = self.declared[0]
         if declared.choices or declared.kind not in (int, float, None):
             raise self.document.error(key, f"A range needs numbers, and this takes {declared.allowed}. List values.")
-        if written is None and declared.kind is not None:
-            return declared.kind
+        if written is None and (implied := declared.kind or declared.range_kind):
+            return implied
         if written not in ("int", "float"):
             raise self.document.error(key, "Add `type: int` or `type: float`, or annotate the builder's argument.")
         if written == "float" and declared.kind is int:

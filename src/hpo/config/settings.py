@@ -1,18 +1,34 @@
-"""The sections of a sweep file. `parameters` and `constraints` are read further by `space`."""
+"""The sections of a sweep file, as frozen types. `parameters` and `constraints` are read further by `building`."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
+from hpo.config.datasets import DATASETS, HELD_OUT_FRACTION, SAMPLE
 from hpo.config.document import Document
 from hpo.core.errors import suggest
 from hpo.core.hyperparameter import Hyperparameter, as_number
-from hpo.core.metric import COSTS, METRICS, Metric, objectives_of
+from hpo.core.metric import Metric
+from hpo.core.ranking import Ranking
 from hpo.core.secrets import redact
-from hpo.vision.data.source import DATASETS, SAMPLE, Source
+from hpo.core.trial import Trial
 
+SAMPLERS = ("auto", "tpe", "gp", "cmaes", "qmc", "nsga2", "random", "grid")
+
+_MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
 
@@ -59,17 +75,54 @@ def _tracking_uri(uri: str) -> str:
     return uri
 
 
-def _objectives(value: Any) -> str | list[str]:
-    """One learning metric, or a list of that and some costs, in this order."""
-    known = Hyperparameter("", str, "", choices=(*METRICS, *COSTS))
-    names = list(dict.fromkeys(map(known.parse, value if isinstance(value, list | tuple) else [value])))
-    learning, costs = ([name for name in names if name in kind] for kind in (METRICS, COSTS))
-    if len(learning) != 1:
+def _reference(text: str) -> str:
+    location, _, name = (part.strip() for part in text.rpartition(":"))
+    is_module = all(part.isidentifier() for part in location.split("."))
+    if not (name.isidentifier() and (location.endswith(".py") or is_module)):
         raise ValueError(
-            f"Give exactly one of {', '.join(METRICS)}. For a Pareto search, list it with any of {', '.join(COSTS)}: "
-            f"[val_accuracy, {costs[0] if costs else 'num_parameters'}]."
+            f"{text!r} does not name a function. Write FILE.py:NAME or PACKAGE.MODULE:NAME, where NAME is defined at "
+            "the top level of that file."
         )
-    return [*learning, *costs] if costs else learning[0]
+    return f"{location}:{name}"
+
+
+def _sampler(value: Any) -> Any:
+    if isinstance(value, str) and (":" in value or value.endswith(".py")):
+        return _reference(value)
+    return Hyperparameter("", str, "auto", choices=SAMPLERS).parse(value)
+
+
+@dataclass(frozen=True)
+class MetricSetting:
+    """One entry of `metric`."""
+
+    name: str
+    mode: Literal["min", "max"] | None = None
+    """None where the file gives only a name. The task then fills it in, or refuses the name."""
+
+
+def _metric(entry: Any) -> dict[str, Any]:
+    keys = {"name": entry} if isinstance(entry, str) else entry
+    if not isinstance(keys, dict):
+        raise ValueError("Give a metric's name, or a name and a direction: {name: rmse, mode: min}.")
+    if unknown := sorted(keys.keys() - {"name", "mode"}):
+        raise ValueError(f"'{unknown[0]}' is an unknown key. {suggest(unknown[0], ('name', 'mode'))}")
+    if not isinstance(keys.get("name"), str) or not keys["name"]:
+        raise ValueError("A metric needs a name, as in {name: rmse, mode: min}.")
+    mode = keys.get("mode")
+    if mode is not None and str(mode).lower() not in _MODES:
+        raise ValueError(f"The mode is {mode!r}. Write `min` if lower is better, or `max` if higher is.")
+    return {"name": keys["name"], "mode": _MODES.get(str(mode).lower())}
+
+
+def _metrics(value: Any) -> list[dict[str, Any]]:
+    if value == []:
+        raise ValueError("List at least one metric, or remove the line.")
+    return [_metric(entry) for entry in (value if isinstance(value, list) else [value])]
+
+
+def _dump_metrics(metrics: tuple[MetricSetting, ...]) -> Any:
+    return asdict(metrics[0]) if len(metrics) == 1 else [asdict(metric) for metric in metrics]
 
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
@@ -100,9 +153,9 @@ class Data(Section):
     columns: Columns = Columns()
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
-    val_fraction: Fraction = Source.val_fraction
-    test_fraction: Fraction = Source.test_fraction
-    seed: Seed = Source.seed
+    val_fraction: Fraction = HELD_OUT_FRACTION
+    test_fraction: Fraction = HELD_OUT_FRACTION
+    seed: Seed = 0
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -112,16 +165,12 @@ class Data(Section):
             raise ValueError("`root` names a copy of a data set that would be downloaded. Remove it.")
         return self
 
-    def source(self, folder: Path) -> Source:
-        paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := getattr(self, key))}
-        return Source(**{**self.model_dump(), **paths, "columns": self.columns.model_dump(exclude_none=True)})
-
 
 class Budget(Section):
     trials: Count | None = None
     time: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
     """In seconds."""
-    target: Annotated[float, BeforeValidator(_number), Field(gt=0)] | None = None
+    target: Annotated[float, BeforeValidator(_number)] | None = None
     """The score that is good enough."""
 
 
@@ -132,7 +181,7 @@ class Resources(Section):
 
 
 class Search(Section):
-    sampler: Annotated[str, _one_of("auto", "tpe", "gp", "random", "grid")] = "auto"
+    sampler: Annotated[str, BeforeValidator(_sampler)] = "auto"
     early_stopping: Annotated[str, _one_of("auto", "asha", "none")] = "auto"
     seed: Seed = 0
     max_paused: Count = 32
@@ -152,8 +201,9 @@ class Confirm(Section):
 
 class Settings(Section):
     name: Annotated[str, AfterValidator(_folder_name)]
-    data: Data
-    metric: Annotated[str | list[str], BeforeValidator(_objectives)] = "val_accuracy"
+    data: Data | None = None
+    train: Annotated[str, AfterValidator(_reference)] | None = None
+    metric: Annotated[tuple[MetricSetting, ...], BeforeValidator(_metrics), PlainSerializer(_dump_metrics)] = ()
     budget: Budget = Budget()
     resources: Resources = Resources()
     search: Search = Search()
@@ -163,9 +213,21 @@ class Settings(Section):
     parameters: dict[str, Any]
     constraints: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_data_is_a_section(cls, value: Any) -> Any:
+        is_empty = value.get("data", {}) is None and not value.get("train")
+        return {**value, "data": {}} if is_empty else value
+
     @property
     def objectives(self) -> tuple[Metric, ...]:
-        return objectives_of(self.metric)
+        """The metric that decides the winner and then, in a Pareto search, the others."""
+        assert self.metric and all(metric.mode for metric in self.metric), "The task has not checked the metrics."
+        return tuple(Metric(metric.name, maximize=metric.mode == "max") for metric in self.metric)
+
+    def rank(self, trials: Sequence[Trial]) -> Ranking:
+        top, seeds = (self.confirm.top, self.confirm.seeds) if self.confirm else (0, 0)
+        return Ranking(trials, self.objectives, top, seeds)
 
     @property
     def trial_limit(self) -> int | None:
@@ -176,7 +238,7 @@ class Settings(Section):
 
     def resolved(self) -> dict[str, Any]:
         """Every setting with its value, fit to be stored: a sweep file without credentials."""
-        settings = self.model_dump(mode="json", by_alias=True)
+        settings = self.model_dump(mode="json", by_alias=True, exclude={"data" if self.train else "train"})
         settings["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return settings
 
@@ -208,11 +270,15 @@ def parse_settings(document: Document) -> Settings:
 
 
 def _require_consistent(document: Document, settings: Settings) -> None:
-    metric, target, search = settings.objectives[0], settings.budget.target, settings.search
-    if target is not None and metric.maximize and target > 1:
-        message = f"{metric.name} runs from 0 to 1, so it never reaches {target:g}. For 90%, write 0.9."
-        raise document.error(("budget", "target"), message)
-    if search.warm_start and search.sampler in ("random", "grid"):
+    if settings.data is None and settings.train is None:
+        message = "this section is required. Add it, or add `train: train.py:NAME` to search over your own function."
+        raise document.error(("data",), message)
+    if settings.data is not None and settings.train is not None:
+        raise document.error(("data",), "A `train` function loads its own data. Remove `data`, or remove `train`.")
+    search = settings.search
+    if search.sampler == "cmaes" and len(settings.metric) > 1:
+        raise document.error(("search", "sampler"), "CMA-ES has one objective. For several, use auto, tpe or nsga2.")
+    if search.warm_start and search.sampler in ("random", "grid", "qmc"):
         message = f"The {search.sampler} sampler learns from nothing. Remove this, or use `sampler: auto`."
         raise document.error(("search", "warm_start"), message)
 

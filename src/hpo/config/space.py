@@ -3,32 +3,31 @@
 import json
 import math
 import random
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hpo.config.document import Document
 from hpo.config.expressions import Expression
 from hpo.config.parameters import NO_START, Case, Parameter
-from hpo.core.hyperparameter import Config, Declarations
-from hpo.models.architectures import broken_rule
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.core.hyperparameter import Config
+from hpo.core.task import ParameterSchema
 
-MEASURED = ("num_parameters", "flops")
-Measure = Callable[[Config, str], int]
-"""Gives one of the MEASURED quantities of a configuration."""
+COMMON = "training"
 Defaults = dict[str, dict[str, Any]]
-"""By owner: "training", "optimizer adamw", "model vit"."""
+"""Default values by group. The groups are COMMON, and those that a value brings: "optimizer adamw", "model vit"."""
 
 
 @dataclass(frozen=True)
 class Point:
+    """One configuration: the values drawn for the sweep file's parameters, and the same over the defaults."""
+
     params: dict[str, Any]
     config: dict[str, Any]
 
 
 def identity(config: Config) -> str:
+    """A hashable key that equal configurations share."""
     return json.dumps(config, sort_keys=True)
 
 
@@ -36,12 +35,10 @@ def identity(config: Config) -> str:
 class Space:
     document: Document
     parameters: tuple[Parameter, ...]
-    """Each comes after those that its conditions need."""
+    """In drawing order: each parameter comes after those that its conditions use."""
     constraints: tuple[Expression, ...]
-    models: Mapping[str, Declarations]
+    schema: ParameterSchema
     defaults: Defaults
-    image_size: int
-    measure: Measure
 
     @property
     def varied(self) -> list[str]:
@@ -57,15 +54,15 @@ class Space:
         return any(case.start is not NO_START for parameter in self.parameters for case in parameter.cases)
 
     def with_defaults(self, frozen: Defaults) -> "Space":
-        """With the defaults that a sweep began with, in place of today's."""
-        owners = {**frozen, **self.defaults}
-        return replace(self, defaults={o: {**self.defaults.get(o, {}), **frozen.get(o, {})} for o in owners})
+        """This space with the defaults that a sweep began with, in place of today's."""
+        groups = {**frozen, **self.defaults}
+        return replace(self, defaults={g: {**self.defaults.get(g, {}), **frozen.get(g, {})} for g in groups})
 
     def complete(self, params: Config) -> dict[str, Any]:
-        """`params` over the defaults of training, of their optimizer and of their model."""
-        config = {**self.defaults["training"], **params}
-        owners = (f"optimizer {config['optimizer']}", f"model {config['model']}")
-        return {name: value for owner in owners for name, value in self.defaults.get(owner, {}).items()} | config
+        """`params` over the common defaults, and over those that its model and optimizer bring."""
+        config = {**self.defaults[COMMON], **params}
+        groups = (f"{selector} {config[selector]}" for selector in self.schema.conditional)
+        return {name: value for group in groups for name, value in self.defaults.get(group, {}).items()} | config
 
     def draw(self, choose: Callable[[str, Case], Any]) -> Point:
         """Asks `choose` for each parameter that applies, given the earlier answers."""
@@ -114,25 +111,28 @@ class Space:
 
     def rejection(self, config: Config) -> str | None:
         """Why this configuration is not to be trained, or None if it is valid."""
-        if rule := broken_rule(config["model"], config, self.image_size):
+        if rule := self.schema.broken_rule(config):
             return rule
-        # Those that need a model built come last, since a cheap one may spare the work.
-        for index, constraint in sorted(enumerate(self.constraints), key=lambda c: bool(c[1].names & {*MEASURED})):
+        measures = self.schema.measures
+        # Constraints that need a measurement come last, since a cheap one may spare that work.
+        for index, constraint in sorted(enumerate(self.constraints), key=lambda c: bool(c[1].names & {*measures})):
             with self.document.blame("constraints", index):
-                measured = {name: self.measure(config, name) for name in MEASURED if name in constraint.names}
-                if constraint.holds(ChainMap(measured, dict(config), {"image_size": self.image_size})) is False:
+                measured = {name: measure(config) for name, measure in measures.items() if name in constraint.names}
+                if constraint.holds({**self.schema.constants, **config, **measured}) is False:
                     found = "".join(f" ({name} was {value:,})" for name, value in measured.items())
                     return f"the constraint `{constraint.text}` does not hold{found}"
         return None
 
     def _case_for(self, parameter: Parameter, params: Config) -> Case | None:
-        model, optimizer = (params.get(name, self.defaults["training"][name]) for name in ("model", "optimizer"))
-        if not any(parameter.name in owner for owner in (TRAINING, OPTIMIZERS[optimizer], self.models.get(model, {}))):
+        """The first case that applies, given the parameters drawn so far. None if the trial lacks the parameter."""
+        common = {**self.defaults[COMMON], **params}
+        brought = (by_value.get(common[selector], {}) for selector, by_value in self.schema.conditional.items())
+        if not any(parameter.name in declarations for declarations in (self.schema.common, *brought)):
             return None
         for case in parameter.cases:
             if case.when is None:
                 return case
             with self.document.blame(*case.key, "when"):
-                if case.when.holds({**self.complete(params), "image_size": self.image_size}):
+                if case.when.holds({**self.complete(params), **self.schema.constants}):
                     return case
         return None

@@ -1,1 +1,1 @@
-"""The words that every other package shares. Nothing here imports torch."""
+"""The types that the sweep and its tasks share, and the few helpers that every package uses."""

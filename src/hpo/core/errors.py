@@ -23,12 +23,12 @@ class StorageError(InputError):
     def at(cls, path: object, cause: object) -> "StorageError":
         return cls(
             f"{path} cannot be written: {cause}. Every finished epoch is safe. "
-            "Free some disk space or mend the cause, then run the same command again."
+            "Free some disk space or fix the cause, then run the same command again."
         )
 
 
 class NoResultError(HpoError):
-    """The sweep has no winner to give."""
+    """The sweep has no winner, or the winner's weights are gone."""
 
 
 class Interrupted(KeyboardInterrupt):

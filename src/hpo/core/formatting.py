@@ -1,5 +1,6 @@
 """Values and quantities as people read them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ def show_config(config: Mapping[str, Any]) -> str:
 
 def count(number: float) -> str:
     for size, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number >= 0.9995 * size:
+        if abs(number) >= 0.9995 * size:
             return f"{number / size:.3g}{letter}"
     return f"{number:.3g}"
 
@@ -30,3 +31,15 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02d}m"
     return f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def show_score(value: float | None) -> str:
+    """A metric's value with four decimals, or with four significant digits where decimals would not suit."""
+    if value is None:
+        return ""
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+
+
+def show_epochs(done: float, full: float) -> str:
+    """`3/9`, or just `3` for a trial with no fixed length."""
+    return f"{round(done, 2):g}" + (f"/{full:g}" if math.isfinite(full) else "")

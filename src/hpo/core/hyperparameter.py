@@ -1,4 +1,4 @@
-"""What it means to declare a hyperparameter."""
+"""The declaration of a hyperparameter: its type, default and limits."""
 
 import math
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ Config = Mapping[str, Any]
 """Hyperparameter values by name. Each value is plain JSON."""
 
 REQUIRED = object()
-"""The default of a builder's argument that has none."""
-BUILDERS_OWN = object()
-"""The default of a builder's argument that is not plain JSON, and so is left to the builder."""
+"""In place of a default: the sweep file must give this parameter."""
+UNSET = object()
+"""In place of a default: a trial that does not draw this parameter has no value for it in its config."""
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
@@ -21,7 +21,7 @@ _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 @dataclass(frozen=True)
 class Hyperparameter:
-    """One setting of a trial. `kind` is None where a user's builder leaves the type open."""
+    """One setting of a trial. `kind` is None where the user's own code leaves the type open."""
 
     name: str
     kind: type | None
@@ -32,6 +32,8 @@ class Hyperparameter:
     choices: tuple[Any, ...] = ()
     optional: bool = False
     """Whether null is a value, whatever the default is."""
+    range_kind: type | None = None
+    """Where `kind` is None: the type of a range that gives no `type`. Without it, such a range is refused."""
 
     def parse(self, value: Any) -> Any:
         """Returns `value` in the declared type, or raises a ValueError that gives the rule."""
@@ -85,9 +87,7 @@ def declare(*hyperparameters: Hyperparameter) -> dict[str, Hyperparameter]:
 
 def defaults_of(declarations: Declarations) -> dict[str, Any]:
     return {
-        name: declared.default
-        for name, declared in declarations.items()
-        if declared.default not in (REQUIRED, BUILDERS_OWN)
+        name: declared.default for name, declared in declarations.items() if declared.default not in (REQUIRED, UNSET)
     }
 
 

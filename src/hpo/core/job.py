@@ -1,30 +1,37 @@
-"""What the driver asks of a worker, and what comes back."""
+"""Jobs: what the driver asks of a worker, and what the worker sends back."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from pathlib import Path
+from typing import Protocol
 
-from hpo.core.trial import EpochResult, Evaluation
-from hpo.models.card import ModelCard
+from hpo.core.hyperparameter import Config
+from hpo.core.metric import Metric
+from hpo.core.trial import Evaluation, Result
 
 
 @dataclass(frozen=True)
 class Job:
-    """Train a trial on from its `history` up to `until_epoch`, or evaluate its best weights."""
+    """Train a trial from the end of its `history` up to `until_epoch`, or evaluate its best weights."""
 
     trial: int
     attempt: int
-    card: ModelCard = field(repr=False)
+    config: Config = field(repr=False)
     seed: int
-    metric: str
-    history: tuple[EpochResult, ...] = field(repr=False)
-    until_epoch: int | None
-    """None asks for the test evaluation."""
-    deadline: float | None = None
-    """Unix time after which no further epoch is begun."""
-    costs: dict[str, Any] = field(default_factory=dict)
-    """The costs that its checkpoints carry, by name. One that is None is yet to be measured."""
+    objectives: tuple[Metric, ...]
+    history: tuple[Result, ...] = field(repr=False)
+    """Empty, or ending in a result whose `state` is on disk and intact."""
+    until_epoch: float | None
+    """The job ends at the first checkpoint from this epoch on. None asks for the evaluation on the test split."""
+    measurements: Mapping[str, float] = field(default_factory=dict)
+    """What earlier jobs of the trial have measured, and this one need not measure again."""
+    rungs: tuple[float, ...] = ()
+    """The epochs at which a job that has no checkpoint to pause at asks the scheduler whether to go on."""
+    pause_at: float | None = None
+    """Unix time after which the job ends at its next checkpoint."""
+    stop_at: float | None = None
+    """Unix time at which the sweep's time budget ends. After it, the job ends at its next result of any kind."""
 
 
 class JobStatus(StrEnum):
@@ -32,46 +39,45 @@ class JobStatus(StrEnum):
     DIVERGED = "diverged"
     OUT_OF_MEMORY = "out_of_memory"
     FAILED = "failed"
+    BAD_METRICS = "bad_metrics"
+    """The training code did not report the sweep's objectives as numbers."""
     WORKER_DIED = "worker_died"
     NOT_SAVED = "not_saved"
 
 
 @dataclass(frozen=True)
 class JobResult:
-    """How a job ended. Epoch results are not here: they arrive inside checkpoints."""
+    """How a job ended. Its training results are not here: they reach the driver with the checkpoints."""
 
-    ending: JobStatus
+    status: JobStatus
     error: str | None = None
     test: Evaluation | None = None
 
 
-CARD_KEY = "hpo.card"
-_PROGRESS_KEY = "hpo.progress"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """One finished epoch, as safetensors files. `weights` is set when the epoch is the trial's best."""
-
-    epoch: int
-    state: bytes
-    weights: bytes | None
-
-
 @dataclass(frozen=True)
 class Progress:
-    """Every result up to a checkpoint, so that the newest one alone brings the ledger up to date."""
+    """All that a trial has produced so far. Its fields are those of `Trial` with the same names."""
 
-    history: tuple[EpochResult, ...]
-    num_parameters: int
-    device: str
-    flops: int | None = None
-    latency_ms: float | None = None
+    history: tuple[Result, ...]
+    measurements: Mapping[str, float] = field(default_factory=dict)
+    device: str | None = None
+    done: bool = False
 
-    def to_header(self) -> dict[str, str]:
-        return {_PROGRESS_KEY: json.dumps(asdict(self))}
 
-    @classmethod
-    def from_header(cls, header: dict[str, str]) -> "Progress":
-        fields = json.loads(header[_PROGRESS_KEY])
-        return cls(**{**fields, "history": tuple(EpochResult(**result) for result in fields["history"])})
+class CheckpointIO(Protocol):
+    """A job's access to its trial's folder, which may be on another machine. Any method may raise a StorageError."""
+
+    def read(self, name: str) -> bytes:
+        """The content of one saved file."""
+
+    def download(self, name: str, destination: Path) -> None:
+        """Copies a saved folder to `destination`."""
+
+    def upload(self, source: Path, name: str) -> bool:
+        """Sends a folder ahead of the `begin_saving` whose last result names it. False if it holds no file."""
+
+    def begin_saving(self, progress: Progress, files: Mapping[str, bytes]) -> None:
+        """Starts to store `progress` with the files that its last result names, while training goes on."""
+
+    def finish_saving(self) -> tuple[Result, ...]:
+        """Waits for the write in flight, and returns the trial's stored history, with the digests filled in."""

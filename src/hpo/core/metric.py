@@ -1,10 +1,10 @@
-"""The metrics that a sweep can optimise, and how they score a trial."""
+"""The metrics that a sweep optimises, and how they score a trial."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from hpo.core.trial import BROKEN, EpochResult, Trial
+from hpo.core.trial import BROKEN, Result, SavedFile, Trial
 
 
 @dataclass(frozen=True)
@@ -13,42 +13,48 @@ class Metric:
     maximize: bool
 
     def loss(self, value: float | None) -> float:
-        """Orders values from best to worst, with "no value" last."""
+        """Maps a value of this metric to one where lower is better. A missing value is the worst."""
         if value is None:
             return math.inf
         return -value if self.maximize else value
 
-    def best_epoch(self, history: Sequence[EpochResult]) -> EpochResult:
-        """The earliest epoch with the best value."""
-        return min(history, key=lambda result: self.loss(getattr(result, self.name)))
+    def best_result(self, history: Iterable[Result]) -> Result | None:
+        """The earliest result with the best value."""
+        return min(history, key=lambda result: self.loss(result.metrics[self.name]), default=None)
 
-    def score(self, trial: Trial, epochs: int | None = None) -> float | None:
-        """The trial's best value in its first `epochs`. A broken trial has none."""
-        if trial.state in BROKEN or not trial.history:
-            return None
-        return float(getattr(self.best_epoch(trial.history[:epochs]), self.name))
+    def best_checkpoint(self, history: Iterable[Result]) -> Result | None:
+        """The best of the results that were saved with weights."""
+        return self.best_result(result for result in history if result.weights)
 
+    def best_weights(self, history: Iterable[Result]) -> SavedFile | None:
+        best = self.best_checkpoint(history)
+        return best.weights if best else None
 
-class Cost(Metric):
-    """A property of a trial's network, which a Pareto search weighs against the learning metric."""
+    def score(self, trial: Trial) -> float | None:
+        """The trial's best value so far. A trial that diverged or failed has none."""
+        best = None if trial.state in BROKEN else self.best_result(trial.history)
+        return float(best.metrics[self.name]) if best else None
 
-    def score(self, trial: Trial, epochs: int | None = None) -> float | None:
-        return None if trial.state in BROKEN else getattr(trial, self.name)
-
-
-METRICS = {
-    metric.name: metric
-    for metric in (
-        Metric("val_accuracy", maximize=True),
-        Metric("val_balanced_accuracy", maximize=True),
-        Metric("val_f1", maximize=True),
-        Metric("val_loss", maximize=False),
-    )
-}
-COSTS = {name: Cost(name, maximize=False) for name in ("num_parameters", "flops", "latency_ms")}
+    def trial_loss(self, trial: Trial) -> float:
+        """The trial's score as a loss, for sorting trials from best to worst."""
+        return self.loss(self.score(trial))
 
 
-def objectives_of(written: str | Sequence[str]) -> tuple[Metric, ...]:
-    """From a sweep's resolved `metric`: the learning metric, then any costs."""
-    learning, *costs = [written] if isinstance(written, str) else written
-    return METRICS[learning], *(COSTS[name] for name in costs)
+def objective_values(trial: Trial, objectives: Sequence[Metric], up_to_epoch: float = math.inf) -> list[float | None]:
+    """The trial's value in each objective, all taken at its best result in the first objective.
+
+    They therefore describe one checkpoint. An objective that results do not hold is read from the trial's
+    measurements. A trial that diverged or failed has None throughout.
+    """
+    # A trial's first result always counts, even where it came after `up_to_epoch`.
+    results = [result for result in trial.history if result.epoch <= up_to_epoch] or trial.history[:1]
+    best = None if trial.state in BROKEN else objectives[0].best_result(results)
+    if best is None:
+        return [None] * len(objectives)
+    return [best.metrics.get(objective.name, trial.measurements.get(objective.name)) for objective in objectives]
+
+
+def objective_losses(trial: Trial, objectives: Sequence[Metric], up_to_epoch: float = math.inf) -> tuple[float, ...]:
+    """`objective_values` as losses: lower is better in each."""
+    values = objective_values(trial, objectives, up_to_epoch)
+    return tuple(objective.loss(value) for objective, value in zip(objectives, values, strict=True))

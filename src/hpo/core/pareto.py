@@ -1,4 +1,4 @@
-"""Ordering by several objectives at once. Lower is better in each."""
+"""Non-dominated sorting of points with several objectives. Lower is better in each."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ Losses = tuple[float, ...]
 
 
 def layers(points: Sequence[Losses]) -> list[list[int]]:
-    """The indices of the points that none dominates, then of those that only the first layer does, and so on.
+    """Sorts the indices of `points` into Pareto layers: the front, then the front of the rest, and so on.
 
     Each layer is in the order of its first objective. Of equal points, the earlier dominates the later.
     """
@@ -16,12 +16,12 @@ def layers(points: Sequence[Losses]) -> list[list[int]]:
     for index in sorted(range(len(points)), key=points.__getitem__):
         point = points[index]
 
-        def has_room(layer: list[int], point: Losses = point) -> bool:
+        def is_undominated_by(layer: list[int], point: Losses = point) -> bool:
             # With two objectives, a layer's last point is its best in the second.
             rivals = layer[-1:] if len(point) <= 2 else reversed(layer)
             return not any(all(map(le, points[rival], point)) for rival in rivals)
 
-        depth = bisect_left(found, True, key=has_room)
+        depth = bisect_left(found, True, key=is_undominated_by)
         if depth == len(found):
             found.append([])
         found[depth].append(index)
@@ -29,7 +29,10 @@ def layers(points: Sequence[Losses]) -> list[list[int]]:
 
 
 def pareto_order(points: Sequence[Losses]) -> list[int]:
-    """Layer by layer. Within one, its ends come first and then ever finer midpoints, so any prefix spans it."""
+    """The indices of `points`, layer by layer.
+
+    Within a layer the two ends come first, and then ever finer midpoints, so that any prefix spans the trade-off.
+    """
     return [layer[place] for layer in layers(points) for place in _spread(len(layer))]
 
 

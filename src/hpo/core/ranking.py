@@ -1,4 +1,4 @@
-"""Who leads, who wins and whose weights are worth keeping."""
+"""The leaderboard of a sweep: which trial leads, which wins, and whose weights are kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,44 +6,63 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from hpo.core.metric import Metric
-from hpo.core.pareto import Losses, layers
+from hpo.core.metric import Metric, objective_losses, objective_values
+from hpo.core.pareto import layers
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """Orders trials by their best score so far.
+
+    Trials that were trained for different lengths are compared fairly by `hpo.search.schedulers.rungs` instead.
+    """
+
     trials: Sequence[Trial]
-    metric: Metric
+    objectives: Sequence[Metric]
+    """The first decides the winner. With more than one, this is a Pareto search."""
     confirm_top: int = 0
     confirm_seeds: int = 0
-    costs: Sequence[Metric] = ()
-    """The further objectives of a Pareto search."""
+
+    @property
+    def metric(self) -> Metric:
+        return self.objectives[0]
+
+    @property
+    def is_pareto(self) -> bool:
+        return len(self.objectives) > 1
+
+    def values(self, trial: Trial) -> dict[str, float | None]:
+        """The trial's value in each objective, by name."""
+        names = (objective.name for objective in self.objectives)
+        return dict(zip(names, objective_values(trial, self.objectives), strict=True))
 
     @cached_property
     def leaderboard(self) -> list[Trial]:
         """The searched trials, best first. Those outside the current space come last."""
         return sorted(
             (trial for trial in self.trials if trial.replica_of is None),
-            key=lambda trial: (not trial.in_space, self._losses(trial), -trial.epochs_done, trial.number),
+            key=lambda t: (not t.in_space, objective_losses(t, self.objectives), -t.epochs_done, t.number),
         )
 
     @cached_property
-    def contenders(self) -> list[Trial]:
-        """The trials that could win, best first."""
+    def completed(self) -> list[Trial]:
+        """The trials that can win, best first: those in the current space that were trained in full."""
         return [trial for trial in self.leaderboard if trial.in_space and trial.state is TrialState.COMPLETED]
 
     @cached_property
     def front(self) -> list[Trial]:
-        """The contenders that no other matches in every objective, best metric first. Empty without costs."""
-        return self.undominated(self.contenders) if self.costs else []
+        """The Pareto front of the completed trials, best metric first. Empty with a single objective."""
+        return self.undominated(self.completed) if self.is_pareto else []
 
     def undominated(self, trials: Sequence[Trial]) -> list[Trial]:
-        return [trials[index] for layer in layers([self._losses(trial) for trial in trials])[:1] for index in layer]
+        found = layers([objective_losses(trial, self.objectives) for trial in trials])
+        return [trials[index] for index in found[0]] if found else []
 
     @property
     def finalists(self) -> list[Trial]:
-        return self.contenders[: self.confirm_top]
+        """The trials that `confirm` trains again on fresh seeds."""
+        return self.completed[: self.confirm_top]
 
     def replicas(self, trial: Trial) -> list[Trial]:
         return [replica for replica in self.trials if replica.replica_of == trial.number]
@@ -64,28 +83,21 @@ class Ranking:
     def winner(self) -> Trial | None:
         if self.confirmed:
             return min(self.finalists, key=self._confirmed_loss)
-        return self.contenders[0] if self.contenders else None
+        return self.completed[0] if self.completed else None
 
     @property
     def leader(self) -> Trial | None:
-        """The winner, or until there is one, the provisional best."""
+        """The winner or, until there is one, the trial with the best score so far."""
         scored = (trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None)
         return self.winner or next(scored, None)
 
     def best_to_keep(self, count: int) -> list[Trial]:
-        """Whose weights are kept: `count` trials (the winner, completed trials, the rest), and the whole front."""
+        """The trials whose weights are kept: the Pareto front, and the best `count`, completed trials first."""
         scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
-        best = sorted(
-            scored,
-            key=lambda trial: (trial is not self.winner, trial.state is not TrialState.COMPLETED, self._loss(trial)),
-        )[:count]
-        return list({trial.number: trial for trial in (*best, *self.front)}.values())
-
-    def _losses(self, trial: Trial) -> Losses:
-        return self._loss(trial), *(cost.loss(cost.score(trial)) for cost in self.costs)
-
-    def _loss(self, trial: Trial) -> float:
-        return self.metric.loss(self.metric.score(trial))
+        scored.sort(
+            key=lambda t: (t is not self.winner, t.state is not TrialState.COMPLETED, self.metric.trial_loss(t))
+        )
+        return list({trial.number: trial for trial in (*scored[:count], *self.front)}.values())
 
     def _confirmed_loss(self, trial: Trial) -> tuple[int, float]:
         # The original score is left out of the mean: it was chosen for being high. A configuration
@@ -94,20 +106,24 @@ class Ranking:
         return max(0, self.confirm_seeds - len(scores)), self.metric.loss(fmean(scores) if scores else None)
 
 
-class Step(NamedTuple):
+class Improvement(NamedTuple):
+    """A result that beat every earlier result of the sweep."""
+
     seconds: float
-    """Of training and validation, summed over all trials."""
+    """Training and validation time until then, summed over all trials."""
     value: float
     trial: int
-    at: float
+    finished_at: float
 
 
-def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Step]:
-    steps: list[Step] = []
+def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Improvement]:
+    """The sweep's best score against the compute spent."""
+    improvements: list[Improvement] = []
     seconds = 0.0
     for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
-        value = getattr(result, metric.name)
-        if trial.state not in BROKEN and (not steps or metric.loss(value) < metric.loss(steps[-1].value)):
-            steps.append(Step(seconds, value, trial.number, result.finished_at))
-    return steps
+        value = result.metrics[metric.name]
+        is_best = not improvements or metric.loss(value) < metric.loss(improvements[-1].value)
+        if is_best and trial.state not in BROKEN:
+            improvements.append(Improvement(seconds, value, trial.number, result.finished_at))
+    return improvements

@@ -14,12 +14,11 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from hpo.core.environment import environment
 from hpo.core.errors import InputError, StorageError
 from hpo.core.hashing import digest
+from hpo.engine import compat
 from hpo.storage.folder import LOG
 
 _LONGEST_TEMP_PATH = 14
@@ -47,7 +46,7 @@ def connected(address: str | None, folder: Path) -> Iterator[Path]:
     """Yields a scratch folder. A Ray that this process has already initialised is used, and left running."""
     with ExitStack() as stack:
         scratch = stack.enter_context(_scratch(folder))
-        stack.enter_context(_chatter_to(folder / LOG))
+        stack.enter_context(_output_to(folder / LOG))
         stack.enter_context(environment(_SETTINGS))
         if not ray.is_initialized():
             stack.enter_context(_joining(address) if address else private_ray(scratch))
@@ -77,31 +76,25 @@ def private_ray(scratch: Path) -> Iterator[None]:
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     earlier = set(psutil.Process().children())
     started: set[psutil.Process] = set()
-    with environment(private), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        AuthenticationTokenLoader.instance().reset_cache()
+    with environment(private), compat.loopback_only():
+        compat.reload_auth_token()
         try:
             try:
                 with environment(head_only):
-                    ray.init(
-                        "local",
-                        include_dashboard=False,
-                        configure_logging=False,
-                        _temp_dir=str(scratch),
-                        _skip_env_hook=True,  # Under `uv run`, the hook uploads the working directory.
-                    )
+                    compat.start_local_ray(scratch)
             finally:
                 started = set(psutil.Process().children()) - earlier
             yield
         finally:
-            family = [member for process in started for member in _family(process)]
+            processes = [member for process in started for member in _with_descendants(process)]
             ray.shutdown()
-            for process in family:  # Ray's agents outlive a shutdown by a minute.
+            for process in processes:  # Ray's agents outlive a shutdown by a minute.
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            AuthenticationTokenLoader.instance().reset_cache()
+            compat.reload_auth_token()
 
 
-def _family(process: psutil.Process) -> list[psutil.Process]:
+def _with_descendants(process: psutil.Process) -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
         return [process, *process.children(recursive=True)]
     return []
@@ -126,9 +119,9 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _chatter_to(path: Path) -> Iterator[None]:
+def _output_to(path: Path) -> Iterator[None]:
     """Sends Ray's and Tune's output, and whatever the workers print, to a file."""
-    with _ForgivingLog(path) as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
+    with _LogFile(path) as log, redirect_stdout(log), redirect_stderr(log), ExitStack() as stack:
         for name in ("ray", "ray.tune", "ray.train", "ray.air"):
             logger = logging.getLogger(name)
             stack.enter_context(patch.object(logger, "handlers", [logging.StreamHandler(log)]))
@@ -136,8 +129,8 @@ def _chatter_to(path: Path) -> Iterator[None]:
         yield
 
 
-class _ForgivingLog(io.TextIOBase):
-    """A full disk is the ledger's to report, not something for Ray to trip over in a print."""
+class _LogFile(io.TextIOBase):
+    """A log that ignores write errors. The ledger reports a full disk, and Ray should not fail in a print."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

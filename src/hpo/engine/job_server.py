@@ -35,7 +35,7 @@ class JobServer:
         self.address = redact(address)
         self._output = _DEFAULT_OUTPUT if output is None else shlex.quote(str(output))
         # Ray prefers its variables to the address that it is given.
-        with self._talking(_WRONG_PLACE), environment({"RAY_API_SERVER_ADDRESS": address}):
+        with self._translating_errors(_WRONG_PLACE), environment({"RAY_API_SERVER_ADDRESS": address}):
             self._client = JobSubmissionClient(address)
 
     def start(
@@ -48,9 +48,9 @@ class JobServer:
     ) -> str:
         """Starts `hpo ARGUMENTS` in a copy of `files`, and returns the job's id."""
         command, *rest = arguments
-        # Stopping a job would otherwise leave it 3 s to put its trials to rest.
+        # Stopping a job would otherwise leave it 3 s to record its trials as paused.
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": "30", **(variables or {})}
-        with self._talking("Run the same command again."):
+        with self._translating_errors("Run the same command again."):
             return self._client.submit_job(
                 entrypoint=f"exec python -m hpo {command} --output {self._output} {shlex.join(rest)}",
                 runtime_env={"env_vars": variables, **({"working_dir": str(files)} if files else {})},
@@ -58,8 +58,8 @@ class JobServer:
             )
 
     def unfinished(self) -> dict[str, dict[str, str]]:
-        """Their labels, by id."""
-        with self._talking("Run the same command again."):
+        """The labels of each job that has not ended, by its id."""
+        with self._translating_errors("Run the same command again."):
             jobs = self._client.list_jobs()
         return {j.submission_id: j.metadata or {} for j in jobs if j.submission_id and not j.status.is_terminal()}
 
@@ -74,20 +74,20 @@ class JobServer:
                     preamble = None if began else preamble
                 write(text)
 
-        with self._talking():
+        with self._translating_errors():
             asyncio.run(tail(f"{job}: {self._client.get_job_info(job).entrypoint}\n"))
         return self._exit_code(job)
 
     def ask(self, arguments: Sequence[str]) -> tuple[int, str]:
         """Runs a short command, and returns its exit code and output. It leaves no job behind."""
         code = self._exit_code(job := self.start(arguments))
-        with self._talking():
+        with self._translating_errors():
             entrypoint, log = self._client.get_job_info(job).entrypoint, self._client.get_job_logs(job)
             self._client.delete_job(job)
         return code, log.partition(f"{job}: {entrypoint}\n")[2]
 
     def _exit_code(self, job: str) -> int:
-        with self._talking():
+        with self._translating_errors():
             while not (info := self._client.get_job_info(job)).status.is_terminal():
                 time.sleep(0.2)
         if info.status == "STOPPED":
@@ -102,7 +102,7 @@ class JobServer:
         return info.driver_exit_code
 
     @contextmanager
-    def _talking(self, advice: str = _CUT_OFF) -> Iterator[None]:
+    def _translating_errors(self, advice: str = _CUT_OFF) -> Iterator[None]:
         from aiohttp import ClientError
         from ray.exceptions import AuthenticationError
 

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
-from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hpo.config.document import Document
 from hpo.config.settings import Resources
 from hpo.core.errors import InputError
+from hpo.engine.compat import detect_resources
 
 Node = Mapping[str, float]
-"""Its resources, such as {"CPU": 8, "GPU": 2}."""
+"""A node's resources, such as {"CPU": 8, "GPU": 2}."""
 
 
 def this_machine() -> list[Node]:
     """What Ray would find here, without starting it."""
-    return [ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict()]
+    return [detect_resources()]
 
 
 def cluster_nodes() -> list[Node]:
@@ -26,13 +28,14 @@ def cluster_nodes() -> list[Node]:
 
 @dataclass(frozen=True)
 class TrialResources:
-    """What each trial gets."""
+    """The cores and GPUs that each trial gets."""
 
     cpus: float
     gpus: float
     max_concurrent: int | None
 
     def fits(self, node: Node) -> int:
+        """How many trials the node can run at once."""
         by_gpus = node.get("GPU", 0) * math.floor(1 / self.gpus + 1e-9) if self.gpus else math.inf
         return math.floor(min(node.get("CPU", 0) / self.cpus + 1e-9, by_gpus))
 
@@ -64,3 +67,25 @@ def resolve_resources(asked: Resources, nodes: Sequence[Node], document: Documen
         message = f"Each trial asks for {asked.cpus_per_trial:g} cores, and the largest machine has {most:g}. Lower it."
         raise document.error(("resources", "cpus_per_trial"), message)
     return trial_resources
+
+
+class RayCluster:
+    """Answers a task's questions about the cluster that the sweep has joined."""
+
+    def __init__(self, resources: TrialResources) -> None:
+        self._resources = resources
+        self._nodes = [node for node in ray.nodes() if node["Alive"]]
+
+    def object_store_bytes(self) -> float:
+        return float(min(node["Resources"]["object_store_memory"] for node in self._nodes))
+
+    def node_without(self, path: Path) -> str | None:
+        def exists(path: Path) -> bool:
+            return path.exists()
+
+        look = ray.remote(num_cpus=0)(exists)
+        for node in (node for node in self._nodes if self._resources.fits(node["Resources"])):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            if not ray.get(look.options(scheduling_strategy=there).remote(path)):
+                return f"{node['NodeManagerAddress']} ({node['NodeManagerHostname']})"
+        return None

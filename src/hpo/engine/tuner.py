@@ -1,9 +1,9 @@
-"""The thin pieces through which Tune takes its jobs from a dispatcher and reports back."""
+"""Runs a dispatcher's jobs on a fresh Tuner, with one Tune trial for each job."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ray
 from ray import tune
@@ -11,25 +11,62 @@ from ray.tune import Callback
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hpo.core.job import Job, JobResult, JobStatus
-from hpo.engine.checkpoint_actor import start_checkpoint_actor
+from hpo.core.task import RunnerFactory
+from hpo.engine.compat import actor_killer
+from hpo.engine.interface import Dispatcher
 from hpo.engine.resources import TrialResources, cluster_nodes
-from hpo.engine.worker import Worker, WorkerContext
-from hpo.models.card import ModelAssets
-from hpo.vision.data.image_set import ImageSet
+from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
+from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.transfer import CheckpointActor
 
 _RECOUNT_SECONDS = 1.0
 
 
-class Dispatcher(Protocol):
-    def next_job(self, workers: int) -> Job | None:
-        """None means "not now" while jobs are out, and "finished" when none is."""
+def run_jobs(
+    dispatcher: Dispatcher,
+    runner_factory: RunnerFactory,
+    checkpoints: Checkpoints,
+    resources: TrialResources,
+    scratch: Path,
+) -> None:
+    checkpoint_actor = _start_checkpoint_actor(checkpoints)
+    searcher = JobSearcher(dispatcher, lambda: resources.workers(cluster_nodes()))
+    scheduler = ActorReuseScheduler(searcher)
+    context = WorkerContext(runner_factory, checkpoint_actor, resources.cpus, resources.gpus)
+    worker = tune.with_parameters(Worker, context=context)
+    tuner = tune.Tuner(
+        tune.with_resources(worker, {"CPU": resources.cpus, "GPU": resources.gpus}),
+        tune_config=tune.TuneConfig(
+            search_alg=searcher,
+            scheduler=scheduler,
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name="tune",
+            storage_path=str(scratch),
+            verbose=0,
+            callbacks=[JobCallback(searcher, scheduler, checkpoint_actor)],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    )
+    try:
+        tuner.fit()
+    except NoMoreJobs:
+        pass
+    finally:
+        ray.kill(checkpoint_actor)  # Nothing may reach the folder once the driver has stopped watching it.
+        scheduler.kill_actors()
 
-    def job_ended(self, job: Job, outcome: JobResult) -> None: ...
 
-    def poll(self) -> None:
-        """Called several times a second. Whatever it raises ends the run."""
+def _start_checkpoint_actor(checkpoints: Checkpoints) -> Any:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_concurrency": 8, "max_restarts": -1, "max_task_retries": 3}
+    return ray.remote(CheckpointActor).options(scheduling_strategy=here, **options).remote(checkpoints)
 
 
 class NoMoreJobs(BaseException):
@@ -50,6 +87,7 @@ class JobSearcher(_NotPickled, Searcher):
         super().__init__()
         self.dispatcher = dispatcher
         self.jobs: dict[str, Job] = {}
+        """The running jobs, by the id of their Tune trial."""
         self._count_workers = count_workers
         self._workers, self._counted_at = 0, -_RECOUNT_SECONDS
 
@@ -60,94 +98,70 @@ class JobSearcher(_NotPickled, Searcher):
             return None
         if job := self.dispatcher.next_job(self._workers):
             self.jobs[trial_id] = job
-            return {"job": job}
+            return {JOB: job}
         if not self.jobs:
             raise NoMoreJobs
         return None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """Only a callback is told what the error was, so `Reporter` handles both endings."""
+        """Tune tells only a callback what the error was, so `JobCallback` handles both success and failure."""
 
     def save(self, checkpoint_path: str) -> None:
-        """The ledger is the state."""
+        """There is nothing to save: the ledger holds all state."""
+
+
+class ActorReuseScheduler(_NotPickled, FIFOScheduler):
+    """Keeps every actor in use, and passes on the dispatcher's answer to a job that waits at a rung."""
+
+    def __init__(self, searcher: JobSearcher) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._jobs, self._dispatcher = searcher.jobs, searcher.dispatcher
+        self.kill_actors: Callable[[], None] = lambda: None
+        """Tune leaves its actors training when it is interrupted, and a Ray that is not ours lives on."""
+        self.error: Exception | None = None
+        """What the dispatcher raised here. `JobCallback` raises it again, where Tune does not wrap it."""
+
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        """Chooses none, which lets a starting actor start.
+
+        FIFOScheduler hands the oldest waiting job to whichever actor comes free, and discards the actor that was
+        starting for it. When jobs are shorter than an actor's start, that GPU would never get to work.
+        """
+        self.kill_actors = actor_killer(tune_controller)
+
+    def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
+        try:
+            if result[JOB_RESULT] is not None or self._dispatcher.should_continue(self._jobs[trial.trial_id]):
+                return self.CONTINUE
+        except Exception as error:
+            self.error = error
+        del self._jobs[trial.trial_id]
+        return self.STOP
 
 
 class JobCallback(_NotPickled, Callback):
-    def __init__(self, searcher: JobSearcher, checkpoint_actor: Any) -> None:
-        self._jobs, self._dispatcher, self._checkpoint_actor = searcher.jobs, searcher.dispatcher, checkpoint_actor
+    """Tells the dispatcher how each job ended, and polls it."""
+
+    def __init__(self, searcher: JobSearcher, scheduler: ActorReuseScheduler, checkpoint_actor: Any) -> None:
+        self._jobs, self._dispatcher = searcher.jobs, searcher.dispatcher
+        self._scheduler, self._checkpoint_actor = scheduler, checkpoint_actor
         self._ended: list[tuple[str, JobResult]] = []
 
     def on_trial_result(self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any) -> None:
-        self._ended.append((trial.trial_id, result["outcome"]))
+        if result[JOB_RESULT] is not None:
+            self._ended.append((trial.trial_id, result[JOB_RESULT]))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         self._ended.append((trial.trial_id, JobResult(JobStatus.WORKER_DIED, str(trial.get_error()))))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         # The dispatcher is called from here because Tune would wrap what it raises in the hooks above.
+        if self._scheduler.error is not None:
+            raise self._scheduler.error
         while self._ended:
-            trial_id, outcome = self._ended.pop(0)
+            trial_id, result = self._ended.pop(0)
             if job := self._jobs.pop(trial_id, None):
-                if outcome.ending is JobStatus.WORKER_DIED:
-                    ray.get(self._checkpoint_actor.supersede.remote(job.trial, job.attempt))
-                self._dispatcher.job_ended(job, outcome)
+                if result.status is JobStatus.WORKER_DIED:
+                    ray.get(self._checkpoint_actor.call.remote("supersede", job.trial, job.attempt))
+                self._dispatcher.job_ended(job, result)
         self._dispatcher.poll()
-
-
-class ActorReuseScheduler(_NotPickled, FIFOScheduler):
-    """Lets a starting actor start.
-
-    The stock scheduler hands the oldest waiting job to whichever actor comes free, and discards the
-    actor that was starting for it. When jobs are shorter than a start, that GPU never gets to work.
-    """
-
-    _actors: Any = None
-
-    def choose_trial_to_run(self, tune_controller: Any) -> None:
-        self._actors = tune_controller._tune_controller._actor_manager
-
-    def kill_actors(self) -> None:
-        """Tune leaves them training when it is interrupted, and a Ray that is not ours lives on."""
-        if self._actors is not None:
-            self._actors.cleanup()
-
-
-def run_jobs(
-    dispatcher: Dispatcher,
-    images: ImageSet,
-    assets: ModelAssets,
-    trial_resources: TrialResources,
-    *,
-    folder: Path,
-    scratch: Path,
-) -> None:
-    checkpoint_actor = start_checkpoint_actor(folder)
-    searcher = JobSearcher(dispatcher, lambda: trial_resources.workers(cluster_nodes()))
-    scheduler = ActorReuseScheduler()  # type: ignore[no-untyped-call]
-    worker = tune.with_parameters(
-        Worker, context=WorkerContext(images, assets, checkpoint_actor, trial_resources.cpus, trial_resources.gpus)
-    )
-    tuner = tune.Tuner(
-        tune.with_resources(worker, {"CPU": trial_resources.cpus, "GPU": trial_resources.gpus}),
-        tune_config=tune.TuneConfig(
-            search_alg=searcher,
-            scheduler=scheduler,
-            num_samples=-1,
-            reuse_actors=True,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-        ),
-        run_config=tune.RunConfig(
-            name="tune",
-            storage_path=str(scratch),
-            verbose=0,
-            callbacks=[JobCallback(searcher, checkpoint_actor)],
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-        ),
-    )
-    try:
-        tuner.fit()
-    except NoMoreJobs:
-        pass
-    finally:
-        ray.kill(checkpoint_actor)  # Nothing may reach the folder once the driver has stopped watching it.
-        scheduler.kill_actors()

@@ -68,7 +68,7 @@ FAMILIES: dict[str, Declarations] = {
 
 TIMM = declare(
     H("pretrained", bool, False, "Start from published weights, with their own normalisation."),
-    H("freeze", float, 0.0, "Share of the backbone's layers left untrained, from the input on.", low=0, high=1),
+    H("freeze", float, 0.0, "Fraction of the backbone's layers left untrained, from the input on.", low=0, high=1),
     H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
     _HEAD_DROPOUT,
 )

@@ -6,8 +6,11 @@ from pathlib import PurePath
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
+from hpo.core.user_code import file_of
 from hpo.models.architectures import is_builder
 
+CARD_KEY = "hpo.card"
+"""The key under which a weights file's header holds its model card."""
 FORMAT = 1
 """The version of a model card's JSON."""
 
@@ -52,5 +55,4 @@ class ModelAssets:
 
 def builder_file(model: str) -> PurePath | None:
     """The `nets.py` of `nets.py:build`, or None for any other kind of model."""
-    location = model.rpartition(":")[0]
-    return PurePath(location) if is_builder(model) and location.endswith(".py") else None
+    return file_of(model) if is_builder(model) else None

@@ -1,1 +1,1 @@
-"""What a sweep found: its leaderboard, report, exported model and predictions."""
+"""A sweep as its users read it: the leaderboard, an Optuna study, and the report."""

@@ -8,7 +8,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
+from hpo.core.metric import objective_values
 from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.search.samplers.study import as_choice
 from hpo.storage.records import SweepRecord
 
 
@@ -17,15 +19,8 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
     metric = sweep.metric
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     directions = [StudyDirection.MAXIMIZE if each.maximize else StudyDirection.MINIMIZE for each in sweep.objectives]
-    study = optuna.create_study(study_name=sweep.settings["name"], directions=directions)
-    params = [
-        {
-            name: str(value) if isinstance(value, list) else value
-            for name, value in t.params.items()
-            if name in sweep.varied
-        }
-        for t in trials
-    ]
+    study = optuna.create_study(study_name=sweep.settings.name, directions=directions)
+    params = [{name: as_choice(value) for name, value in t.params.items() if name in sweep.varied} for t in trials]
     distributions = {
         name: _spanning(values) for name in sweep.varied if (values := [each[name] for each in params if name in each])
     }
@@ -36,14 +31,14 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
             state = (
                 OptunaState.COMPLETE if trial.state is TrialState.COMPLETED and trial.in_space else OptunaState.PRUNED
             )
-        scores = [score for objective in sweep.objectives if (score := objective.score(trial)) is not None]
+        scores = [value for value in objective_values(trial, sweep.objectives) if value is not None]
         study.add_trial(
             optuna.trial.create_trial(
                 state=state,
                 values=scores if len(scores) == len(directions) else None,
                 params=own,
                 distributions={name: distributions[name] for name in own},
-                intermediate_values={result.epoch: getattr(result, metric.name) for result in trial.history},
+                intermediate_values={step: r.metrics[metric.name] for step, r in enumerate(trial.history, start=1)},
                 user_attrs={"number": trial.number, "state": str(trial.state)},
             )
         )
@@ -59,7 +54,7 @@ def spans_decades(values: Sequence[float]) -> bool:
 
 
 def _spanning(values: list[Any]) -> BaseDistribution:
-    """From the values that occurred, since the space may have changed while the sweep ran."""
+    """A distribution that covers the values that occurred, since the space may have changed while the sweep ran."""
     if not is_numeric(values):
         return CategoricalDistribution(list(dict.fromkeys(values)))
     if all(isinstance(value, int) for value in values):

@@ -7,10 +7,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
-from hpo.core.metric import COSTS
-from hpo.core.trial import Trial, TrialState
-from hpo.storage.checkpoints import Checkpoints
-from hpo.storage.folder import StrPath, embedded_uri, find_sweep, is_held
+from hpo.core.errors import InputError, NoResultError
+from hpo.core.trial import Result, Trial, TrialState
+from hpo.storage.folder import LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 
@@ -18,16 +17,22 @@ if TYPE_CHECKING:
     import optuna
     import pandas
 
+_MEASUREMENTS = ("num_parameters", "flops", "latency_ms")
+
 
 @dataclass(frozen=True)
 class TrialResult:
+    """One trial. Its attributes are named as the keys of `hpo status --json`."""
+
     number: int
     state: str
     value: float | None
     """The metric at its best epoch so far. A trial that diverged or failed has none."""
     params: dict[str, Any]
-    history: list[dict[str, float]] = field(repr=False)
-    epochs: int
+    history: list[dict[str, Any]] = field(repr=False)
+    """For each result: `epoch`, `seconds`, `finished_at`, and the metrics under their own names."""
+    epochs: int | None
+    """The length of a full trial. None for a function that runs until it returns."""
     num_parameters: int | None
     flops: int | None = field(repr=False)
     latency_ms: float | None = field(repr=False)
@@ -38,9 +43,12 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class Best(TrialResult):
+    """The best trial of a sweep."""
+
     provisional: bool
     """True until some trial has been trained in full."""
     checkpoint: str | None
+    """The path of the best weights or, for a function, of the folder that it saved."""
     test_accuracy: float | None
     test_interval: tuple[float, float] | None
     """The 95% Wilson interval, for the chance in the choice of test images."""
@@ -61,12 +69,13 @@ class Sweep:
             t.paused_or_completed() if t.state is TrialState.RUNNING and not self._running else t for t in ledger.trials
         ]
         self._ranking = self._record.rank(self._trials)
+        self._checkpoints = ledger.checkpoints
         self.folder = folder
         self.name = folder.name
         self.metric = self._record.metric.name
         self.objectives = [objective.name for objective in self._record.objectives]
-        self.classes = self._record.data.classes
-        self.tracking_uri: str = self._record.settings["tracking"]["uri"] or embedded_uri(folder.parent)
+        self.classes: list[str] = self._record.task.details.get("classes", [])
+        self.tracking_uri: str = self._record.settings.tracking.uri or embedded_uri(folder.parent)
 
     def __repr__(self) -> str:
         return f"<Sweep {self.name!r}: {self.state}, {len(self.trials)} trials>"
@@ -90,8 +99,8 @@ class Sweep:
             **self._fields(trial),
             provisional=self._ranking.winner is None,
             checkpoint=self._checkpoint(trial),
-            test_accuracy=trial.test.accuracy if trial.test else None,
-            test_interval=wilson_interval(trial.test.accuracy, trial.test.images) if trial.test else None,
+            test_accuracy=_test_accuracy(trial),
+            test_interval=wilson_interval(trial.test.metrics["accuracy"], trial.test.samples) if trial.test else None,
             confirmation=self._confirmation(trial),
         )
 
@@ -125,31 +134,31 @@ class Sweep:
             "mlflow_run_id": self._record.mlflow_run_id,
             "best": self.best and asdict(self.best),
             "front": [
-                {name: getattr(t, name) for name in ("number", "value", *self.objectives[1:], "params")}
+                self._other_objectives(self._trials[t.number])
+                | {name: getattr(t, name) for name in ("number", "value", "params")}
                 | {"checkpoint": self._checkpoint(self._trials[t.number])}
                 for t in self.front
             ],
             "trials": [vars(trial) for trial in self.trials],
             "replicas": [
-                {**self._fields(t), "replica_of": t.replica_of, "test_accuracy": t.test and t.test.accuracy}
-                for t in replicas
+                {**self._fields(t), "replica_of": t.replica_of, "test_accuracy": _test_accuracy(t)} for t in replicas
             ],
         }
 
     def _rows(self) -> list[dict[str, Any]]:
         names = list(dict.fromkeys(name for trial in self._trials for name in trial.params))
-        costs, front = self.objectives[1:], {trial.number for trial in self._ranking.front}
+        front = {trial.number for trial in self._ranking.front}
         return [
             {
                 "number": trial.number,
                 "state": str(trial.state),
                 "value": self._record.metric.score(trial),
                 "epochs_done": trial.epochs_done,
-                "num_parameters": trial.num_parameters,
-                **{name: getattr(trial, name) for name in costs},
-                **({"on_front": trial.number in front} if costs else {}),
+                "num_parameters": trial.measurements.get("num_parameters"),
+                **self._other_objectives(trial),
+                **({"on_front": trial.number in front} if self._ranking.is_pareto else {}),
                 "seconds": round(trial.seconds, 2),
-                "test_accuracy": trial.test and trial.test.accuracy,
+                "test_accuracy": _test_accuracy(trial),
                 "in_space": trial.in_space,
                 **{f"params.{name}": trial.params.get(name) for name in names},
             }
@@ -162,18 +171,24 @@ class Sweep:
             "state": str(trial.state),
             "value": self._record.metric.score(trial),
             "params": dict(trial.params),
-            "history": [dict(vars(result)) for result in trial.history],
-            **{name: getattr(trial, name) for name in ("epochs", *COSTS, "in_space", "error", "mlflow_run_id")},
+            "history": list(map(_flat, trial.history)),
+            "epochs": trial.epochs if trial.epochs < math.inf else None,
+            **{name: trial.measurements.get(name) for name in _MEASUREMENTS},
+            **{name: getattr(trial, name) for name in ("in_space", "error", "mlflow_run_id")},
         }
 
+    def _other_objectives(self, trial: Trial) -> dict[str, float | None]:
+        values = self._ranking.values(trial)
+        return {name: trial.measurements.get(name, values[name]) for name in self.objectives[1:]}
+
     def _checkpoint(self, trial: Trial) -> str | None:
-        weights = Checkpoints(self.folder).best_weights(trial, self._record.metric)
+        weights = self._checkpoints.best_weights(trial, verify=False)
         return str(weights) if weights else None
 
     def _confirmation(self, trial: Trial) -> dict[str, float | None] | None:
         if not (self._ranking.confirmed and (scores := self._ranking.replica_scores(trial))):
             return None
-        tested = [replica.test.accuracy for replica in self._ranking.replicas(trial) if replica.test]
+        tested = [replica.test.metrics["accuracy"] for replica in self._ranking.replicas(trial) if replica.test]
         return {
             "seeds": len(scores),
             "val_mean": fmean(scores),
@@ -183,12 +198,52 @@ class Sweep:
 
 
 def open_sweep(folder: StrPath) -> Sweep:
-    """Opens a sweep by its folder, or by its name in the output folder. It may still be running."""
+    """Opens a sweep, which may still be running, without changing it.
+
+    Args:
+        folder: The sweep's folder, or its name in the output folder.
+
+    Example:
+        >>> hpo.open_sweep("runs/vit").to_dataframe().head()
+    """
     return Sweep(find_sweep(folder))
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
+def is_sweep(place: StrPath) -> bool:
+    """Whether `place` is a sweep's folder, or else names nothing on disk but a sweep in the output folder."""
+    path = Path(place).expanduser()
+    return ((path if path.exists() else output_folder() / place) / LEDGER).is_file()
+
+
+def find_checkpoint(place: StrPath, number: int | None) -> tuple[str, Path]:
+    """The kind of a sweep's task, and the verified best checkpoint of its winner, or else of trial `number`."""
+    ledger = Ledger(find_sweep(place))
+    if number is not None and not 0 <= number < len(ledger.trials):
+        raise InputError(f"There is no trial {number}. `hpo status {place}` lists them.")
+    chosen = ledger.sweep.rank(ledger.trials).winner if number is None else ledger.trials[number]
+    if chosen is None:
+        raise NoResultError(f"{place} has no winner yet, since no trial is trained in full. `hpo run` continues it.")
+    if chosen.history and ledger.sweep.metric.best_weights(chosen.history) is None:
+        raise NoResultError(f"Trial {chosen.number} saved no checkpoint. Pass one to tune.report to have it kept.")
+    if (found := ledger.checkpoints.best_weights(chosen)) is None:
+        advice = (
+            "`hpo run` trains the winner again." if number is None else "Only the best `keep_checkpoints` are kept."
+        )
+        raise NoResultError(f"The weights of trial {chosen.number} are gone or damaged. {advice}")
+    return ledger.sweep.task.kind, found
+
+
+def _flat(result: Result) -> dict[str, Any]:
+    """A result as one mapping. Where a function reports one of hpo's own names, such as `epoch`, its value stands."""
+    return {"epoch": result.epoch, "seconds": result.seconds, "finished_at": result.finished_at, **result.metrics}
+
+
+def _test_accuracy(trial: Trial) -> float | None:
+    return trial.test.metrics.get("accuracy") if trial.test else None
+
+
+def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
     z = 1.959964
-    centre = share + z**2 / (2 * count)
-    reach = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    centre = proportion + z**2 / (2 * count)
+    reach = z * math.sqrt(proportion * (1 - proportion) / count + z**2 / (4 * count**2))
     return (centre - reach) / (1 + z**2 / count), (centre + reach) / (1 + z**2 / count)

@@ -1,1 +1,1 @@
-"""What to train next, decided from history and the budget left: no Ray, no model, no clock."""
+"""Decides what to train next, from the trials so far and the time left. Has no Ray, model or clock."""

@@ -1,117 +1,161 @@
-"""The checkpoint files: `trials/0007/state-0003.safetensors` and `weights-0002.safetensors`."""
+"""The checkpoint files of a sweep, in a folder for each trial: `trials/0007/`.
 
+A trial's folder holds files and folders that are numbered by result, such as `state-0003.safetensors` or
+`checkpoint-0003/`, and `progress.json`, which lists the trial's results with the digests of those files. New files
+are written into a staging folder and renamed into place, and `progress.json` is replaced last. That rename is the
+moment at which a result becomes durable.
+"""
+
+import json
 import os
 import re
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
-from hpo.core.files import PARTIAL_SUFFIX, write_atomically
-from hpo.core.job import Checkpoint, Progress
+from hpo.core.files import PARTIAL_SUFFIX, read_header, sha256_of, write_atomically
+from hpo.core.job import Progress
 from hpo.core.metric import Metric
-from hpo.core.ranking import Ranking
-from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
+from hpo.storage.records import SweepRecord, decode_progress, encode
 
-_NAME = re.compile(r"(state|weights)-(\d+)\.safetensors")
+PROGRESS = "progress.json"
+_NUMBERED = re.compile(r"(?:state|weights|checkpoint)-(\d+)(?:\.safetensors)?")
+
+
+def trial_folder(sweep_folder: Path, trial: int) -> Path:
+    return sweep_folder / "trials" / f"{trial:04d}"
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.root = folder / "trials"
+    def __init__(self, sweep_folder: Path, sweep: SweepRecord) -> None:
+        self._sweep_folder, self._uuid, self._metric = sweep_folder, sweep.uuid, sweep.metric
 
-    def path(self, trial: int, kind: str, epoch: int) -> Path:
-        return self._folder(trial) / f"{kind}-{epoch:04d}.safetensors"
+    def folder(self, trial: int) -> Path:
+        return trial_folder(self._sweep_folder, trial)
 
-    def best_weights(self, trial: Trial, metric: Metric) -> Path | None:
-        """The weights of the trial's best epoch, if they are still there and whole."""
-        if not trial.history:
-            return None
-        path = self.path(trial.number, "weights", metric.best_epoch(trial.history).epoch)
-        return path if read_header(path) is not None else None
+    def trials_on_disk(self) -> set[int]:
+        return {int(folder.name) for folder in self._sweep_folder.glob("trials/*") if folder.name.isdecimal()}
 
-    def save(self, trial: int, checkpoint: Checkpoint) -> None:
-        """The epoch is finished at the moment that its state, which comes last, is renamed into place."""
-        folder = self._folder(trial)
+    def stage(self, trial: int, attempt: int, path: str, content: bytes, offset: int = 0) -> None:
+        """Writes a file, or a part of one, that a later `commit` is to put in place."""
+        target = self._staging(trial, attempt) / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def commit(self, trial: int, attempt: int, progress: Progress) -> tuple[Result, ...]:
+        """Makes `progress` durable with the staged files of its last result. Returns its history with their digests."""
+        folder, staging = self.folder(trial), self._staging(trial, attempt)
         folder.mkdir(parents=True, exist_ok=True)
-        if checkpoint.weights is not None:
-            write_atomically(self.path(trial, "weights", checkpoint.epoch), checkpoint.weights)
-        write_atomically(self.path(trial, "state", checkpoint.epoch), checkpoint.state)
+        last = progress.history[-1]
+        for name in {saved.name for saved in (last.state, last.weights) if saved and saved.sha256 is None}:
+            _remove(folder / name)  # Left by an attempt that was killed before it could commit.
+            (staging / name).rename(folder / name)
+        _remove(staging)
+        history = (*progress.history[:-1], self._with_digests(trial, last))
+        record = {"sweep": self._uuid, "trial": trial, "progress": replace(progress, history=history)}
+        write_atomically(folder / PROGRESS, encode(record).encode())
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)  # So that the renames outlive a power cut.
         finally:
             os.close(descriptor)
+        return history
 
-    def newest(self, trial: int, metric: Metric, *, after: int = 0) -> Progress | None:
-        """The latest epoch that training can continue from: its state and its best weights are whole."""
-        for epoch in sorted(self.epochs(trial, "state"), reverse=True):
-            if epoch > after and (header := read_header(self.path(trial, "state", epoch))):
-                progress = Progress.from_header(header)
-                if read_header(self.path(trial, "weights", metric.best_epoch(progress.history).epoch)):
-                    return progress
-        return None
+    def progress(self, trial: int) -> Progress | None:
+        """What was last committed for the trial. None if that is missing, damaged, or another sweep's or trial's."""
+        try:
+            record = json.loads((self.folder(trial) / PROGRESS).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        return (
+            decode_progress(record["progress"]) if (record["sweep"], record["trial"]) == (self._uuid, trial) else None
+        )
 
-    def epochs(self, trial: int, kind: str) -> list[int]:
-        matches = (_NAME.fullmatch(name) for name in self._names(trial))
-        return [int(match[2]) for match in matches if match and match[1] == kind]
+    def forget_progress(self, trial: int) -> None:
+        """For a trial that goes back to an earlier result, whose later ones must not be adopted again."""
+        (self.folder(trial) / PROGRESS).unlink(missing_ok=True)
 
-    def trials_on_disk(self) -> set[int]:
-        return {int(folder.name) for folder in self.root.glob("*") if folder.name.isdecimal()}
+    def best_weights(self, trial: Trial, *, verify: bool = True) -> Path | None:
+        """The trial's best checkpoint, if it is still there. With `verify` it must also match its digest."""
+        saved = self._metric.best_weights(trial.history)
+        if saved is None:
+            return None
+        path = self.folder(trial.number) / saved.name
+        return path if (self._is_intact(trial.number, saved) if verify else path.exists()) else None
 
-    def keep_only(self, trial: int, *, states: Collection[int], weights: Collection[int], up_to: int | None) -> None:
-        """Deletes the trial's other files. With `up_to`, spares later epochs and writes in flight."""
-        if not states and not weights and up_to is None:
-            shutil.rmtree(self._folder(trial), ignore_errors=True)
+    def resumable_history(self, trial: Trial) -> tuple[Result, ...]:
+        """The trial's history up to the latest result whose state, and whose best weights until then, are intact."""
+        for length in range(len(trial.history), 0, -1):
+            state = trial.history[length - 1].state
+            if state and self._is_intact(trial.number, state):
+                weights = self._metric.best_weights(trial.history[:length])
+                if weights is None or weights == state or self._is_intact(trial.number, weights):
+                    return trial.history[:length]
+        return ()
+
+    def add_digests(self, trial: Trial) -> Trial:
+        """The trial with a digest for each of its files that is on disk and has none."""
+        return replace(trial, history=tuple(self._with_digests(trial.number, result) for result in trial.history))
+
+    def trim(self, trial: Trial, *, keep_weights: bool, keep_state: bool) -> None:
+        """Deletes every file that the trial no longer needs.
+
+        A running or paused trial keeps what resuming needs. `keep_weights` and `keep_state` keep the best checkpoint
+        and the resumable state of a trial that has ended.
+        """
+        keep_state = keep_state or trial.state in RESUMABLE
+        wanted = _needed_to_resume(trial.history, self._metric) if keep_state else set()
+        if (keep_weights or keep_state) and (best := self._metric.best_weights(trial.history)):
+            wanted.add(best.name)
+        folder, running = self.folder(trial.number), trial.state is TrialState.RUNNING
+        if not wanted and not running:
+            _remove(folder)
             return
-        for name in self._names(trial):
-            if match := _NAME.fullmatch(name):
-                epoch = int(match[2])
-                wanted = epoch in (states if match[1] == "state" else weights) or (up_to is not None and epoch > up_to)
+        for path in folder.glob("*"):
+            if numbered := _NUMBERED.fullmatch(path.name):
+                # A running trial may have committed results that the ledger does not have yet.
+                keep = path.name in wanted or (running and int(numbered[1]) > len(trial.history))
+            elif path.name == PROGRESS:
+                keep = keep_state
             else:
-                wanted = up_to is not None or not name.endswith(PARTIAL_SUFFIX)
-            if not wanted:
-                (self._folder(trial) / name).unlink(missing_ok=True)
+                keep = running or not path.name.endswith(PARTIAL_SUFFIX)
+            if not keep:
+                _remove(path)
 
-    def _folder(self, trial: int) -> Path:
-        return self.root / f"{trial:04d}"
+    def _staging(self, trial: int, attempt: int) -> Path:
+        return self.folder(trial) / f".attempt-{attempt}{PARTIAL_SUFFIX}"
 
-    def _names(self, trial: int) -> list[str]:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return [entry.name for entry in os.scandir(self._folder(trial))]
-        return []
+    def _is_intact(self, trial: int, saved: SavedFile) -> bool:
+        path = self.folder(trial) / saved.name
+        return read_header(path) is not None if saved.sha256 is None else sha256_of(path) == saved.sha256
 
-
-def read_header(path: Path) -> dict[str, str] | None:
-    """None if the file is missing or is not as long as its header says."""
-    try:
-        with safe_open(path, framework="numpy") as file:
-            header: dict[str, str] = file.metadata()
-    except (FileNotFoundError, SafetensorError):
-        return None
-    return header
-
-
-def wanted_weights(ranking: Ranking, keep_checkpoints: int) -> set[int]:
-    """The trials whose best weights stay after they end: the best, and those awaiting confirmation."""
-    wanted = {trial.number for trial in (*ranking.best_to_keep(keep_checkpoints), *ranking.finalists)}
-    for finalist in ranking.finalists:
-        if not ranking.confirmed or finalist is ranking.winner:
-            wanted |= {replica.number for replica in ranking.replicas(finalist) if replica.test is None}
-    return wanted
+    def _with_digests(self, trial: int, result: Result) -> Result:
+        digested: dict[SavedFile | None, SavedFile] = {}
+        for saved in {result.state, result.weights}:
+            if saved and saved.sha256 is None:
+                path = self.folder(trial) / saved.name
+                # A truncated file of format 1 gets no digest, and so still counts as damaged.
+                if path.is_dir() or read_header(path) is not None:
+                    digested[saved] = replace(saved, sha256=sha256_of(path))
+        state, weights = (digested.get(saved, saved) for saved in (result.state, result.weights))
+        return replace(result, state=state, weights=weights)
 
 
-def trim(checkpoints: Checkpoints, trial: Trial, metric: Metric, *, weights: bool, state: bool) -> None:
-    """Deletes all that the trial does not need. `weights` and `state` keep those of one that has ended."""
-    # The epoch before the last stays too, to fall back on if the last one's file is damaged.
-    resumable = state or trial.state in RESUMABLE
-    states = [epoch for epoch in (trial.epochs_done - 1, trial.epochs_done) if epoch > 0 and resumable]
-    spans = [*states, *([trial.epochs_done] if weights and trial.history else [])]
-    checkpoints.keep_only(
-        trial.number,
-        states=states,
-        weights={metric.best_epoch(trial.history[:epoch]).epoch for epoch in spans},
-        up_to=trial.epochs_done if trial.state is TrialState.RUNNING else None,
-    )
+def _needed_to_resume(history: Sequence[Result], metric: Metric) -> set[str]:
+    """The last two states, each with the best weights until then. The older is the fallback if the newer is damaged."""
+    lengths = [length for length, result in enumerate(history, start=1) if result.state][-2:]
+    files = (saved for n in lengths for saved in (history[n - 1].state, metric.best_weights(history[:n])))
+    return {saved.name for saved in files if saved}
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Where sweeps live, and who is running one."""
+"""Where sweeps and their MLflow store are on disk, and the lock that gives each sweep one driver."""
 
 import fcntl
 import os
@@ -93,6 +93,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def mlflow_home(output: Path) -> Path:
+    """The folder of the MLflow store that the sweeps in `output` share. No sweep's name can start with a dot."""
     return output.resolve() / ".mlflow"
 
 

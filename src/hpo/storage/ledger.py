@@ -1,5 +1,6 @@
-"""The only truth about a sweep. The driver writes it, in transactions; anyone may read it."""
+"""The ledger: the SQLite file that records a sweep. The driver writes it, in transactions. Anyone may read it."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -7,20 +8,24 @@ from pathlib import Path
 
 from hpo.core.errors import InputError, StorageError
 from hpo.core.trial import Trial
+from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import LEDGER
+from hpo.storage.migrations import sweep_from_format_1, trial_from_format_1
 from hpo.storage.records import SweepRecord, decode_sweep, decode_trial, encode
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = (
     "CREATE TABLE sweep (id INTEGER PRIMARY KEY CHECK (id = 0), record TEXT NOT NULL)",
     "CREATE TABLE trials (number INTEGER PRIMARY KEY, revision INTEGER NOT NULL, record TEXT NOT NULL)",
     "CREATE INDEX trials_by_revision ON trials (revision)",
-    f"PRAGMA user_version = {FORMAT}",
 )
 
 
 class Ledger:
-    """A copy in memory, which `refresh` brings up to date and `write` keeps so.
+    """A copy of the ledger in memory. `refresh` reads what others have written, and `write` updates file and copy.
+
+    A ledger of an earlier format is read as if it had today's, and stays unchanged on disk until the first `write`.
+    That one migrates it in the same transaction, so a kill leaves either the old format or the new.
 
     The journal stays in SQLite's default mode, because a write-ahead log does not work on NFS.
     """
@@ -28,9 +33,11 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.trials: list[Trial] = []
-        """By number."""
+        """All trials, indexed by their number."""
         self._sweep: SweepRecord | None = None
+        self._format = 0
         self.revision = 0
+        """Counts the writes of trials. Each row has the revision that wrote it, so a reader fetches only new ones."""
         self.refresh()
 
     @property
@@ -43,8 +50,12 @@ class Ledger:
             raise InputError(f"The sweep in {self.folder} has recorded nothing yet. `hpo run` starts it.")
         return self._sweep
 
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder, self.sweep)
+
     def refresh(self) -> None:
-        """Reads what has changed since the last look."""
+        """Reads what has changed since the last call."""
         if not (self.folder / LEDGER).exists():
             return
         with self._transaction("BEGIN") as database:
@@ -59,24 +70,33 @@ class Ledger:
             (sweep,) = database.execute("SELECT record FROM sweep").fetchone()
             query = "SELECT revision, record FROM trials WHERE revision > ? ORDER BY number"
             rows = database.execute(query, (self.revision,)).fetchall()
-        self._sweep = decode_sweep(sweep)
+        self._format = found
+        self._sweep = decode_sweep(sweep_from_format_1(json.loads(sweep)) if found == 1 else json.loads(sweep))
         for revision, record in rows:
-            self._remember(decode_trial(record), revision)
+            fields = json.loads(record)
+            if found == 1:
+                fields = trial_from_format_1(fields, self._sweep.metric.name, self.folder)
+            self._remember(decode_trial(fields), revision)
 
     def write(self, *trials: Trial, sweep: SweepRecord | None = None) -> None:
-        """Stores all of these or none."""
+        """Stores these trials and this record of the sweep, all of them or none."""
         if not trials and sweep is None:
             return
+        if self.exists and self._format < FORMAT:
+            every_trial = {trial.number: trial for trial in (*self.trials, *trials)}
+            trials, sweep = tuple(map(self.checkpoints.add_digests, every_trial.values())), sweep or self.sweep
         revision = self.revision + 1
         with self._transaction("BEGIN IMMEDIATE") as database:
             for statement in () if self.exists else _SCHEMA:
                 database.execute(statement)
+            if self._format < FORMAT:
+                database.execute(f"PRAGMA user_version = {FORMAT}")
             if sweep is not None:
                 database.execute("REPLACE INTO sweep VALUES (0, ?)", (encode(sweep),))
             database.executemany(
                 "REPLACE INTO trials VALUES (?, ?, ?)", [(t.number, revision, encode(t)) for t in trials]
             )
-        self._sweep = sweep or self._sweep
+        self._sweep, self._format = sweep or self._sweep, FORMAT
         for trial in trials:
             self._remember(trial, revision)
 

@@ -1,14 +1,23 @@
-"""What the ledger records about a sweep as a whole."""
+"""The ledger's record of a sweep as a whole, and the JSON in which it and the trials are stored."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import StrEnum
 from typing import Any
 
-from hpo.core.metric import Metric, objectives_of
+from hpo.config.domains import Choice, Domain, Range
+from hpo.config.expressions import Expression
+from hpo.config.settings import Settings
+from hpo.core.hyperparameter import Hyperparameter
+from hpo.core.job import Progress
+from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
-from hpo.core.trial import EpochResult, Evaluation, Trial, TrialState
+from hpo.core.task import TaskRecord
+from hpo.core.trial import Evaluation, Result, SavedFile, Trial, TrialState
+
+Json = dict[str, Any]
 
 
 class SweepState(StrEnum):
@@ -19,34 +28,34 @@ class SweepState(StrEnum):
 
 
 @dataclass(frozen=True)
-class DataRecord:
-    description: str
-    fingerprint: str
-    classes: list[str]
+class WarmStartTrial:
+    """A trial of the earlier sweep that `search.warm_start` names."""
+
+    params: dict[str, Any]
+    percentile: float
+    """The fraction of that sweep's trials that did better, from 0 to 1."""
 
 
 @dataclass(frozen=True)
-class WarmStartTrial:
-    """A trial of the sweep that `search.warm_start` names."""
+class CaseRecord:
+    """One case of a searched parameter: its values, and the text of its condition."""
 
-    params: dict[str, Any]
-    share_ahead: float
-    """How much of that sweep did better, from 0 to 1."""
+    domain: Domain
+    when: str | None = None
 
 
 @dataclass(frozen=True)
 class SweepRecord:
     uuid: str
-    settings: dict[str, Any]
-    """The resolved sweep file of the latest run, without credentials."""
-    varied: list[str]
-    """The parameters that are searched over."""
+    settings: Settings
+    """Those of the latest run, without credentials."""
+    search_space: Mapping[str, Sequence[CaseRecord]]
+    """The parameters that vary between trials, by name."""
     defaults: dict[str, dict[str, Any]]
     """Frozen when first used, so that a later release cannot change a sweep halfway."""
-    data: DataRecord
+    task: TaskRecord
     versions: dict[str, str]
     created_at: float
-    trial_limit: int | None
     state: SweepState = SweepState.INTERRUPTED
     seconds: float = 0.0
     """The driver's running time, summed over resumes."""
@@ -54,41 +63,81 @@ class SweepRecord:
     """The trials that have failed since a job last succeeded."""
     error: str | None = None
     mlflow_run_id: str | None = None
-    lessons: list[WarmStartTrial] = field(default_factory=list)
-    """Best first. A copy, so that the earlier sweep may change or go."""
+    warm_start_trials: list[WarmStartTrial] = field(default_factory=list)
+    """Best first. They are copied here, so that the earlier sweep may change or be deleted."""
+
+    @property
+    def varied(self) -> list[str]:
+        return list(self.search_space)
 
     @property
     def objectives(self) -> tuple[Metric, ...]:
-        """The learning metric and then, in a Pareto search, the costs. Each can `score` a trial."""
-        return objectives_of(self.settings["metric"])
+        return self.settings.objectives
 
     @property
     def metric(self) -> Metric:
         return self.objectives[0]
 
     def rank(self, trials: Sequence[Trial]) -> Ranking:
-        confirm = self.settings["confirm"] or {"top": 0, "seeds": 0}
-        return Ranking(trials, self.metric, confirm["top"], confirm["seeds"], self.objectives[1:])
+        return self.settings.rank(trials)
+
+    def domain_of(self, name: str, trial: Trial) -> Domain | None:
+        """The values that the sweep file allows this trial for a searched parameter, if that can be told."""
+        known = {each: Hyperparameter(each, None, None) for each in trial.config}
+        for case in self.search_space[name]:
+            try:
+                if case.when is None or Expression(case.when, known).holds(trial.config):
+                    return case.domain
+            except ValueError:  # The condition uses a name that the trial does not record, such as image_size.
+                break
+        return None
 
 
-def encode(record: Trial | SweepRecord) -> str:
+def encode(record: object) -> str:
+    """Takes a Trial, a SweepRecord, or plain JSON that holds dataclasses."""
     return json.dumps(record, default=_fields, separators=(",", ":"))
 
 
-def _fields(value: object) -> dict[str, Any]:
+def _fields(value: object) -> Json:
+    if isinstance(value, Settings):
+        return value.resolved()
+    if isinstance(value, Trial) and value.target_epoch == math.inf:  # JSON has no infinity.
+        return vars(value) | {"target_epoch": None}
     assert is_dataclass(value)
     return vars(value)
 
 
-def decode_trial(text: str) -> Trial:
-    fields = json.loads(text)
-    fields["state"] = TrialState(fields["state"])
-    fields["history"] = tuple(EpochResult(**result) for result in fields["history"])
-    fields["test"] = fields["test"] and Evaluation(**fields["test"])
-    return Trial(**fields)
+def decode_trial(fields: Json) -> Trial:
+    decoded: Json = {
+        "state": TrialState(fields["state"]),
+        "target_epoch": math.inf if fields["target_epoch"] is None else fields["target_epoch"],
+        "history": tuple(map(_decode_result, fields["history"])),
+        "test": fields["test"] and Evaluation(**fields["test"]),
+    }
+    return Trial(**fields | decoded)
 
 
-def decode_sweep(text: str) -> SweepRecord:
-    fields = json.loads(text)
-    fields["lessons"] = [WarmStartTrial(**lesson) for lesson in fields.get("lessons", ())]
-    return SweepRecord(**{**fields, "state": SweepState(fields["state"]), "data": DataRecord(**fields["data"])})
+def decode_progress(fields: Json) -> Progress:
+    decoded: Json = {"history": tuple(map(_decode_result, fields["history"]))}
+    return Progress(**fields | decoded)
+
+
+def decode_sweep(fields: Json) -> SweepRecord:
+    decoded: Json = {
+        "settings": Settings.model_validate(fields["settings"]),
+        "search_space": {name: list(map(_decode_case, cases)) for name, cases in fields["search_space"].items()},
+        "task": TaskRecord(**fields["task"]),
+        "state": SweepState(fields["state"]),
+        "warm_start_trials": [WarmStartTrial(**each) for each in fields["warm_start_trials"]],
+    }
+    return SweepRecord(**fields | decoded)
+
+
+def _decode_result(fields: Json) -> Result:
+    decoded: Json = {role: SavedFile(**fields[role]) for role in ("state", "weights") if fields[role]}
+    return Result(**fields | decoded)
+
+
+def _decode_case(fields: Json) -> CaseRecord:
+    domain = fields["domain"]
+    return CaseRecord(Choice(tuple(domain["values"])) if "values" in domain else Range(**domain), fields["when"])

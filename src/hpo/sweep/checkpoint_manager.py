@@ -1,11 +1,10 @@
-"""Keeps the ledger and the checkpoint files in agreement."""
+"""Keeps the ledger and the checkpoint files in agreement, and the disk use bounded."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from hpo.core.job import Progress
+from hpo.core.ranking import Ranking
 from hpo.core.trial import Trial, TrialState
-from hpo.storage.checkpoints import Checkpoints, trim, wanted_weights
 from hpo.storage.ledger import Ledger
 
 
@@ -14,46 +13,50 @@ class CheckpointManager:
 
     def __init__(self, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self.ledger, self._warn = ledger, warn
-        self.checkpoints = Checkpoints(ledger.folder)
         self._spared: set[int] = set()
+        """The trials that have ended and still have files."""
 
-    def caught_up(self, trial: Trial) -> Trial:
-        """The trial with any finished epochs that the ledger lacks."""
-        progress = self.checkpoints.newest(trial.number, self.ledger.sweep.metric, after=trial.epochs_done)
-        return trial if progress is None else _with_progress(trial, progress)
+    def with_saved_results(self, trial: Trial) -> Trial:
+        """The trial with any results that its worker has saved and the ledger does not have yet."""
+        progress = self.ledger.checkpoints.progress(trial.number)
+        if progress is None or (len(progress.history), progress.done) <= (len(trial.history), trial.done):
+            return trial
+        return replace(trial, **vars(progress))
 
-    def resumable(self, trial: Trial) -> Trial:
-        """The trial as far as its files can take it, which is further back if some are damaged."""
-        progress = self.checkpoints.newest(trial.number, self.ledger.sweep.metric)
-        found = replace(trial, history=()) if progress is None else _with_progress(trial, progress)
-        if found.epochs_done < trial.epochs_done:
-            plan = f"falls back to epoch {found.epochs_done}" if found.history else "starts again"
+    def rewound_to_checkpoint(self, trial: Trial) -> Trial:
+        """The trial as of the checkpoint that it will resume from. Later results are dropped, and trained again."""
+        rewound = replace(trial, history=self.ledger.checkpoints.resumable_history(trial), done=False)
+        if len(rewound.history) < len(trial.history) or trial.done:
+            self.ledger.checkpoints.forget_progress(trial.number)
+        if rewound.epochs_done < trial.checkpoint_epoch:
+            plan = f"falls back to epoch {rewound.epochs_done:g}" if rewound.history else "starts again"
             self._warn(f"The checkpoint of trial {trial.number} is missing or damaged, so the trial {plan}.")
-        return found
+        return rewound
 
-    def has_weights(self, trial: Trial) -> bool:
-        return self.checkpoints.best_weights(trial, self.ledger.sweep.metric) is not None
+    def has_lost_weights(self, trial: Trial) -> bool:
+        """Whether the trial saved weights, and its best are now missing or damaged."""
+        saved_any = self.ledger.sweep.metric.best_weights(trial.history) is not None
+        return saved_any and self.ledger.checkpoints.best_weights(trial) is None
 
     def trim_running(self, trial: Trial) -> None:
         assert trial.state is TrialState.RUNNING
-        trim(self.checkpoints, trial, self.ledger.sweep.metric, weights=False, state=True)
+        self.ledger.checkpoints.trim(trial, keep_weights=True, keep_state=True)
 
     def trim(self, changed: Iterable[int]) -> None:
-        """Deletes what the `changed` trials no longer need, and what they have pushed out of the best."""
-        sweep, trials = self.ledger.sweep, self.ledger.trials
-        wanted = wanted_weights(sweep.rank(trials), sweep.settings["keep_checkpoints"])
-        spared = wanted | set(sweep.failing)
+        """Deletes what the `changed` trials no longer need, and the weights of trials that they have overtaken."""
+        sweep, trials, checkpoints = self.ledger.sweep, self.ledger.trials, self.ledger.checkpoints
+        wanted = _trials_that_keep_weights(sweep.rank(trials), sweep.settings.keep_checkpoints)
+        spared = wanted | set(sweep.failing)  # A failure that halts the sweep is resumed by the next run.
         for number in {*changed, *(self._spared - spared)}:
             if number < len(trials):
-                trim(
-                    self.checkpoints,
-                    trials[number],
-                    sweep.metric,
-                    weights=number in wanted,
-                    state=number in sweep.failing,
-                )
+                checkpoints.trim(trials[number], keep_weights=number in wanted, keep_state=number in sweep.failing)
         self._spared = spared
 
 
-def _with_progress(trial: Trial, progress: Progress) -> Trial:
-    return replace(trial, **vars(progress))
+def _trials_that_keep_weights(ranking: Ranking, keep_checkpoints: int) -> set[int]:
+    """The best trials, and those that await confirmation."""
+    wanted = {trial.number for trial in (*ranking.best_to_keep(keep_checkpoints), *ranking.finalists)}
+    for finalist in ranking.finalists:
+        if not ranking.confirmed or finalist is ranking.winner:
+            wanted |= {replica.number for replica in ranking.replicas(finalist) if replica.test is None}
+    return wanted

@@ -1,4 +1,4 @@
-"""Turns the search's decisions into jobs, and the jobs' endings into ledger entries. Knows no Ray."""
+"""Turns the scheduler's decisions into jobs, and the jobs' results into ledger entries. It does not use Ray."""
 
 import time
 from collections import Counter
@@ -6,58 +6,51 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hpo.config.settings import Settings
-from hpo.config.space import Space
-from hpo.core.errors import NoResultError, StorageError
+from hpo.core.errors import HpoError, InputError, NoResultError, StorageError
 from hpo.core.hashing import derive_seed
-from hpo.core.hyperparameter import Config
 from hpo.core.job import Job, JobResult, JobStatus
 from hpo.core.trial import Trial, TrialState
-from hpo.models.card import ModelCard
 from hpo.search.schedulers.scheduler import Continue, Decision, Evaluate, Scheduler, Start
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import SweepRecord, SweepState
+from hpo.storage.records import SweepState
 from hpo.sweep.checkpoint_manager import CheckpointManager
 from hpo.sweep.failures import FailurePolicy
+from hpo.sweep.plan import Plan
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.resume import open_ledger
 
 WORKER_RETRIES = 3
-"""How often a job is retried when its worker dies without finishing an epoch."""
+"""How often a job is retried when its worker dies without saving a new checkpoint."""
 _CLOCK_SAVED_EVERY_SECONDS = 5
 _STATES = {JobStatus.DIVERGED: TrialState.DIVERGED, JobStatus.OUT_OF_MEMORY: TrialState.OUT_OF_MEMORY}
 
 
 class Controller:
-    def __init__(
-        self,
-        ledger: Ledger,
-        record: SweepRecord,
-        settings: Settings,
-        space: Space,
-        *,
-        card: Callable[[Config], ModelCard],
-        reporter: ProgressReporter,
-        stopwatch: Callable[[], float],
-    ) -> None:
-        """`stopwatch` gives the seconds since this run began."""
-        self.ledger, self._settings, self._card, self._reporter = ledger, settings, card, reporter
+    def __init__(self, ledger: Ledger, plan: Plan, reporter: ProgressReporter, stopwatch: Callable[[], float]) -> None:
+        """Starts or continues the sweep in `ledger`. `stopwatch` gives the seconds since this run began."""
+        self.ledger, self._settings, self._task, self._reporter = ledger, plan.settings, plan.task, reporter
         self._checkpoints = CheckpointManager(ledger, reporter.warn)
-        self._space, retried = open_ledger(self._checkpoints, record, space, reporter)
-        self._scheduler = Scheduler(settings, self._space, ledger.sweep.lessons)
+        self._space, retried = open_ledger(self._checkpoints, plan.record(), plan.space, reporter)
+        self._scheduler = Scheduler(
+            plan.settings, self._space, ledger.sweep.warm_start_trials, has_test_split=plan.task.has_test_split
+        )
         self._failures = FailurePolicy(reporter, retried)
         self._stopwatch, self._earlier_seconds = stopwatch, ledger.sweep.seconds
         self._jobs: dict[int, Job] = {}
-        self._deaths: Counter[tuple[int, int]] = Counter()
-        self._waiting_since: tuple[int, int] | None = None
-        self._halt: str | None = None
+        """The running jobs, by trial number."""
+        self._worker_deaths: Counter[tuple[int, float]] = Counter()
+        self._idle_at: tuple[int, int] | None = None
+        """The ledger's revision and the number of jobs when the scheduler last had nothing to do."""
+        self._fatal: HpoError | None = None
+        """An error after which no job is started, and with which the run ends."""
 
     @property
     def seconds(self) -> float:
+        """The sweep's running time, over all its runs."""
         return self._earlier_seconds + self._stopwatch()
 
     def has_work(self) -> bool:
-        """Whether Ray is needed at all. If so, the sweep is now running."""
+        """Whether an engine is needed at all. If so, the sweep is now running."""
         if self._decide(workers=1) is None:
             return False
         self._write(state=SweepState.RUNNING)
@@ -65,61 +58,81 @@ class Controller:
 
     def next_job(self, workers: int) -> Job | None:
         situation = (self.ledger.revision, len(self._jobs))
-        if self._halt or self._failures.should_halt(self.ledger) or situation == self._waiting_since:
+        if self._fatal or self._failures.should_halt(self.ledger) or situation == self._idle_at:
             return None
         decision = self._decide(workers)
         if decision is None or (isinstance(decision, Evaluate) and decision.trial in self._jobs):
-            self._waiting_since = situation
+            self._idle_at = situation
             return None
-        trial, until_epoch, deadline = self._trial_for(decision), None, None
-        if not isinstance(decision, Evaluate):
-            until_epoch = decision.until_epoch
-            deadline = None if decision.seconds is None else time.time() + decision.seconds
-            trial = replace(trial, state=TrialState.RUNNING, target_epoch=until_epoch)
+        trial = self._trial_for(decision)
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
-        card = self._card(self._space.complete(trial.config))
-        metric, costs = self.ledger.sweep.metric.name, {name: getattr(trial, name) for name in self._scheduler.measured}
-        job = Job(trial.number, trial.attempt, card, trial.seed, metric, trial.history, until_epoch, deadline, costs)
+        config, objectives = self._space.complete(trial.config), self._settings.objectives
+        job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
+        if not isinstance(decision, Evaluate):
+            job = replace(
+                job,
+                until_epoch=decision.until_epoch,
+                rungs=() if self._task.saves_every_result else self._scheduler.policy.rung_epochs(trial.epochs),
+                pause_at=_from_now(decision.seconds),
+                stop_at=_from_now(self._seconds_left()),
+            )
         self._jobs[trial.number] = job
         return job
 
     def poll(self) -> None:
-        """Adopts the epochs that running trials have finished."""
+        """Enters the results that running trials have saved in the ledger."""
         running = [trial for number in self._jobs if (trial := self.ledger.trials[number]).state is TrialState.RUNNING]
-        advanced = [found for trial in running if (found := self._checkpoints.caught_up(trial)) is not trial]
+        advanced = [found for trial in running if (found := self._checkpoints.with_saved_results(trial)) is not trial]
         if advanced or self.seconds - self.ledger.sweep.seconds > _CLOCK_SAVED_EVERY_SECONDS:
             self._write(*advanced)
         for trial in advanced:
             self._checkpoints.trim_running(trial)
 
-    def job_ended(self, job: Job, outcome: JobResult) -> None:
+    def should_continue(self, job: Job) -> bool:
+        """Decides on a job that has reached a rung with no checkpoint to pause at. A no stops its trial for good."""
+        self.poll()
+        trial = self.ledger.trials[job.trial]
+        if self._scheduler.should_continue(self.ledger.trials, trial):
+            # The new target marks the trial as interrupted, should the sweep be killed before the next rung.
+            self._write(replace(trial, target_epoch=min(rung for rung in job.rungs if rung > trial.epochs_done)))
+            return True
+        del self._jobs[job.trial]
+        self._record_end(replace(trial, state=TrialState.STOPPED), failing=[])
+        self._reporter.job_ended(self.ledger.trials[job.trial], self.ledger.sweep)
+        return False
+
+    def job_ended(self, job: Job, result: JobResult) -> None:
         if self._jobs.get(job.trial) != job:
             return  # A superseded attempt.
         del self._jobs[job.trial]
-        trial = self._checkpoints.caught_up(self.ledger.trials[job.trial]).paused_or_completed()
+        trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial]).paused_or_completed()
         failing = self.ledger.sweep.failing
-        if outcome.ending is JobStatus.DONE:
-            trial, failing = replace(trial, test=outcome.test), []
-        elif outcome.ending is JobStatus.NOT_SAVED:
-            raise StorageError(outcome.error)
-        elif outcome.ending is JobStatus.WORKER_DIED and self._may_retry(trial):
-            self._reporter.warn(
-                f"The worker of trial {trial.number} died. It continues after epoch {trial.epochs_done}."
-            )
+        if result.status is JobStatus.DONE:
+            trial, failing = replace(trial, test=result.test), []
+            if job.until_epoch is not None and trial.checkpoint_epoch == trial.epochs_done:
+                trial = replace(trial, target_epoch=job.until_epoch)  # `should_continue` may have raised it.
+        elif result.status is JobStatus.NOT_SAVED:
+            raise StorageError(result.error)
+        elif result.status is JobStatus.WORKER_DIED and self._may_retry(trial):
+            plan = f"continues after epoch {trial.checkpoint_epoch:g}" if trial.checkpoint_epoch else "starts again"
+            self._reporter.warn(f"The worker of trial {trial.number} died. The trial {plan}.")
         elif job.until_epoch is None:
-            self._halt = f"Trial {trial.number} won, but its test evaluation failed:\n{outcome.error}"
+            self._fatal = NoResultError(f"Trial {trial.number} won, but its test evaluation failed:\n{result.error}")
         else:
-            trial = replace(trial, state=_STATES.get(outcome.ending, TrialState.FAILED), error=outcome.error)
+            trial = replace(trial, state=_STATES.get(result.status, TrialState.FAILED), error=result.error)
             failing = failing if trial.state is TrialState.DIVERGED else [*failing, trial.number]
-            self._failures.announce(trial)
-        self._write(trial, failing=failing)
-        self._checkpoints.trim([trial.number])
-        if job.until_epoch is not None and outcome.ending is JobStatus.DONE:
+            has_results = trial.history or any(each.history for each in self.ledger.trials)
+            if result.status is JobStatus.BAD_METRICS and not has_results:
+                self._fatal = InputError(result.error)  # Every other trial would fail in the same way.
+            else:
+                self._failures.announce(trial)
+        self._record_end(trial, failing)
+        if job.until_epoch is not None and result.status is JobStatus.DONE:
             self._reporter.job_ended(trial, self.ledger.sweep)
 
     def finish(self) -> None:
         """Records how the sweep ended, and raises if that was without a winner."""
-        error = NoResultError(self._halt) if self._halt else self._failures.verdict(self.ledger)
+        error = self._fatal or self._failures.final_error(self.ledger)
         state, message = (SweepState.FAILED, str(error)) if error else (SweepState.FINISHED, None)
         # A run that had nothing to do costs none of the time budget.
         seconds = self.seconds if self.ledger.sweep.state is SweepState.RUNNING else self.ledger.sweep.seconds
@@ -128,50 +141,62 @@ class Controller:
             raise error
 
     def suspend(self) -> None:
-        """Puts the running trials to rest, with every epoch that they finished."""
+        """Records the sweep as interrupted, and its running trials as paused, with every result that they saved."""
         running = [trial for trial in self.ledger.trials if trial.state is TrialState.RUNNING]
-        self._write(
-            *(self._checkpoints.caught_up(trial).paused_or_completed() for trial in running),
-            state=SweepState.INTERRUPTED,
-        )
+        paused = (self._checkpoints.with_saved_results(trial).paused_or_completed() for trial in running)
+        self._write(*paused, state=SweepState.INTERRUPTED)
         self._checkpoints.trim(trial.number for trial in running)
 
     def _decide(self, workers: int) -> Decision | None:
         if evicted := self._scheduler.evictions(self.ledger.trials):
             self._write(*(replace(trial, state=TrialState.STOPPED) for trial in evicted))
             self._checkpoints.trim(trial.number for trial in evicted)
-        limit = self._settings.budget.time
-        seconds_left = None if limit is None else limit - self.seconds
+        seconds_left = self._seconds_left()
         decision = self._scheduler.decide(self.ledger.trials, seconds_left=seconds_left, workers=workers)
         if self._jobs or isinstance(decision, Start | Continue):
             return decision
 
+        # The search is over. A winner whose weights are gone is trained again, if there is time.
         trials = self.ledger.trials
         needed = trials[decision.trial] if decision else self.ledger.sweep.rank(trials).winner
-        if needed is None or self._checkpoints.has_weights(needed):
+        if needed is None or not self._checkpoints.has_lost_weights(needed):
             return decision
         if seconds_left is not None and seconds_left < 2 * needed.seconds:
-            self._halt = (
+            self._fatal = NoResultError(
                 f"The weights of trial {needed.number} are missing or damaged. Raise budget.time to retrain it."
             )
             return None
-        self._write(
-            replace(self._checkpoints.resumable(needed), test=None, target_epoch=needed.epochs).paused_or_completed()
-        )
+        rewound = self._checkpoints.rewound_to_checkpoint(needed)
+        self._write(replace(rewound, test=None, target_epoch=needed.epochs).paused_or_completed())
         return self._decide(workers)
 
     def _trial_for(self, decision: Decision) -> Trial:
         if isinstance(decision, Evaluate):
             return self.ledger.trials[decision.trial]
         if isinstance(decision, Continue):
-            return self._checkpoints.resumable(self.ledger.trials[decision.trial])
-        number, point = len(self.ledger.trials), decision.point
-        seed = derive_seed(self._settings.search.seed, "trial", number)
-        return Trial(number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time())
+            trial = self._checkpoints.rewound_to_checkpoint(self.ledger.trials[decision.trial])
+        else:
+            number, point = len(self.ledger.trials), decision.point
+            seed = derive_seed(self._settings.search.seed, "trial", number)
+            trial = Trial(
+                number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
+            )
+        return replace(trial, state=TrialState.RUNNING, target_epoch=decision.until_epoch)
+
+    def _seconds_left(self) -> float | None:
+        return None if self._settings.budget.time is None else self._settings.budget.time - self.seconds
 
     def _may_retry(self, trial: Trial) -> bool:
-        self._deaths[trial.number, trial.epochs_done] += 1
-        return self._deaths[trial.number, trial.epochs_done] <= WORKER_RETRIES
+        self._worker_deaths[trial.number, trial.checkpoint_epoch] += 1
+        return self._worker_deaths[trial.number, trial.checkpoint_epoch] <= WORKER_RETRIES
+
+    def _record_end(self, trial: Trial, failing: list[int]) -> None:
+        self._write(trial, failing=failing)
+        self._checkpoints.trim([trial.number])
 
     def _write(self, *trials: Trial, **changes: Any) -> None:
         self.ledger.write(*trials, sweep=replace(self.ledger.sweep, **{"seconds": self.seconds, **changes}))
+
+
+def _from_now(seconds: float | None) -> float | None:
+    return None if seconds is None else time.time() + seconds

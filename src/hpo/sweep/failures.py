@@ -14,8 +14,9 @@ _AGAIN = "Fix the cause and run the same command again; these failures will not 
 
 class FailurePolicy:
     def __init__(self, reporter: ProgressReporter, retried: int) -> None:
+        """`retried` is the number of trials whose failure halted the last run, and that are now tried again."""
         self._reporter, self._retried = reporter, retried
-        self._first_with: dict[str, int] = {}
+        self._first_trial_with: dict[str, int] = {}
 
     def announce(self, trial: Trial) -> None:
         """Shows each distinct error once."""
@@ -25,7 +26,7 @@ class FailurePolicy:
             return
         what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
         kind = re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", trial.error.strip().splitlines()[-1])
-        first = self._first_with.setdefault(kind, trial.number)
+        first = self._first_trial_with.setdefault(kind, trial.number)
         detail = f":\n{trial.error.rstrip()}" if first == trial.number else f", as trial {first} did."
         self._reporter.warn(f"trial {trial.number} {what}{detail}")
 
@@ -36,8 +37,8 @@ class FailurePolicy:
         # Each run gets further than the last, in case it was only those few trials that cannot work.
         return len(failing) >= limit + self._retried
 
-    def verdict(self, ledger: Ledger) -> NoResultError | None:
-        """Why a sweep that has stopped is no success, or None if it is one."""
+    def final_error(self, ledger: Ledger) -> NoResultError | None:
+        """The error with which a sweep that has no more jobs ends, or None if it succeeded."""
         sweep, trials = ledger.sweep, ledger.trials
         ranking = sweep.rank(trials)
         if self.should_halt(ledger) or (sweep.failing and not ranking.winner):
@@ -49,7 +50,8 @@ class FailurePolicy:
         if ranking.leader:
             reason, advice = ("The budget ended before any trial was trained in full", "Raise it, or lower `epochs`,")
         elif any(trial.in_space and trial.state in BROKEN for trial in trials):
-            reason, advice = ("Every trial diverged or failed", "Try a lower range for `lr`, raise budget.trials,")
+            ranges = "a lower range for `lr`" if any("lr" in trial.config for trial in trials) else "other ranges"
+            reason, advice = ("Every trial diverged or failed", f"Try {ranges}, raise budget.trials,")
         else:
             reason, advice = "No trial is inside the current space", "Raise the budget, or widen the space,"
         return NoResultError(f"{reason}, so there is no winner. {advice} and run again.")

@@ -1,36 +1,36 @@
-"""What a submitted sweep takes along: the sweep file, its builders, and what those import from beside them."""
+"""The files that a submitted sweep takes along: the sweep file, the code that it names, and that code's imports."""
 
 import os
-from contextlib import suppress
-from modulefinder import ModuleFinder
+from collections.abc import Iterator
 from pathlib import Path
 
 from hpo.config.building import possible_values
-from hpo.config.document import Document
-from hpo.config.settings import Settings
+from hpo.config.document import Document, Key
+from hpo.config.settings import SAMPLERS, Settings
+from hpo.core.user_code import file_of, local_imports
 from hpo.models.architectures import is_builder
-from hpo.models.card import builder_file
+from hpo.vision.hyperparameters import TRAINING
 
 
 def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path, bytes], Path]:
-    """Returns the contents by relative path, and the sweep file's path among them."""
-    for key in ("path", "root"):
-        if (place := getattr(settings.data, key)) and not place.startswith(("/", "~")):
-            raise document.error(("data", key), "Images are not uploaded. Give their absolute path on the head.")
+    """Returns the content of each file by its relative path, and the sweep file's path among those."""
+    for name in ("path", "root"):
+        if (place := getattr(settings.data, name, None)) and not place.startswith(("/", "~")):
+            raise document.error(("data", name), "Images are not uploaded. Give their absolute path on the head.")
 
     sweep_file = Path(os.path.normpath(file.absolute()))
     placed = [sweep_file]
     imported: dict[Path, Path] = {}
-    for model in filter(is_builder, possible_values(document, settings, "model")):
-        builder = builder_file(model)
-        if builder and str(builder).startswith(("/", "~")):
-            continue  # A path on the head, as the images' is.
-        if builder:
-            placed.append(path := Path(os.path.normpath(sweep_file.parent / builder)))
+    for key, reference in _references(document, settings):
+        named = file_of(reference)
+        if named is None:
+            imported |= local_imports(reference.rpartition(":")[0], sweep_file.parent)
+        elif not str(named).startswith(("/", "~")):  # An absolute path is one on the head, as the images' is.
+            placed.append(path := Path(os.path.normpath(sweep_file.parent / named)))
             if not path.is_file():
-                raise document.error(("parameters", "model"), f"There is no {path}. Give it relative to this file.")
-        for folder in {sweep_file.parent, path.parent} if builder else {sweep_file.parent}:
-            imported |= _imports(path if builder else model.rpartition(":")[0], folder)
+                raise document.error(key, f"There is no {path}. Give it relative to this file.")
+            for folder in (sweep_file.parent, path.parent):
+                imported |= local_imports(path, folder)
 
     # Imports go to the top, which is on the import path of every node.
     top = Path(os.path.commonpath([path.parent for path in placed]))
@@ -38,13 +38,12 @@ def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path,
     return {name: source.read_bytes() for name, source in sources.items()}, sweep_file.relative_to(top)
 
 
-def _imports(start: Path | str, folder: Path) -> dict[Path, Path]:
-    """The modules in `folder` that a file or module imports, found without running it."""
-    finder = ModuleFinder([str(folder)])
-    with suppress(ImportError, SyntaxError):  # It is installed on the head, or the head will say what is wrong.
-        if isinstance(start, Path):
-            finder.run_script(str(start))
-        else:
-            finder.import_hook(start)
-    files = (getattr(module, "__file__", None) for name, module in finder.modules.items() if name != "__main__")
-    return {Path(file).relative_to(folder): Path(file) for file in files if file}
+def _references(document: Document, settings: Settings) -> Iterator[tuple[Key, str]]:
+    """Each `file.py:name` or `module:name` in the sweep file, with its key."""
+    if settings.train:
+        yield ("train",), settings.train
+    else:
+        models = possible_values(document, settings, TRAINING["model"])
+        yield from ((("parameters", "model"), model) for model in models if is_builder(model))
+    if settings.search.sampler not in SAMPLERS:
+        yield ("search", "sampler"), settings.search.sampler

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from hpo.core.formatting import show_config
+from hpo.core.formatting import show_config, show_epochs, show_score
 from hpo.core.trial import BROKEN, Trial
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepRecord
 
 
 class ProgressReporter:
-    """Plain lines on standard error, as suits a log."""
+    """Reports a run's progress as plain lines on standard error, as suits a log."""
 
     def __init__(self) -> None:
         self._stream = sys.stderr  # Kept, since sys.stderr leads to Ray's log while Ray runs.
@@ -34,8 +34,8 @@ class ProgressReporter:
             searched = {name: value for name, value in trial.params.items() if name in sweep.varied}
             what = show_config(searched) if trial.replica_of is None else f"trial {trial.replica_of} on a new seed"
             self.note(
-                f"[{sweep.seconds:5.0f}s] trial {trial.number} {trial.state} at epoch {trial.epochs_done}/"
-                f"{trial.epochs}, {sweep.metric.name} {score:.4f}  {what}"
+                f"[{sweep.seconds:5.0f}s] trial {trial.number} {trial.state} at epoch "
+                f"{show_epochs(trial.epochs_done, trial.epochs)}, {sweep.metric.name} {show_score(score)}  {what}"
             )
 
     def show(self, ledger: Ledger, seconds: float, workers: int) -> None:

@@ -1,4 +1,4 @@
-"""Brings a sweep's ledger, new or old, in line with today's sweep file and with the files on disk."""
+"""Continues a stored sweep: brings its ledger in line with today's sweep file and with the files on disk."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,15 +25,22 @@ def open_ledger(
 
     before = ledger.sweep
     space = space.with_defaults(before.defaults)
-    trials = [checkpoints.caught_up(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials]
+    trials = [
+        checkpoints.with_saved_results(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials
+    ]
     require_compatible(before, wanted, space, trials)
     trials = [replace(trial, in_space=space.contains(trial.config)) for trial in trials]
     retried = [] if before.state is SweepState.FINISHED else before.failing
-    trials = [_forgiven(trial) if trial.number in retried else trial for trial in trials]
+    trials = [_without_failure(trial) if trial.number in retried else trial for trial in trials]
 
-    reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials)} finished epochs.")
-    for change in describe_changes(before.settings, wanted.settings):
+    reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials):.0f} finished epochs.")
+    for change in describe_changes(before.settings.resolved(), wanted.settings.resolved()):
         reporter.note(f"Changed {change}")
+    if before.task.code_digest != wanted.task.code_digest and any(trial.history for trial in trials):
+        reporter.warn(
+            f"The code of {wanted.task.description} has changed since the last run. Earlier scores are kept, and "
+            "paused trials resume. If the scores no longer compare, start anew with --set name=NEW_NAME."
+        )
     if outside := [str(trial.number) for trial in trials if not trial.in_space]:
         listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
         reporter.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
@@ -41,15 +48,15 @@ def open_ledger(
     kept = {name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")}
     changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
     ledger.write(*changed, sweep=replace(wanted, defaults=space.defaults, **kept))
-    checkpoints.trim(checkpoints.checkpoints.trials_on_disk())
+    checkpoints.trim(ledger.checkpoints.trials_on_disk())
     return space, len(retried)
 
 
-def _forgiven(trial: Trial) -> Trial:
+def _without_failure(trial: Trial) -> Trial:
     """A failure that halted the sweep uses no budget: the trial is tried again, or else not counted."""
     if trial.in_space:
         return replace(trial, state=TrialState.PAUSED, error=None).paused_or_completed()
-    return replace(trial, excused=True)
+    return replace(trial, exclude_from_budget=True)
 
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -62,25 +69,30 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
     def refusal(key: str, change: str) -> InputError:
         return space.document.error(
             tuple(key.split(".")),
-            f"{change}, so new trials would not compare with those that sweep '{after.settings['name']}' has. "
+            f"{change}, so new trials would not compare with those that sweep '{after.settings.name}' has. "
             "Either restore it to continue that sweep, or start a new one with --set name=NEW_NAME.",
         )
 
     trained = [trial for trial in trials if trial.history]
     if not trained:
         return  # There is no score to protect, and the change may be what mends a failing sweep.
-    if before.metric != after.metric:
-        raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
-    for cost in after.objectives[1:]:
-        if any(getattr(trial, cost.name) is None for trial in trained):
-            raise refusal("metric", f"The earlier trials' {cost.name} was not measured")
-    if before.data.fingerprint != after.data.fingerprint:
-        for key, old, new in _differences({"data": before.settings["data"]}, {"data": after.settings["data"]}):
+    old_settings, new_settings = before.settings.resolved(), after.settings.resolved()
+    if before.task.fingerprint != after.task.fingerprint:
+        task_keys = [{key: each.get(key) for key in ("train", "data")} for each in (old_settings, new_settings)]
+        for key, old, new in _differences(*task_keys):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
-        raise refusal("data", f"The images or their labels have changed (they were {before.data.description})")
+        raise refusal("data", f"The images or their labels have changed (they were {before.task.description})")
+    if before.metric.name != after.metric.name:
+        raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
+    if before.metric != after.metric:
+        raise refusal("metric", f"The mode of {after.metric.name} has changed")
+    for name in (objective.name for objective in after.objectives[1:]):
+        values = (r.metrics.get(name, trial.measurements.get(name)) for trial in trained for r in trial.history)
+        if not all(isinstance(value, int | float) for value in values):
+            raise refusal("metric", f"The earlier trials' {name} was not measured")
 
     parameters = {parameter.name: parameter for parameter in space.parameters}
-    for name in {**before.settings["parameters"], **parameters}:
+    for name in {**before.settings.parameters, **parameters}:
         holders = [trial.config for trial in trained if trial.in_space and name in trial.config]
         if name in before.varied or not holders:
             continue

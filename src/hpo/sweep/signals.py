@@ -30,11 +30,11 @@ class SignalHandler:
     def listen(self) -> None:
         """To be called again after Ray starts, since it replaces the handler of SIGTERM."""
         for number in self._previous:
-            signal.signal(number, self._note)
+            signal.signal(number, self._on_signal)
 
     def check(self) -> None:
         if self.received:
             raise Interrupted
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.received = True

@@ -10,39 +10,44 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
+from hpo.core.files import files_in
 from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking
+from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial, TrialState
-from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING
 from hpo.tracking.runs import RemoteRun, Runs
-from hpo.vision.inference.model_folder import StoredModel
 
 _REPORT_TAG = "hpo.report"
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
 
 
 class Artifacts:
-    def __init__(self, ledger: Ledger, runs: Runs, tell: Callable[..., None]) -> None:
-        self._ledger, self._runs, self._tell = ledger, runs, tell
+    def __init__(self, ledger: Ledger, outputs: TaskOutputs, runs: Runs, tell: Callable[..., None]) -> None:
+        self._ledger, self._outputs, self._runs, self._tell = ledger, outputs, runs, tell
         self._undeletable: set[str] = set()
 
     def send_checkpoints(self, ranking: Ranking) -> None:
-        best_to_keep = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings["keep_checkpoints"])}
-        for key, trial in best_to_keep.items():
-            remote, epoch = self._runs.known[key], str(ranking.metric.best_epoch(trial.history).epoch)
+        best_trials = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings.keep_checkpoints)}
+        for key, trial in best_trials.items():
+            if (best := ranking.metric.best_checkpoint(trial.history)) is None:
+                continue
+            remote, epoch = self._runs.known[key], str(best.epoch)
             if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != epoch:
                 with tempfile.TemporaryDirectory() as folder:
                     if not self._stage(trial, Path(folder)):
                         continue
                     # Marked first, so that an upload cut short is either redone or cleared away.
+                    has_earlier = CHECKPOINT_TAG in remote.tags
                     self._runs.tag(remote, CHECKPOINT_TAG, UPLOADING)
+                    if has_earlier:
+                        self._delete_stale_files(remote, Path(folder))
                     self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
                 self._runs.tag(remote, CHECKPOINT_TAG, epoch)
         for key, remote in self._runs.known.items():
-            if key not in best_to_keep and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
+            if key not in best_trials and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
                 self._delete_checkpoint(remote)
 
     def send_report(self) -> None:
@@ -52,22 +57,31 @@ class Artifacts:
             self._runs.client.log_artifact(parent.id, str(path))
             self._runs.tag(parent, _REPORT_TAG, version)
 
-    def model_of(self, trial: Trial) -> StoredModel | None:
-        if (weights := Checkpoints(self._ledger.folder).best_weights(trial, self._ledger.sweep.metric)) is None:
-            return None
-        self._announce(weights)
-        return StoredModel.at(weights)
+    def checkpoint_of(self, trial: Trial) -> Path | None:
+        """The trial's best checkpoint, if it is intact, for an upload that is about to begin."""
+        if (checkpoint := self._ledger.checkpoints.best_weights(trial)) is not None:
+            self._announce(checkpoint)
+        return checkpoint
 
     def _announce(self, upload: Path) -> None:
-        self._tell(seconds=upload.stat().st_size / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
+        """Tells the driver how long this upload may take, so that it waits for it at the end of the sweep."""
+        files = [upload / file for file in files_in(upload)] if upload.is_dir() else [upload]
+        self._tell(seconds=sum(file.stat().st_size for file in files) / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
 
     def _stage(self, trial: Trial, folder: Path) -> bool:
-        """False if the driver has deleted the weights since the ledger was read."""
+        """Copies the trial's best checkpoint into `folder`. False if the driver has deleted it in the meantime."""
         with suppress(FileNotFoundError):
-            if model := self.model_of(trial):
-                model.copy_to(folder)
+            if checkpoint := self.checkpoint_of(trial):
+                self._outputs.copy_checkpoint(checkpoint, folder)
                 return True
         return False
+
+    def _delete_stale_files(self, remote: RemoteRun, replacement: Path) -> None:
+        """An upload overwrites files of the same name, but a function may name its files after the epoch."""
+        earlier = self._runs.client.list_artifacts(remote.id, CHECKPOINT)
+        if any(each.is_dir or not (replacement / Path(each.path).name).exists() for each in earlier):
+            self._delete_checkpoint(remote)
+            self._runs.tag(remote, CHECKPOINT_TAG, UPLOADING)
 
     def _delete_checkpoint(self, remote: RemoteRun) -> None:
         try:

@@ -1,9 +1,10 @@
-"""The environment in which MLflow contacts nobody but the tracking server, and says little."""
+"""Keeps MLflow's client quiet, and shortens its errors."""
 
 from urllib.parse import unquote
 
 from hpo.core.secrets import redact
 
+# The environment in which MLflow contacts nobody but the tracking server, and says little.
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -19,6 +20,7 @@ QUIET = {
 
 
 def summary(error: BaseException, uri: str) -> str:
+    """The root cause of an error of MLflow's in one line, without the credentials in `uri`."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     text = redact(str(error).strip().split("\n")[0]) or type(error).__name__

@@ -2,13 +2,14 @@
 
 import io
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ruamel.yaml import YAML
 
 from hpo.core.formatting import show_config
-from hpo.core.metric import COSTS
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.storage.records import SweepRecord, SweepState
@@ -18,9 +19,8 @@ SWEEP_TAG, KEY_TAG = "hpo.sweep_id", "hpo.trial"
 PARENT = "sweep"
 CHECKPOINT, CHECKPOINT_TAG = "checkpoint", "hpo.checkpoint_epoch"
 UPLOADING = "uploading"
-BEST_TRIAL_TAG = "best_trial"
+BEST_TRIAL_TAG, TASK_TAG = "best_trial", "hpo.task"
 
-_CURVES = ("train_loss", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_f1", "images_per_second")
 _SWEEP_STATUS = {SweepState.RUNNING: "RUNNING", SweepState.INTERRUPTED: "KILLED", SweepState.FAILED: "FAILED"}
 
 MetricPoint = tuple[str, int, float, float]
@@ -47,15 +47,23 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
     metric, history = sweep.metric, trial.history
     points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
     if history and trial.replica_of is None:
-        scores = accumulate((getattr(r, metric.name) for r in history), max if metric.maximize else min)
-        points += [("score", r.epoch, score, r.finished_at) for r, score in zip(history, scores, strict=True)]
+        name = score_name([trial])
+        scores = accumulate((r.metrics[metric.name] for r in history), max if metric.maximize else min)
+        points += [
+            (name, step, score, r.finished_at) for step, (r, score) in enumerate(zip(history, scores, strict=True), 1)
+        ]
         if trial.state in BROKEN:  # MLflow sorts by a metric's last value, and puts NaN at the end.
-            points.append(("score", len(history) + 1, math.nan, history[-1].finished_at))
-    points += [(name, r.epoch, getattr(r, name), r.finished_at) for r in history for name in _CURVES]
-    summary = {name: getattr(trial, name) for name in COSTS}
-    summary["test_accuracy"] = trial.test.accuracy if trial.test else None
+            points.append((name, len(history) + 1, math.nan, history[-1].finished_at))
+    points += [
+        (mlflow_name(name), step, float(value), result.finished_at)
+        for step, result in enumerate(history, start=1)
+        for name, value in result.metrics.items()
+        if type(value) in (int, float)
+    ]
+    summary = {**trial.measurements, **_test_metrics(trial)}
     tags = {
         "state": str(trial.state),
+        TASK_TAG: sweep.task.kind,
         "pareto_front": "true" if on_front else None,
         "in_space": None if trial.in_space else "false",
         "error": trial.error.strip().splitlines()[-1][:1000] if trial.error else None,
@@ -68,10 +76,10 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         "RUNNING" if trial.state is TrialState.RUNNING else "FAILED" if trial.state in BROKEN else "FINISHED",
         trial.created_at,
         _last_activity(trial),
-        {name: str(value) for name, value in trial.params.items()},
+        {mlflow_name(name): str(value) for name, value in trial.params.items()},
         tags,
         points,
-        {name: value for name, value in summary.items() if value is not None},
+        summary,
         {"error.txt": trial.error} if trial.error else {},
     )
 
@@ -79,25 +87,43 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
 def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     # The step is compute: seconds of training, summed over all trials.
     steps = best_so_far(ranking.leaderboard, sweep.metric)
-    points: list[MetricPoint] = [("best_score", round(step.seconds), step.value, step.at) for step in steps]
+    points: list[MetricPoint] = [("best_score", round(step.seconds), step.value, step.finished_at) for step in steps]
     winner, summary = ranking.winner, {}
-    if winner and winner.test and (score := sweep.metric.score(winner)) is not None:
-        summary = {f"best_{sweep.metric.name}": score, "test_accuracy": winner.test.accuracy}
+    is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
+    if winner and is_final and (score := sweep.metric.score(winner)) is not None:
+        summary = {mlflow_name(f"best_{sweep.metric.name}"): score, **_test_metrics(winner)}
+    subject = "data" if sweep.settings.data else "function"
     tags = {
         "state": str(sweep.state),
         "metric": ", ".join(objective.name for objective in sweep.objectives),
-        "data": sweep.data.description,
-        "data_fingerprint": sweep.data.fingerprint,
+        subject: sweep.task.description,
+        f"{subject}_fingerprint": sweep.task.code_digest or sweep.task.fingerprint,
         BEST_TRIAL_TAG: str(winner.number) if winner else None,
         "best_params": show_config(winner.params)[:5000] if winner else None,
         "error": sweep.error[:1000] if sweep.error else None,
         **{f"version.{library}": version for library, version in sweep.versions.items()},
     }
-    YAML().dump(sweep.settings, sweep_file := io.StringIO())
+    YAML().dump(sweep.settings.resolved(), sweep_file := io.StringIO())
     status = _SWEEP_STATUS.get(sweep.state, "FINISHED")
     ended_at = max(map(_last_activity, ranking.trials), default=sweep.created_at)
     texts = {"sweep.yaml": sweep_file.getvalue()}
     return RunContent(name, status, sweep.created_at, ended_at, {}, tags, points, summary, texts)
+
+
+def score_name(trials: Iterable[Trial]) -> str:
+    """The metric that holds a trial's best value so far. It gives way to a function's own metric of that name."""
+    is_taken = any("score" in result.metrics for trial in trials for result in trial.history[:1])
+    return "hpo.score" if is_taken else "score"
+
+
+def mlflow_name(name: str) -> str:
+    """A user's name for a metric or a parameter, with `_` for whatever MLflow refuses in one."""
+    parts = re.sub(r"[^\w\-. :/]", "_", name[:250]).split("/")
+    return "/".join(part if part and not part.startswith("..") and part != "." else f"_{part}" for part in parts)[:250]
+
+
+def _test_metrics(trial: Trial) -> dict[str, float]:
+    return {"test_accuracy": trial.test.metrics["accuracy"]} if trial.test else {}
 
 
 def _last_activity(trial: Trial) -> float:

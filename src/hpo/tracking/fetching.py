@@ -1,4 +1,4 @@
-"""Finds a model by its MLflow URI."""
+"""Downloads a checkpoint by its MLflow URI."""
 
 import os
 import re
@@ -11,24 +11,29 @@ from typing import TYPE_CHECKING
 from hpo.core.environment import environment
 from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.secrets import redact
+from hpo.core.task import VISION
 from hpo.storage.folder import mlflow_home, output_folder
 from hpo.tracking import content, embedded
 from hpo.tracking.client import QUIET, summary
-from hpo.vision.inference.model_folder import WEIGHTS, StoredModel, find_model
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 _RUN = re.compile(r"runs:/(?P<id>\w+)(/checkpoint)?/?")
 _RUN_PAGE = re.compile(r"(?P<server>https?://[^#]*?)/?#/experiments/\w+/runs/(?P<id>\w+)([/?].*)?")
 
 
+def is_mlflow_uri(place: str) -> bool:
+    return re.match(r"(runs|models|https?):/", place) is not None
+
+
 @contextmanager
-def model_at(place: str, trial: int | None = None) -> Iterator[StoredModel]:
-    """Takes whatever `find_model` does, `runs:/ID`, `models:/NAME@ALIAS`, or the address of a run's page."""
-    if not re.match(r"(runs|models|https?):/", place):
-        yield find_model(place, trial)
-        return
+def download_checkpoint(place: str, trial: int | None) -> Iterator[tuple[str, Path]]:
+    """Takes `runs:/ID`, `models:/NAME@ALIAS` or the address of a run's page.
+
+    Yields the kind of the sweep's task, and a temporary folder with the checkpoint.
+    """
     page = _RUN_PAGE.fullmatch(place)
     if not (run := page or _RUN.fullmatch(place)) and not place.startswith("models:/"):
         raise InputError(f"{redact(place)} names no run. Give runs:/RUN_ID, or the address of a run's page in MLflow.")
@@ -38,7 +43,7 @@ def model_at(place: str, trial: int | None = None) -> Iterator[StoredModel]:
         server = page["server"] if page else _default_server()
         with environment({"MLFLOW_TRACKING_URI": server}):  # `models:/` is looked up there, whatever is passed.
             try:
-                _download(server, place, run["id"] if run else None, trial, folder)
+                found = _download(server, place, run["id"] if run else None, trial, folder)
             except HpoError:
                 raise
             except Exception as error:
@@ -46,9 +51,7 @@ def model_at(place: str, trial: int | None = None) -> Iterator[StoredModel]:
                     f"{redact(place)} cannot be read from MLflow at {redact(server)}: {summary(error, server)}. Check "
                     "MLFLOW_TRACKING_URI and, for a login, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
                 ) from None
-        if (weights := next(Path(folder).rglob(WEIGHTS), None)) is None:
-            raise InputError(f"{redact(place)} is not a model that hpo wrote.")
-        yield StoredModel.at(weights)
+        yield found
 
 
 def _default_server() -> str:
@@ -59,19 +62,20 @@ def _default_server() -> str:
     return embedded.prepare(output_folder())
 
 
-def _download(server: str, place: str, run_id: str | None, trial: int | None, folder: str) -> None:
+def _download(server: str, place: str, run_id: str | None, trial: int | None, folder: str) -> tuple[str, Path]:
     import mlflow
 
     mlflow.set_tracking_uri(server)
     if run_id is None:
-        mlflow.artifacts.download_artifacts(place, dst_path=folder)
-    else:
-        client = mlflow.MlflowClient()
-        client.download_artifacts(_run_with_weights(client, run_id, trial), content.CHECKPOINT, folder)
+        return VISION, Path(mlflow.artifacts.download_artifacts(place, dst_path=folder))
+    client = mlflow.MlflowClient()
+    run = _run_with_weights(client, run_id, trial)
+    task = run.data.tags.get(content.TASK_TAG, VISION)  # Runs of format 1 have no such tag.
+    return task, Path(client.download_artifacts(run.info.run_id, content.CHECKPOINT, folder))
 
 
-def _run_with_weights(client: "MlflowClient", run_id: str, trial: int | None) -> str:
-    """A sweep's run stands for its winner."""
+def _run_with_weights(client: "MlflowClient", run_id: str, trial: int | None) -> "Run":
+    """The run of the trial that is meant. A sweep's run stands for its winner."""
     run = client.get_run(run_id)
     if content.SWEEP_TAG not in (tags := run.data.tags):
         raise InputError(f"The run {run_id} is not one of hpo's.")
@@ -87,4 +91,4 @@ def _run_with_weights(client: "MlflowClient", run_id: str, trial: int | None) ->
             f"MLflow has no weights for {run.info.run_name}. They are sent when a trial pauses or ends, and only the "
             "best `keep_checkpoints` are kept."
         )
-    return str(run.info.run_id)
+    return run

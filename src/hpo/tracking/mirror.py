@@ -8,6 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
+from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
@@ -18,10 +19,11 @@ from hpo.tracking.runs import Runs
 
 
 class Mirror:
-    """After any exception, make a new one: what this one remembers of the server may be wrong."""
+    """Sends a sweep to MLflow. After any exception, make a new Mirror: what this one remembers may be wrong."""
 
-    def __init__(self, ledger: Ledger, uri: str, tell: Callable[..., None]) -> None:
-        self._ledger, self._tell = ledger, tell
+    def __init__(self, ledger: Ledger, outputs: TaskOutputs, uri: str, tell: Callable[..., None]) -> None:
+        """`tell` sends its keyword arguments to the driver. An empty `uri` is the store in the output folder."""
+        self._ledger, self._outputs, self._tell = ledger, outputs, tell
         self._output = None if uri else ledger.folder.parent
         mlflow.set_tracking_uri(uri or embedded.prepare(ledger.folder.parent))
         self._client = MlflowClient()
@@ -30,7 +32,7 @@ class Mirror:
         self._runs = Runs(self._client, experiment.experiment_id, ledger.sweep.uuid)
         if self._runs.restored:
             tell(kind="behind", warning="Some of this sweep's MLflow runs had been deleted, and are restored.")
-        self._artifacts = Artifacts(ledger, self._runs, tell)
+        self._artifacts = Artifacts(ledger, outputs, self._runs, tell)
         self._mirrored: dict[int, tuple[Trial, bool]] = {}
 
     def catch_up(self) -> None:
@@ -50,11 +52,11 @@ class Mirror:
         self._artifacts.send_checkpoints(ranking)
         self._artifacts.send_report()
         winner = ranking.winner if sweep.state is SweepState.FINISHED else None
-        if winner and (model := self._artifacts.model_of(winner)):
-            publish(self._runs, str(winner.number), model, sweep.settings["tracking"]["register"])
+        if winner and (checkpoint := self._artifacts.checkpoint_of(winner)):
+            publish(self._runs, str(winner.number), checkpoint, self._outputs, sweep.settings.tracking.register_as)
 
     def _experiment(self) -> Experiment:
-        name = self._ledger.sweep.settings["tracking"]["experiment"]
+        name = self._ledger.sweep.settings.tracking.experiment
         if (experiment := self._client.get_experiment_by_name(name)) is None:
             location = embedded.artifact_root(self._output) if self._output else None
             try:

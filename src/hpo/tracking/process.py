@@ -1,4 +1,7 @@
-"""The driver's end of the mirror, which is a process of its own so that it can never hold training up."""
+"""The MLflow mirror as a process of its own, so that it can never hold training up.
+
+`MirrorProcess` is the driver's end. `follow_ledger` runs in the process, and answers the driver in JSON lines.
+"""
 
 import json
 import os
@@ -13,22 +16,28 @@ from pathlib import Path
 from typing import Any
 
 from hpo.core.secrets import redact
+from hpo.core.task import TaskOutputs
 from hpo.storage.ledger import Ledger
 from hpo.tracking.client import QUIET, summary
 
-_PATIENCE_SECONDS = 45
+_LAST_PASS_SILENCE_SECONDS = 45
 """How long the last pass may go without a sign of progress."""
 _HURRIED_SECONDS = 5
+"""How long it may take in all once a signal has asked the sweep to stop."""
+_PASS_EVERY_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 20.0
+_LONGEST_DELAY_SECONDS = 20
 
 
 class MirrorProcess:
-    def __init__(self, folder: Path, uri: str | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, module: str, folder: Path, uri: str | None, warn: Callable[[str], None]) -> None:
+        """Starts `python -m MODULE FOLDER`, which is to call `follow_ledger`."""
         self._warn, self._where = warn, redact(uri or "the output folder")
         self._warned: set[str] = set()
         self._run_ids: dict[int | None, str] = {}
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hpo.tracking.process", str(folder)],
+            [sys.executable, "-P", "-m", module, str(folder)],
             # Not as an argument, where any user of the machine could read the credentials.
             env={**os.environ, **QUIET, "MLFLOW_TRACKING_URI": uri or ""},
             stdin=subprocess.PIPE,
@@ -51,14 +60,14 @@ class MirrorProcess:
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):
             os.write(self._process.stdin.fileno(), b"finish\n")
-        deadline, hurried = time.monotonic() + _PATIENCE_SECONDS, False
+        deadline, hurried = time.monotonic() + _LAST_PASS_SILENCE_SECONDS, False
         while (self._reader.is_alive() or not self._messages.empty()) and time.monotonic() < deadline:
             if not hurried and hurry():
                 deadline, hurried = time.monotonic() + _HURRIED_SECONDS, True
             with suppress(queue.Empty):
                 self._handle(message := self._messages.get(timeout=0.02))
                 if not hurried:
-                    deadline = time.monotonic() + _PATIENCE_SECONDS + message.get("seconds", 0)
+                    deadline = time.monotonic() + _LAST_PASS_SILENCE_SECONDS + message.get("seconds", 0)
         late = self._reader.is_alive()
         self._process.kill()
         self._process.stdin.close()
@@ -90,12 +99,8 @@ class MirrorProcess:
             self._warn(text)
 
 
-_PASS_EVERY_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 20.0
-_LONGEST_YIELD_SECONDS = 20
-
-
-def main(folder: Path) -> None:
+def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> None:
+    """Keeps MLflow up to date with the sweep in `folder` until the driver says to finish, or is gone."""
     to_driver = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a library prints is no message of ours.
     finishing = threading.Event()
@@ -106,7 +111,7 @@ def main(folder: Path) -> None:
         print(json.dumps(message), file=to_driver)
 
     ledger, mirror, pause = Ledger(folder), None, _PASS_EVERY_SECONDS
-    _yield_to_first_epoch(ledger, finishing)
+    _wait_for_first_result(ledger, finishing)
     from hpo.tracking.mirror import Mirror
 
     while True:
@@ -115,7 +120,7 @@ def main(folder: Path) -> None:
             ledger.refresh()
             # The last pass, and one after a fault, trust nothing but what the server says it has.
             if mirror is None or last:
-                mirror = Mirror(ledger, uri, tell)
+                mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, tell)
             mirror.catch_up()
             pause = _PASS_EVERY_SECONDS
         except Exception as error:
@@ -126,9 +131,9 @@ def main(folder: Path) -> None:
         finishing.wait(pause)
 
 
-def _yield_to_first_epoch(ledger: Ledger, finishing: threading.Event) -> None:
+def _wait_for_first_result(ledger: Ledger, finishing: threading.Event) -> None:
     """Loading MLflow takes seconds of a core, which Ray and the workers need to start."""
-    for _ in range(_LONGEST_YIELD_SECONDS):
+    for _ in range(_LONGEST_DELAY_SECONDS):
         if any(trial.history for trial in ledger.trials) or finishing.wait(1):
             return
         ledger.refresh()
@@ -138,7 +143,3 @@ def _follow_driver(finishing: threading.Event) -> None:
     for _ in sys.stdin:
         finishing.set()
     os._exit(0)  # The driver is gone, and its successor will start a mirror of its own.
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

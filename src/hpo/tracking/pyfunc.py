@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas
 
-from hpo.vision.inference.classifier import Classifier, load_model
+import hpo
 
 
 class _Model:
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Any) -> None:
         self._classifier = classifier
 
     def predict(self, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
@@ -18,4 +18,4 @@ class _Model:
 
 
 def _load_pyfunc(path: str) -> _Model:
-    return _Model(load_model(path))
+    return _Model(hpo.load_model(path))

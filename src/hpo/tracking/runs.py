@@ -22,6 +22,7 @@ class RemoteRun:
     id: str
     artifact_uri: str
     ending: tuple[str, int | None]
+    """The run's status and end time."""
     tags: dict[str, str]
     latest: dict[str, float]
     unread_metrics: set[str]
@@ -29,7 +30,10 @@ class RemoteRun:
 
 
 class Runs:
-    """Keyed by trial number as text, and PARENT. Runs are found by the sweep's UUID, never by stored ids."""
+    """A sweep's runs, keyed by trial number as text, and by PARENT.
+
+    Runs are found by the sweep's UUID, never by stored ids.
+    """
 
     def __init__(self, client: MlflowClient, experiment_id: str, sweep_id: str) -> None:
         self.client, self.experiment_id, self._sweep_id = client, experiment_id, sweep_id
@@ -106,7 +110,10 @@ class Runs:
 
 
 def _identity(point: Metric) -> Hashable:
-    """An epoch that is trained again has another time, and a record has another step once earlier epochs come in."""
+    """What makes two points the same one, so that it is not sent twice.
+
+    An epoch that is trained again has another time, and a `best_score` gets another step once earlier epochs come in.
+    """
     if point.key == "best_score":
         return point.key, point.value
     return point.key, point.step, math.isnan(point.value)

@@ -59,7 +59,7 @@ def links(output: Path, port: int) -> dict[str, str]:
     for folder in sorted(sweep_folders(output), key=lambda folder: (folder / LEDGER).stat().st_mtime)[-_LINKS:]:
         with suppress(InputError):  # `hpo status` says what is wrong with it.
             sweep = Ledger(folder).sweep
-            if uri := sweep.settings["tracking"]["uri"]:
+            if uri := sweep.settings.tracking.uri:
                 found[folder.name] = f"not here, but at {uri}"
             else:
                 found[folder.name] = link(views.key_of(sweep)) or "not here yet: `hpo run` sends it"

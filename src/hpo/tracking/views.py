@@ -6,7 +6,7 @@ from typing import Any
 
 from hpo.core.trial import Trial
 from hpo.storage.records import SweepRecord
-from hpo.tracking.content import KEY_TAG, PARENT
+from hpo.tracking.content import KEY_TAG, PARENT, mlflow_name, score_name
 
 ALL_SWEEPS = "hpo-sweeps"
 TAG_PREFIX = "mlflow.sharedViewState."
@@ -22,24 +22,25 @@ def route(experiment_id: str, key: str) -> str:
 
 def experiment_tags(sweep: SweepRecord, trials: Sequence[Trial], name: str, parent_id: str) -> dict[str, str]:
     """The UI keeps each view as JSON in a tag of the experiment."""
-    params = [f"params.`{parameter}`" for parameter in sweep.varied]
-    costs = [cost.name for cost in sweep.objectives[1:]]
-    size, score = ({"key": key, "type": "METRIC"} for key in ([*costs, "num_parameters"][0], "score"))
-    metrics = [f"metrics.`{key}`" for key in dict.fromkeys(["score", *costs, "num_parameters", "test_accuracy"])]
+    params = [f"params.`{mlflow_name(parameter)}`" for parameter in sweep.varied]
+    metric, *costs = (mlflow_name(objective.name) for objective in sweep.objectives)
+    score, has_images = score_name(trials), sweep.settings.data is not None
+    sizes = [*costs, "num_parameters"] if has_images else costs
+    metrics = [f"metrics.`{key}`" for key in dict.fromkeys([score, *sizes, *(["test_accuracy"] if has_images else [])])]
     # The chart leaves out any run that lacks one of its parameters.
-    shared = [parameter for parameter in sweep.varied if all(parameter in trial.params for trial in trials)]
+    shared = [mlflow_name(name) for name in sweep.varied if all(name in trial.params for trial in trials)]
+    charts = [_line(metric), *([_line("train_loss")] if has_images else [])]
+    if sizes:
+        x, y = ({"key": key, "type": "METRIC"} for key in (sizes[0], score))
+        charts.append({"type": "SCATTER", "xaxis": x, "yaxis": y, "runsCountToCompare": 100})
     leaderboard = _state(
         f"tags.`mlflow.parentRunId` = '{parent_id}'",
         [*metrics, *params, "tags.`state`", *(["tags.`pareto_front`"] if costs else [])],
         {
             "Parameters": [
-                {"type": "PARALLEL", "selectedParams": shared, "selectedMetrics": ["score"], "showAllRuns": True}
+                {"type": "PARALLEL", "selectedParams": shared, "selectedMetrics": [score], "showAllRuns": True}
             ],
-            "Training": [
-                _line(sweep.metric.name),
-                _line("train_loss"),
-                {"type": "SCATTER", "xaxis": size, "yaxis": score, "runsCountToCompare": 100},
-            ],
+            "Training": charts,
         },
     )
     leaderboard["orderByAsc"] = not sweep.metric.maximize

@@ -1,20 +1,18 @@
 """Users' own builders: `nets.py:build` and `package.module:build`."""
 
-import hashlib
-import importlib
 import inspect
-import linecache
 import sys
-import traceback
 import types
 import typing
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 from torch import nn
 
-from hpo.core.errors import InputError, suggest
-from hpo.core.hyperparameter import BUILDERS_OWN, REQUIRED, Config, Declarations, Hyperparameter, declare
+from hpo.core.errors import InputError
+from hpo.core.hyperparameter import REQUIRED, UNSET, Config, Declarations, Hyperparameter, declare
+from hpo.core.user_code import load_callable
 from hpo.models.card import ModelAssets, builder_file
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
@@ -25,18 +23,9 @@ _PLAIN = (int, float, bool, str, list)
 
 
 def load(model: str, assets: ModelAssets) -> Callable[..., nn.Module]:
-    location, _, name = model.rpartition(":")
-    sys.path.extend(folder for folder in assets.search_path if folder not in sys.path)
     file = builder_file(model)
-    try:
-        module = _execute(file.name, assets.sources[file.name]) if file else importlib.import_module(location)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
-    builder: Callable[..., nn.Module] | None = getattr(module, name, None)
-    if not callable(builder):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined)}")
-    return builder
+    name, source = (PurePath(file.name), assets.sources[file.name]) if file else (None, None)
+    return load_callable(model, assets.search_path, name, source)
 
 
 def build(model: str, assets: ModelAssets, arguments: Config) -> nn.Module:
@@ -57,15 +46,6 @@ def declarations_of(model: str, assets: ModelAssets) -> Declarations:
     return declare(
         *(_declare(argument, namespace) for name, argument in _named(builder).items() if name not in _SUPPLIED)
     )
-
-
-def _advice(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return ". Install it, or add its folder to PYTHONPATH."
-    if isinstance(error, SystemExit):
-        return '. Put the part that runs as a script under `if __name__ == "__main__":`.'
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
 
 
 def _named(builder: Callable[..., nn.Module]) -> dict[str, inspect.Parameter]:
@@ -95,7 +75,7 @@ def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperpar
     if argument.default is argument.empty:
         default = REQUIRED
     else:
-        default = argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else BUILDERS_OWN
+        default = argument.default if isinstance(argument.default, (*_PLAIN, types.NoneType)) else UNSET
     return Hyperparameter(
         argument.name,
         kind if kind in _PLAIN and not others else None,
@@ -103,18 +83,3 @@ def _declare(argument: inspect.Parameter, namespace: dict[str, Any]) -> Hyperpar
         choices=typing.get_args(hint) if kind is typing.Literal else (),
         optional=types.NoneType in members,
     )
-
-
-def _execute(file_name: str, source: bytes) -> types.ModuleType:
-    name = f"hpo_builder_{hashlib.sha256(source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = file_name
-        # A worker has no such file, and its tracebacks should show the lines all the same.
-        linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
-        try:
-            exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -39,7 +39,7 @@ TRAINING = declare(
         "How the learning rate falls after warm-up; `step` divides it by 10 at 50% and 75%.",
         choices=("cosine", "linear", "step", "constant"),
     ),
-    H("label_smoothing", float, 0.1, "Share of each label spread over all classes.", low=0, high=1),
+    H("label_smoothing", float, 0.1, "Fraction of each label spread over all classes.", low=0, high=1),
     H("grad_clip", float, 0.0, "Largest gradient norm; 0 leaves gradients alone.", low=0),
     H(
         "augmentation",

@@ -2,48 +2,24 @@ import math
 from dataclasses import replace
 
 import optuna
-import pytest
 
-from hpo.core.metric import METRICS
-from hpo.core.trial import TrialState
 from hpo.results.report.importance import effects
-from hpo.results.report.standing import standings
+from hpo.search.schedulers.rungs import percentiles_of
+from hpo.vision.metrics import METRICS
 from tests.support.invented import invented_search, invented_trial, likes_high_lr
 
 ACCURACY = METRICS["val_accuracy"]
 
 
-def clear_effects(trials, varied=("lr", "dropout", "optimizer")):
-    return {e.parameter: e.share for e in effects(trials, standings(trials, ACCURACY), varied) if e.clear}
-
-
-@pytest.mark.parametrize("metric", ["val_accuracy", "val_loss"])
-def test_a_brief_trial_that_started_best_stands_first(metric):
-    trials = [invented_trial(0, {}, 0.7), invented_trial(1, {}, 0.9, epochs_done=1), invented_trial(2, {}, 0.8)]
-    assert ACCURACY.score(trials[1]) < ACCURACY.score(trials[0])
-    assert standings(trials, METRICS[metric]) == pytest.approx({0: 1 / 6, 1: 5 / 6, 2: 3 / 6})
-
-
-def test_a_late_bloomer_overtakes_only_those_that_went_on_with_it():
-    late = invented_trial(0, {}, 0.6)
-    late = replace(late, history=(*late.history[:8], replace(late.history[8], val_accuracy=0.99)))
-    standing = standings([late, invented_trial(1, {}, 0.7), invented_trial(2, {}, 0.8, epochs_done=1)], ACCURACY)
-    assert sorted(standing, key=standing.get) == [1, 0, 2]
-
-
-def test_divergence_stands_last_and_a_crash_says_nothing():
-    trials = [
-        invented_trial(0, {}, 0.9, 2, state=TrialState.DIVERGED),
-        invented_trial(1, {}, 0.9, 2, state=TrialState.FAILED),
-        invented_trial(2, {}, 0.1),
-        invented_trial(3, {}, 0.1),
-    ]
-    assert standings(trials, ACCURACY) == pytest.approx({0: 1 / 6, 2: 4 / 6, 3: 4 / 6})
+def significant_effects(trials, varied=("lr", "dropout", "optimizer")):
+    return {
+        e.parameter: e.explained for e in effects(trials, percentiles_of(trials, ACCURACY), varied) if e.significant
+    }
 
 
 def test_a_parameter_that_only_decides_how_long_trials_ran_has_no_importance():
     trials = invented_search(60, likes_high_lr, epochs_done=lambda params: 1 if params["dropout"] > 0.15 else 9)
-    found = clear_effects(trials)
+    found = significant_effects(trials)
     assert list(found) == ["lr"]
     assert found["lr"] > 0.9
 
@@ -52,18 +28,18 @@ def test_a_peak_inside_the_range_and_a_choice_are_both_found():
     def quality(params):
         return 0.8 - 0.2 * (math.log10(params["lr"]) + 3) ** 2 + 0.05 * (params["optimizer"] == "sgd")
 
-    assert list(clear_effects(invented_search(60, quality))) == ["lr", "optimizer"]
+    assert list(significant_effects(invented_search(60, quality))) == ["lr", "optimizer"]
 
 
 def test_noise_rarely_passes_for_an_effect():
-    alarms = sum(bool(clear_effects(invented_search(20, lambda params: 0.8, seed=seed))) for seed in range(200))
+    alarms = sum(bool(significant_effects(invented_search(20, lambda params: 0.8, seed=seed))) for seed in range(200))
     assert alarms <= 16  # 5% would be 10.
 
 
 def test_a_useless_parameter_that_the_sampler_settled_on_gets_no_credit():
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
     study.optimize(lambda t: 0.9 - abs(t.suggest_float("lr", 0, 1) - 0.9) + 0 * t.suggest_float("idle", 0, 1), 80)
-    found = clear_effects([invented_trial(t.number, t.params, t.value) for t in study.trials], ["lr", "idle"])
+    found = significant_effects([invented_trial(t.number, t.params, t.value) for t in study.trials], ["lr", "idle"])
     assert found["lr"] > 10 * found.get("idle", 0)
 
 
@@ -72,4 +48,4 @@ def test_a_parameter_of_one_optimizer_is_not_credited_with_that_optimizers_merit
         replace(t, params={**t.params, "momentum": t.number % 7}) if t.params["optimizer"] == "sgd" else t
         for t in invented_search(60, lambda params: 0.7 + 0.1 * (params["optimizer"] == "sgd"))
     ]
-    assert list(clear_effects(trials, ["momentum", "optimizer", "never_drawn"])) == ["optimizer"]
+    assert list(significant_effects(trials, ["momentum", "optimizer", "never_drawn"])) == ["optimizer"]

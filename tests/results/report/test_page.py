@@ -3,19 +3,20 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from sklearn.metrics import precision_recall_fscore_support
 
-from hpo.core.trial import Evaluation, TrialState
-from hpo.results.report.page import render, write_report
+from hpo.config.domains import Range
+from hpo.core.trial import TrialState
+from hpo.results.report import page as report
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import hold
 from hpo.storage.ledger import Ledger
-from hpo.sweep.runner import write_final_report
-from hpo.vision.report import class_scores, confusion_rows
+from hpo.storage.records import CaseRecord
+from hpo.sweep.runner import write_final_report, write_sweep_report
+from hpo.vision.outputs import VisionOutputs
 from tests.support.browser import browser_page
 from tests.support.invented import invented_search, likes_high_lr
 from tests.support.processes import hpo
-from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
+from tests.support.sweeps import Notes, function_sweep, run_here, small_folder, small_sweep
 
 MARKUP = ['<img src=x onerror="document.title=1">', "<b>bold<b> & {{ 7*7 }}", "<!--<script>"]
 SPACE = {"dropout": {"min": 0, "max": 0.3}, "optimizer": ["adamw", "sgd"]}
@@ -34,13 +35,16 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def sweep_of(finished, tmp_path):
-    def make(trials, **parameters):
+    def make(trials, **search_space):
         record = Ledger(finished.folder).sweep
-        settings = {**record.settings, "parameters": {**record.settings["parameters"], **parameters}}
-        Ledger(tmp_path).write(*trials, sweep=replace(record, settings=settings))
+        Ledger(tmp_path).write(*trials, sweep=replace(record, search_space={**record.search_space, **search_space}))
         return Sweep(tmp_path)
 
     return make
+
+
+def render(sweep):
+    return report.render(sweep, VisionOutputs())
 
 
 def visit(page, path):
@@ -82,7 +86,7 @@ def test_names_and_labels_stay_text(tmp_path, page):
     notes = [*MARKUP[:2], '</script><a href="x">link</a>']
     parameters = {"model": f"{tmp_path}/nets.py:build", "epochs": 1, "note": notes}
     sweep = {"name": MARKUP[0], "data": {"path": str(tmp_path / "images")}, "parameters": parameters}
-    visit(page, write_report(run_here(sweep, tmp_path)))
+    visit(page, write_sweep_report(run_here(sweep, tmp_path)))
 
     assert page.title() == f"{MARKUP[0]} · hpo report"
     assert sorted(page.locator("#classes td.text").all_inner_texts()) == sorted(MARKUP)
@@ -92,7 +96,7 @@ def test_names_and_labels_stay_text(tmp_path, page):
 
 def test_a_thousand_trials(sweep_of, page):
     trials = invented_search(1000, likes_high_lr, epochs_done=lambda params: 9 if params["lr"] > 5e-3 else 1)
-    visit(page, write_report(sweep_of(trials)))
+    visit(page, write_sweep_report(sweep_of(trials)))
     assert page.locator("#leaderboard tbody tr").count() == page.locator("#size .point").count() == 1000
     assert page.locator("#importance .clear").count() == 1
 
@@ -101,7 +105,7 @@ def test_a_thousand_trials(sweep_of, page):
 def test_a_running_sweep(tmp_path, page, jobs):
     folder = run_here(small_sweep(), tmp_path, jobs=jobs).folder
     with hold(folder):
-        visit(page, write_report(Sweep(folder)))
+        visit(page, write_sweep_report(Sweep(folder)))
     assert page.inner_text("h1") == "small running"
     assert ("provisional" if jobs else "No trial has a score yet") in page.inner_text("body")
 
@@ -109,10 +113,22 @@ def test_a_running_sweep(tmp_path, page, jobs):
 def test_a_pareto_search_shows_its_front(tmp_path, page):
     space = {"dim": [8, 16, 32, 64], "lr": 3e-3}
     sweep = run_here(small_sweep(space, metric=["val_accuracy", "flops"], search={"early_stopping": "none"}), tmp_path)
-    visit(page, write_report(sweep))
+    visit(page, write_sweep_report(sweep))
     front = sweep._ranking.front
     assert page.locator("#front td:first-child").all_inner_texts() == [str(trial.number) for trial in front]
-    assert page.evaluate("document.getElementById('flops').data[0].x") == sorted(trial.flops for trial in front)
+    assert page.evaluate("document.getElementById('objective-1').data[0].x") == sorted(
+        trial.measurements["flops"] for trial in front
+    )
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_functions_sweep_shows_its_own_metrics(tmp_path, page):
+    metric = [{"name": "loss", "mode": "min"}, {"name": "size", "mode": "max"}]
+    sweep = run_here(function_sweep(tmp_path, "resuming", metric=metric), tmp_path)
+    visit(page, sweep.folder / "report.html")
+    assert page.locator("#curves .ytitle, #losses .ytitle").all_text_contents() == ["loss", "size"]
+    assert page.locator("#front td:first-child").all_inner_texts() == [str(trial.number) for trial in sweep.front]
+    assert page.locator("#size, #confusion").count() == 0
 
 
 def test_a_failed_trial_shows_its_error(sweep_of):
@@ -138,34 +154,20 @@ def test_advice_follows_the_evidence(sweep_of, quality, advice):
 
 
 def test_advice_names_the_bound_of_the_case_that_the_best_trials_use(sweep_of):
-    cases = [{"when": 'optimizer == "muon"', "min": 1e-2, "max": 0.5}, {"min": "1e-4", "max": "1e-2", "log": True}]
-    assert "upper bound of lr (0.01)" in render(sweep_of(invented_search(60, likes_high_lr), lr={"cases": cases}))
+    cases = [CaseRecord(Range(1e-2, 0.5), 'optimizer == "muon"'), CaseRecord(Range(1e-4, 1e-2, log=True))]
+    assert "upper bound of lr (0.01)" in render(sweep_of(invented_search(60, likes_high_lr), lr=cases))
 
 
 def test_advice_on_divergence_and_on_a_smaller_model(sweep_of):
     trials = invented_search(60, lambda params: 0.8)
     trials = [replace(t, state=TrialState.DIVERGED) if t.params["lr"] > 5e-3 else t for t in trials]
     diverged = [t.params["lr"] for t in trials if t.state is TrialState.DIVERGED]
-    winner = max((t for t in trials if t.state is TrialState.COMPLETED), key=lambda t: t.history[-1].val_accuracy)
-    text = render(sweep_of([*trials, replace(winner, number=60, num_parameters=100)]))
+    winner = max(
+        (t for t in trials if t.state is TrialState.COMPLETED), key=lambda t: t.history[-1].metrics["val_accuracy"]
+    )
+    text = render(sweep_of([*trials, replace(winner, number=60, measurements={"num_parameters": 100})]))
     assert f"{len(diverged)} trials diverged, all with lr of {min(diverged):.3g} or more" in text
     assert "Trial 60 comes within 0.005 of the winner with 100 parameters in place of 1k" in text
-
-
-def test_class_scores_equal_scikit_learns():
-    confusion = [[0, 0, 5], [0, 1, 2], [1, 1, 3], [1, 3, 1], [2, 0, 4]]
-    labels, predicted = ([row[side] for row in confusion for _ in range(row[2])] for side in (0, 1))
-    scores = class_scores(Evaluation(0, 0, 0, 0, 15, confusion), list("abcde"))
-    expected = zip(*precision_recall_fscore_support(labels, predicted, zero_division=0), strict=True)
-    for score, row in zip(sorted(scores, key=lambda score: score.index), expected, strict=True):
-        assert (score.precision or 0, score.recall or 0, score.f1, score.images) == pytest.approx(row)
-
-
-def test_of_many_classes_the_matrix_keeps_those_that_are_mixed_up():
-    test = Evaluation(0, 0, 0, 0, 5009, [[index, index, 5] for index in range(1000)] + [[700, 900, 9]])
-    rows = confusion_rows(test, class_scores(test, [str(index) for index in range(1000)]))
-    assert len(rows) == 20
-    assert [(score.name, counts[-2:]) for score, counts in rows[-2:]] == [("700", [5, 9]), ("900", [0, 5])]
 
 
 def test_a_report_that_cannot_be_written_costs_the_sweep_only_a_warning(sweep_of):

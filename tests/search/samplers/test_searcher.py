@@ -23,7 +23,7 @@ def test_it_learns_to_avoid_what_diverges():
     assert np.mean([trial.state is TrialState.DIVERGED for trial in trials[20:]]) < 0.4
 
 
-@pytest.mark.parametrize("sampler", ["auto", "tpe", "gp", "random"])
+@pytest.mark.parametrize("sampler", ["auto", "tpe", "gp", "cmaes", "qmc", "nsga2", "random"])
 def test_proposals_obey_cases_rules_and_constraints(sampler):
     parameters = {
         "optimizer": ["adamw", "sgd"],
@@ -44,7 +44,7 @@ def test_proposals_obey_cases_rules_and_constraints(sampler):
         assert params["depth"] < 4
 
 
-@pytest.mark.parametrize("sampler", ["auto", "tpe", "random", "grid"])
+@pytest.mark.parametrize("sampler", ["auto", "tpe", "qmc", "random", "grid"])
 def test_a_small_space_is_tried_once_and_the_search_ends(sampler):
     trials = search(scheduler_for({"lr": 1e-3, "dropout": 0}, budget={"trials": 99}, search={"sampler": sampler}))
     tried = sorted((trial.params["depth"], trial.params["pool"]) for trial in trials)
@@ -66,10 +66,10 @@ def test_many_workers_get_distinct_points_before_any_result():
     assert len({str(trial.params) for trial in trials}) == 50
 
 
-def test_the_first_proposals_load_nothing_heavy():
+def test_the_default_sampler_does_not_load_torch():
     script = (
-        "import sys; from tests.support.searching import search, strategy_for;"
-        "search(strategy_for(budget={'trials': 6})); print({'optuna', 'scipy', 'torch'} & set(sys.modules))"
+        "import sys; from tests.support.searching import search, scheduler_for;"
+        "search(scheduler_for(budget={'trials': 9})); print({'scipy.stats', 'torch'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert done.stdout.strip() == "set()", done.stderr

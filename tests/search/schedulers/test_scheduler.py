@@ -2,8 +2,6 @@ from statistics import fmean
 
 import pytest
 
-from hpo.core.metric import objectives_of
-from hpo.core.ranking import Ranking
 from hpo.core.trial import TrialState
 from tests.support.searching import bowl, completed, scheduler_for, search
 
@@ -56,7 +54,7 @@ def test_a_time_budget_favours_the_quick_among_equals():
 def test_a_target_ends_the_sweep_with_its_achiever_completed():
     trials = search(scheduler_for(budget={"trials": 500, "target": 0.85}))
     assert len(trials) < 40
-    assert [trial for trial in trials if trial.history[-1].val_accuracy >= 0.85] == [
+    assert [trial for trial in trials if trial.history[-1].metrics["val_accuracy"] >= 0.85] == [
         max(completed(trials), key=lambda trial: bowl(trial.config))
     ]
 
@@ -68,15 +66,14 @@ def test_a_target_out_of_reach_changes_nothing():
 def test_a_target_for_a_loss_is_reached_from_above():
     trials = search(scheduler_for(metric="val_loss", budget={"trials": 500, "target": 0.15}))
     assert len(trials) < 40
-    assert min(trial.history[-1].val_loss for trial in completed(trials)) <= 0.15
+    assert min(trial.history[-1].metrics["val_loss"] for trial in completed(trials)) <= 0.15
 
 
 def test_a_pareto_search_completes_a_spread_of_sizes_and_still_stops_early():
     names = ["val_accuracy", "num_parameters"]
     scheduler = scheduler_for(metric=names, budget={"trials": 60})
     trials = search(scheduler, lambda config: bowl(config) - 0.4 + 0.04 * config["depth"])
-    metric, *costs = objectives_of(names)
-    sizes = [trial.num_parameters for trial in Ranking(trials, metric, costs=costs).front]
+    sizes = [trial.measurements["num_parameters"] for trial in scheduler.settings.rank(trials).front]
     assert len(sizes) >= 4
     assert sizes[0] >= 9
     assert sizes[-1] == 1

@@ -14,9 +14,10 @@ import pytest
 import scipy.io
 from torchvision import datasets
 
+from hpo.config.datasets import SAMPLE
 from hpo.core.errors import InputError
 from hpo.vision.data.loading import load
-from hpo.vision.data.source import SAMPLE, TORCHVISION, Source
+from hpo.vision.data.source import TORCHVISION, Source
 
 LABELS = np.arange(40) % 10
 COLOUR = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), dtype=np.uint8)

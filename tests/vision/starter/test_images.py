@@ -28,7 +28,7 @@ def test_the_file_finds_its_images_wherever_it_is_saved(name, tmp_path, monkeypa
     class_folders(tmp_path / name, {"cat": 5, "dog": 6})
     monkeypatch.chdir(tmp_path)
     plan = plan_of(start(Path(name)), tmp_path / "configs")
-    assert (plan.settings.name, plan.images.classes) == ("sweep", ["cat", "dog"])
+    assert (plan.settings.name, plan.task.images.classes) == ("sweep", ["cat", "dog"])
     assert plan.settings.metric == "val_accuracy"
     assert "class_weights" not in plan.settings.parameters
 
@@ -48,10 +48,10 @@ def test_imbalanced_classes_get_a_balanced_metric_and_weights(tmp_path):
 @pytest.mark.parametrize(("side", "size"), [(28, 28), (40, 40), (41, 41), (500, 96)])
 def test_the_size_suits_the_images_and_the_networks_suit_a_cpu(side, size, tmp_path):
     plan = plan_of(start(class_folders(tmp_path / "photos", {"cat": 3, "dog": 3}, side)), tmp_path)
-    assert (plan.images.image_size, plan.images.channels) == (size, 1)
+    assert (plan.task.images.image_size, plan.task.images.channels) == (size, 1)
     parameters = plan.settings.parameters
     widest = {**parameters, "width": max(parameters["width"]["values"])}
-    assert plan.model_factory.measure(plan.space.complete(widest), "flops") < 120e6
+    assert plan.task.parameters.measures["flops"](plan.space.complete(widest)) < 120e6
 
 
 def test_the_advice_on_fine_tuning_can_be_followed_to_the_letter(tmp_path):

@@ -14,7 +14,7 @@ RANDOM = {"augmentation": "strong", "mixup": 0.2, "cutmix": 1.0, "dropout": 0.1,
 
 
 def losses(trained, epochs):
-    return [(result.train_loss, result.val_loss) for result in map(trained.run_epoch, epochs)]
+    return [(result.metrics["train_loss"], result.metrics["val_loss"]) for result in map(trained.run_epoch, epochs)]
 
 
 def out_of_memory_above(size):
@@ -29,7 +29,7 @@ def out_of_memory_above(size):
 @pytest.mark.parametrize("model", SMALLEST)
 def test_each_family_learns_real_images(model, device):
     learner = trainer(model, device=device, images=sample(1000), optimizer="muon", lr=0.02)
-    assert [learner.run_epoch(epoch) for epoch in (1, 2, 3)][-1].val_accuracy > 0.35  # Chance is 0.1.
+    assert [learner.run_epoch(epoch) for epoch in (1, 2, 3)][-1].metrics["val_accuracy"] > 0.35  # Chance is 0.1.
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -99,7 +99,7 @@ def test_a_loss_that_is_not_finite_ends_the_epoch_at_once():
 
 
 def test_a_last_batch_of_one_image_does_not_break_batch_norm():
-    assert trainer("vgg", images=sample(33), layers=[64, *"MMMM", 64]).run_epoch(1).train_loss < 5
+    assert trainer("vgg", images=sample(33), layers=[64, *"MMMM", 64]).run_epoch(1).metrics["train_loss"] < 5
 
 
 @pytest.mark.parametrize("augmentation", ["crop_flip", "strong"])

@@ -4,46 +4,50 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
-from hpo.config.expressions import Expression
+from hpo.config.domains import Domain, Range
 from hpo.core.formatting import count, show
-from hpo.core.hyperparameter import Hyperparameter, as_number
 from hpo.core.ranking import Ranking
+from hpo.core.task import VISION
 from hpo.core.trial import Trial, TrialState
 from hpo.results.report.importance import FEWEST_TRIALS, Effect
 from hpo.storage.records import SweepRecord
 
 _EDGE = 0.15
-"""The share of a range that counts as its end."""
+"""The fraction of a range that counts as its end."""
 _AS_GOOD = 0.005
 
 
-def advise(sweep: SweepRecord, ranking: Ranking, standing: Mapping[int, float], found: Sequence[Effect]) -> list[str]:
-    judged = sorted((t for t in ranking.leaderboard if t.number in standing), key=lambda t: -standing[t.number])
-    clear = [effect.parameter for effect in found if effect.clear]
+def advise(
+    sweep: SweepRecord, ranking: Ranking, percentiles: Mapping[int, float], found: Sequence[Effect]
+) -> list[str]:
+    ranked = sorted((t for t in ranking.leaderboard if t.number in percentiles), key=lambda t: percentiles[t.number])
+    significant = [effect.parameter for effect in found if effect.significant]
     advice = []
-    if sweep.varied and len(judged) < FEWEST_TRIALS:
+    if sweep.varied and len(ranked) < FEWEST_TRIALS:
         advice.append(
-            f"There are too few trials to tell which parameters matter: {len(judged)} with a result, and it takes at "
+            f"There are too few trials to tell which parameters matter: {len(ranked)} with a result, and it takes at "
             f"least {FEWEST_TRIALS}."
         )
-    elif sweep.varied and not clear:
+    elif sweep.varied and not significant:
         advice.append(
-            f"No parameter stands out from chance: {len(judged)} trials are too few to tell, or none matters much "
+            f"No parameter stands out from chance: {len(ranked)} trials are too few to tell, or none matters much "
             "within its range."
         )
-    best = judged[: min(max(4, len(judged) // 5), 20)]
-    for name in clear:
-        advice += _about_parameter(name, sweep.settings["parameters"][name], best)
-    return [*advice, *_about_divergence(judged), *_about_winner(ranking)]
+    best = ranked[: min(max(4, len(ranked) // 5), 20)]
+    for name in significant:
+        advice += _about_parameter(name, sweep, best)
+    return [*advice, *_about_divergence(ranked), *_about_winner(ranking, sweep.task.kind)]
 
 
-def _about_parameter(name: str, entry: Any, best: Sequence[Trial]) -> Iterator[str]:
+def _about_parameter(name: str, sweep: SweepRecord, best: Sequence[Trial]) -> Iterator[str]:
     having = [trial for trial in best if name in trial.params]
     if len(having) < 3:
         return
-    values, spans = [trial.params[name] for trial in having], [span_of(entry, trial) for trial in having]
+    values, spans = (
+        [trial.params[name] for trial in having],
+        [span_of(sweep.domain_of(name, trial)) for trial in having],
+    )
     usual = max(spans, key=spans.count)
     if usual is None:
         if len(having) == len(best) and all(value == values[0] for value in values):
@@ -62,35 +66,41 @@ def _about_parameter(name: str, entry: Any, best: Sequence[Trial]) -> Iterator[s
         yield f"The best trials have {name} {where}, and do not press against its bounds."
 
 
-def _about_divergence(judged: Sequence[Trial]) -> Iterator[str]:
-    if rates := [trial.config["lr"] for trial in judged if trial.state is TrialState.DIVERGED]:
-        sound = [trial.config["lr"] for trial in judged if trial.state is not TrialState.DIVERGED]
+def _about_divergence(ranked: Sequence[Trial]) -> Iterator[str]:
+    ranked = [trial for trial in ranked if type(trial.config.get("lr")) in (int, float)]
+    if rates := [trial.config["lr"] for trial in ranked if trial.state is TrialState.DIVERGED]:
+        sound = [trial.config["lr"] for trial in ranked if trial.state is not TrialState.DIVERGED]
         if len(rates) > 1 and sound and min(rates) > median(sound):
             yield f"{len(rates)} trials diverged, all with lr of {show(min(rates))} or more. Lower its upper bound."
 
 
-def _about_winner(ranking: Ranking) -> Iterator[str]:
-    if (winner := ranking.winner) is None:
+def _about_winner(ranking: Ranking, task: str) -> Iterator[str]:
+    winner, metric = ranking.winner, ranking.metric
+    if winner is None or (peak := metric.best_result(winner.history)) is None:
         return
-    metric = ranking.metric
-    if winner.epochs >= 6 and (peak := metric.best_epoch(winner.history).epoch) <= winner.epochs / 2:
+    if winner.epochs_done >= 6 and peak.epoch <= winner.epochs_done / 2:
+        remedy = "augmentation" if task == VISION else "regularisation"
         yield (
-            f"The winner peaked at epoch {peak} of {winner.epochs}. Fewer epochs would do, or more augmentation may "
-            "put the rest to use."
+            f"The winner peaked at epoch {peak.epoch:g} of {winner.epochs_done:g}. Fewer epochs would do, or more "
+            f"{remedy} may put the rest to use."
         )
-    as_good = [
-        t for t in ranking.contenders if metric.loss(metric.score(t)) - metric.loss(metric.score(winner)) <= _AS_GOOD
-    ]
-    smallest = min(as_good, key=lambda trial: trial.num_parameters or math.inf)
-    if smallest.num_parameters and winner.num_parameters and 2 * smallest.num_parameters <= winner.num_parameters:
+
+    def size(trial: Trial) -> float:
+        return trial.measurements.get("num_parameters", math.inf)
+
+    as_good = [t for t in ranking.completed if metric.trial_loss(t) - metric.trial_loss(winner) <= _AS_GOOD]
+    smallest = min(as_good, key=size)
+    if 2 * size(smallest) <= size(winner) < math.inf:
         yield (
-            f"Trial {smallest.number} comes within {_AS_GOOD} of the winner with {count(smallest.num_parameters)} "
-            f"parameters in place of {count(winner.num_parameters)}."
+            f"Trial {smallest.number} comes within {_AS_GOOD} of the winner with {count(size(smallest))} "
+            f"parameters in place of {count(size(winner))}."
         )
 
 
 @dataclass(frozen=True)
 class Span:
+    """The range of numbers that the sweep file gave to one parameter of one trial."""
+
     low: float
     high: float
     log: bool
@@ -102,26 +112,11 @@ class Span:
         return (value - self.low) / (self.high - self.low)
 
 
-def span_of(entry: Any, trial: Trial) -> Span | None:
-    """`entry` is the parameter as it was written. None unless it is a range or a list of three or more numbers."""
-    if isinstance(entry, dict) and "cases" in entry:
-        return span_of(_case_for(entry["cases"], trial), trial)
-    if isinstance(entry, dict) and "min" in entry:
-        low, high = as_number(entry["min"]), as_number(entry["max"])
-        return Span(low, high, Hyperparameter("", bool, False).parse(entry.get("log", False))) if low < high else None
-    listed = entry.get("values") if isinstance(entry, dict) else entry
-    values = [as_number(value) for value in listed] if isinstance(listed, list) else []
-    if all(type(value) in (int, float) for value in values) and len(set(values)) > 2:
+def span_of(domain: Domain | None) -> Span | None:
+    """None unless the domain is a range, or a list of three or more numbers."""
+    if isinstance(domain, Range):
+        return Span(domain.low, domain.high, domain.log) if domain.low < domain.high else None
+    values = list(domain or ())
+    if len(values) > 2 and all(type(value) in (int, float) for value in values):
         return Span(min(values), max(values), log=0 < 8 * min(values) <= max(values))
-    return None
-
-
-def _case_for(cases: list[Any], trial: Trial) -> Any:
-    known = {name: Hyperparameter(name, None, None) for name in trial.config}
-    for case in cases:
-        try:
-            if not isinstance(case, dict) or "when" not in case or Expression(case["when"], known).holds(trial.config):
-                return case
-        except ValueError:  # It turns on something that the trial does not record, such as image_size.
-            break
     return None

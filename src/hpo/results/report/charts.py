@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from hpo.core.formatting import count, show, show_config
+from hpo.core.formatting import count, show, show_config, show_epochs, show_score
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import Trial, TrialState
 from hpo.results.report.advice import span_of
 from hpo.storage.records import SweepRecord
 
 Chart = dict[str, Any]
-_WINNER, _FULL, _BRIEF, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
+_WINNER, _FULL, _PARTIAL, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
 _MOST_CURVES = 200
 _MOST_TICKS = 5
 
@@ -29,18 +29,24 @@ class Charts:
         line = {
             "x": [step.seconds / size for step in steps] + [total / size],
             "y": [step.value for step in (*steps, steps[-1])],
-            "hovertext": [f"trial {step.trial}: {step.value:.4f}" for step in (*steps, steps[-1])],
+            "hovertext": [f"trial {step.trial}: {show_score(step.value)}" for step in (*steps, steps[-1])],
             "mode": "lines+markers",
             "line": {"shape": "hv", "color": _FULL},
             "marker": {"size": [6] * len(steps) + [0], "opacity": 1},
         }
         return self._chart([line], {"title": {"text": f"{unit} of training, over all trials"}, "rangemode": "tozero"})
 
+    def curve_names(self) -> list[str]:
+        """The sweep's metric, and then `train_loss` or else another number that the leader's results hold."""
+        reported = self._scored[0].history[-1].metrics
+        others = [name for name, value in reported.items() if type(value) is float and name != self._metric.name]
+        return [self._metric.name, *sorted(others, key=lambda name: name != "train_loss")[:1]]
+
     def curves(self, name: str) -> Chart:
         lines = [
             {
                 "x": [result.epoch for result in trial.history],
-                "y": [round(getattr(result, name), 5) for result in trial.history],
+                "y": [_plotted(result.metrics.get(name)) for result in trial.history],
                 "hovertext": self._label(trial),
                 "mode": "lines" if trial.epochs_done > 1 else "markers",
                 "line": {"color": (colour := self._colour(trial)), "width": 3 if colour == _WINNER else 1.3},
@@ -61,24 +67,25 @@ class Charts:
             return self._scatter(trials, lambda trial: escape(show(trial.params[name]), quote=False), axis)
         if len(distinct := sorted(set(values))) <= 6:
             axis |= {"tickvals": distinct, "ticktext": [show(value) for value in distinct]}
-        span = span_of(self._sweep.settings["parameters"][name], trials[0])
+        span = span_of(self._sweep.domain_of(name, trials[0]))
         if span and span.log and min(values) > 0:
             axis = _log_axis(values, "{:g}".format) | axis
         return self._scatter(trials, lambda trial: trial.params[name], axis)
 
     def cost(self, name: str) -> Chart | None:
-        """In a Pareto search for this cost, the front is ringed, and joined by a line if it is the only cost."""
-        if not (trials := [trial for trial in self._scored if getattr(trial, name)]):
+        """The score against a measurement or a further objective. A Pareto front is ringed."""
+        found = {t.number: t.measurements.get(name, self._ranking.values(t).get(name)) for t in self._scored}
+        values = {number: value for number, value in found.items() if value is not None}
+        if not (trials := [trial for trial in self._scored if trial.number in values]):
             return None
-        axis = {"title": {"text": name}, **_log_axis([getattr(trial, name) for trial in trials], count)}
-        chart = self._scatter(
-            trials, lambda t: getattr(t, name), axis | {"tickformat": "~g" if "_ms" in name else "~s"}
-        )
-        front = sorted((t for t in self._ranking.front if t in trials), key=lambda trial: getattr(trial, name))
+        axis = {"title": {"text": escape(name, quote=False)}, **_log_axis(list(values.values()), count)}
+        axis["tickformat"] = "~s" if max(values.values()) >= 1000 else "~g"
+        chart = self._scatter(trials, lambda trial: values[trial.number], axis)
+        front = sorted((t for t in self._ranking.front if t.number in values), key=lambda trial: values[trial.number])
         rings = {
-            "x": [getattr(trial, name) for trial in front],
+            "x": [values[trial.number] for trial in front],
             "y": [self._metric.score(trial) for trial in front],
-            "mode": "lines+markers" if len(self._ranking.costs) == 1 else "markers",
+            "mode": "lines+markers" if len(self._ranking.objectives) == 2 else "markers",
             "line": {"shape": "hv", "color": _FRONT, "width": 1.5},
             "marker": {"symbol": "circle-open", "size": 17, "color": _FRONT},
             "hoverinfo": "skip",
@@ -100,25 +107,31 @@ class Charts:
     def _chart(self, traces: list[dict[str, Any]], axis: dict[str, Any], y_title: str | None = None) -> Chart:
         return {
             "data": [{**trace, "hoverinfo": "text"} for trace in traces],
-            "layout": {"xaxis": axis, "yaxis": {"title": {"text": y_title or self._metric.name}}},
+            "layout": {"xaxis": axis, "yaxis": {"title": {"text": escape(y_title or self._metric.name, quote=False)}}},
         }
 
     def _colour(self, trial: Trial) -> str:
-        return _WINNER if trial is self._ranking.leader else _FULL if trial.state is TrialState.COMPLETED else _BRIEF
+        return _WINNER if trial is self._ranking.leader else _FULL if trial.state is TrialState.COMPLETED else _PARTIAL
 
     def _back_to_front(self, trials: Sequence[Trial]) -> list[Trial]:
-        return sorted(trials, key=lambda trial: (_BRIEF, _FULL, _WINNER).index(self._colour(trial)))
+        return sorted(trials, key=lambda trial: (_PARTIAL, _FULL, _WINNER).index(self._colour(trial)))
 
     def _label(self, trial: Trial) -> str:
-        lines = [f"trial {trial.number}: {self._metric.score(trial):.4f} in {trial.epochs_done}/{trial.epochs} epochs"]
+        epochs = show_epochs(trial.epochs_done, trial.epochs)
+        lines = [f"trial {trial.number}: {show_score(self._metric.score(trial))} in {epochs} epochs"]
         lines += [show_config({name: trial.params[name]}) for name in self._sweep.varied if name in trial.params]
         return "<br>".join(escape(line, quote=False) for line in lines)
+
+
+def _plotted(value: Any) -> float | None:
+    """Five significant digits keep the page small. Anything but a number leaves a gap in the line."""
+    return float(f"{value:.5g}") if type(value) in (int, float) else None
 
 
 def _log_axis(values: Sequence[float], label: Callable[[float], str]) -> dict[str, Any]:
     """At most five round ticks, which is what a small chart has room for. A short span stays linear."""
     low, high = min(values), max(values)
-    if high < 4 * low:
+    if low <= 0 or high < 4 * low:
         return {}
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for steps in ((1, 2, 5), (1, 3), (1,)):

@@ -1,4 +1,4 @@
-"""Which parameters decide a trial's standing, and whether chance could explain that."""
+"""Which parameters decide how trials rank, and whether chance could explain that."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,26 +10,26 @@ from scipy.special import fdtrc
 from hpo.core.trial import Trial
 
 FEWEST_TRIALS = 12
-_FALSE_ALARMS = 0.05
+_SIGNIFICANCE_LEVEL = 0.05
 Matrix = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Effect:
     parameter: str
-    share: float
-    """Of the variance in standing, beyond what the clearer effects explain and what chance would."""
-    clear: bool
+    explained: float
+    """The fraction of the variance in rank that it explains, beyond chance and the more significant parameters."""
+    significant: bool
 
 
-def effects(trials: Sequence[Trial], standing: Mapping[int, float], varied: Sequence[str]) -> list[Effect]:
-    """Largest first, and empty when there are too few trials.
+def effects(trials: Sequence[Trial], percentiles: Mapping[int, float], varied: Sequence[str]) -> list[Effect]:
+    """Each parameter's effect on the percentiles, largest first. Empty with too few trials.
 
-    A regression takes in one parameter at a time, the clearest first. A sampler settles on some value of a useless
-    parameter just as its trials get good, so judging each parameter alone would give that one credit too.
+    A regression takes in one parameter at a time, the most significant first. A sampler settles on some value of a
+    useless parameter just as its trials get good, so judging each parameter alone would give that one credit too.
     """
-    trials = [trial for trial in trials if trial.number in standing]
-    target = np.array([standing[trial.number] for trial in trials])
+    trials = [trial for trial in trials if trial.number in percentiles]
+    target = np.array([percentiles[trial.number] for trial in trials])
     if len(trials) < FEWEST_TRIALS or np.ptp(target) < 1e-9:
         return []
     waiting = {name: _columns(name, trials) for name in varied}
@@ -37,13 +37,13 @@ def effects(trials: Sequence[Trial], standing: Mapping[int, float], varied: Sequ
     found: list[Effect] = []
     while waiting:
         gains = {name: _gain(model, columns, target) for name, columns in waiting.items()}
-        clearest = min(gains, key=lambda name: (gains[name][0], -gains[name][1]))
-        if gains[clearest][0] * len(varied) > _FALSE_ALARMS:
-            found += [Effect(name, share, clear=False) for name, (_, share) in gains.items()]
+        strongest = min(gains, key=lambda name: (gains[name][0], -gains[name][1]))
+        if gains[strongest][0] * len(varied) > _SIGNIFICANCE_LEVEL:
+            found += [Effect(name, omega_squared, significant=False) for name, (_, omega_squared) in gains.items()]
             break
-        found.append(Effect(clearest, gains[clearest][1], clear=True))
-        model = np.hstack([model, waiting.pop(clearest)])
-    return sorted(found, key=lambda effect: (not effect.clear, -effect.share))
+        found.append(Effect(strongest, gains[strongest][1], significant=True))
+        model = np.hstack([model, waiting.pop(strongest)])
+    return sorted(found, key=lambda effect: (not effect.significant, -effect.explained))
 
 
 def _columns(name: str, trials: Sequence[Trial]) -> Matrix:
@@ -70,8 +70,8 @@ def _gain(model: Matrix, columns: Matrix, target: Matrix) -> tuple[float, float]
     if added < 1 or free < 1:
         return 1.0, 0.0
     noise, explained = max(after / free, 1e-12), max(before - after, 0.0)
-    share = (explained - added * noise) / (len(target) * float(target.var()) + noise)
-    return float(fdtrc(added, free, explained / added / noise)), max(share, 0.0)
+    omega_squared = (explained - added * noise) / (len(target) * float(target.var()) + noise)
+    return float(fdtrc(added, free, explained / added / noise)), max(omega_squared, 0.0)
 
 
 def _fit(model: Matrix, target: Matrix) -> tuple[float, int]:

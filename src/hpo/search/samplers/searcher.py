@@ -1,101 +1,97 @@
-"""Proposes the next configuration, as a function of the ledger and the seed alone."""
+"""The searcher: suggests the next configuration, from the trials so far and the sweep's seed."""
 
 import random
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
-
-import numpy as np
-from threadpoolctl import ThreadpoolController
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hpo.config.building import candidates, start_candidates
+from hpo.config.settings import Settings
 from hpo.config.space import Point, Space, identity
 from hpo.core.hashing import derive_seed
 from hpo.core.trial import Trial
-from hpo.search.samplers.observations import gather
-from hpo.search.samplers.surrogate import Guide, rank_candidates
-from hpo.search.samplers.transform import Array, SearchSpaceTransform
-from hpo.search.samplers.warm_start import translate
+from hpo.search.samplers.warm_start import nearest_point
 from hpo.search.schedulers.rungs import Rungs
 from hpo.storage.records import WarmStartTrial
 
-_RESULTS_BEFORE_LEARNING = 6
-_LESSONS_TRIED = 3
-_RANDOM_EVERY = 2
-"""Early ranks can mislead, and a model that only ever follows them never finds that out."""
+if TYPE_CHECKING:
+    from hpo.search.samplers.ask_tell import AskTellStudy
+    from hpo.search.samplers.model_based import ModelBasedStudy
 
-_thread_pools = cache(ThreadpoolController)
+_MODEL_BASED = ("auto", "tpe", "gp")
+_WITHOUT_A_STUDY = ("random", "grid")
+_WARM_START_TRIALS_RUN = 3
+"""This many of the earlier sweep's best configurations are run before the sampler is asked."""
 
 
 class Searcher:
-    def __init__(self, space: Space, sampler: str, seed: int, lessons: Sequence[WarmStartTrial] = ()) -> None:
-        self.space, self.sampler, self.seed = space, sampler, seed
-        self._cube, self._lessons = SearchSpaceTransform(space), lessons
-        self._identities: dict[int, str] = {}
-        self._located: dict[int, Array] = {}
-        self._exhausted = False
+    """Takes the first valid, untried point from: the `start` values, a warm start's best, the sampler, random draws."""
 
-    def suggest(self, trials: Sequence[Trial], ladder: Rungs) -> Point | None:
+    def __init__(self, settings: Settings, space: Space, warm_start_trials: Sequence[WarmStartTrial] = ()) -> None:
+        self.space, self._sampler, self._seed = space, settings.search.sampler, settings.search.seed
+        rng = random.Random(derive_seed(self._seed, "warm start"))
+        self._warm_start = [(nearest_point(each.params, space, rng), each.percentile) for each in warm_start_trials]
+        self._identities: list[str] = []
+        self._exhausted = False
+        self._ask_tell: AskTellStudy | None = None
+        self._entered = 0
+        """How many of the sweep's trials the ask-and-tell study has seen."""
+        self._suggested: dict[int, Point | None] = {}
+        """That study's latest suggestion, under the number of the trial that it is for."""
+        if self._sampler not in (*_MODEL_BASED, *_WITHOUT_A_STUDY):
+            from hpo.search.samplers import ask_tell
+
+            self._ask_tell = ask_tell.AskTellStudy(settings, space)
+
+    def suggest(self, trials: Sequence[Trial], rungs: Rungs) -> Point | None:
         """A valid point that no trial has had, or None if there is none left."""
         if self._exhausted:
             return None
-        for trial in trials:
-            if trial.number not in self._identities:
-                self._identities[trial.number] = identity(self.space.complete(trial.config))
-        tried = set(self._identities.values())
-        for point in self._points(trials, ladder):
+        self._identities += [identity(self.space.complete(trial.config)) for trial in trials[len(self._identities) :]]
+        point = self._suggest_in_turn(self._ask_tell, trials, rungs) if self._ask_tell else self._choose(trials, rungs)
+        self._exhausted = point is None
+        return point
+
+    def _suggest_in_turn(self, study: "AskTellStudy", trials: Sequence[Trial], rungs: Rungs) -> Point | None:
+        """Asks the study exactly once for each trial. After a restart, that repeats the asks of all earlier trials."""
+
+        def ask_once(number: int) -> Point | None:
+            if number not in self._suggested:
+                study.tell(trials[:number])
+                self._suggested = {number: self._choose(trials[:number], rungs)}
+            return self._suggested[number]
+
+        for trial in trials[self._entered :]:
+            if trial.in_space and trial.uses_budget:
+                ask_once(trial.number)
+                study.enter(trial)
+        self._entered = len(trials)
+        return ask_once(len(trials))
+
+    def _choose(self, earlier: Sequence[Trial], rungs: Rungs) -> Point | None:
+        tried = set(self._identities[: len(earlier)])
+        for point in self._points(earlier, rungs):
             if identity(point.config) not in tried and self.space.rejection(point.config) is None:
                 return point
-        self._exhausted = True
         return None
 
-    def _points(self, trials: Sequence[Trial], ladder: Rungs) -> Iterator[Point]:
+    def _points(self, earlier: Sequence[Trial], rungs: Rungs) -> Iterator[Point]:
         # A seeded sampler repeats its draws in each new process, so each trial has a seed of its own.
-        seed = derive_seed(self.seed, "proposal", len(trials))
+        seed = derive_seed(self._seed, "proposal", len(earlier))
         rng = random.Random(seed)
-        if self.space.has_start and not any(trial.uses_budget for trial in trials):
+        if self.space.has_start and not any(trial.uses_budget for trial in earlier):
             yield from start_candidates(self.space, rng)
-        if len(ladder.trials) < _LESSONS_TRIED + self.space.has_start:
-            yield from self._translated
-        wanders = self.sampler == "auto" and len(trials) % _RANDOM_EVERY == _RANDOM_EVERY - 1
-        if self.sampler not in ("random", "grid") and self._cube.axes and not wanders:
-            for places in self._learned(ladder, seed):
-                yield self._cube.point(places)
-        yield from self.space.points() if self.sampler == "grid" else candidates(self.space, rng)
-
-    def _learned(self, ladder: Rungs, seed: int) -> Iterator[list[float]]:
-        rng = np.random.default_rng(seed)
-        evidence = gather(ladder, rng)
-        if evidence.judged < (1 if self._lessons and self.sampler == "auto" else _RESULTS_BEFORE_LEARNING):
-            return iter(())
-        from hpo.search.samplers import study as samplers
-
-        for trial in evidence.trials:
-            if trial.number not in self._located:
-                self._located[trial.number] = self._cube.locate(trial.config)
-        points = self._cube.stack(self._located[trial.number] for trial in evidence.trials)
-        if self.sampler != "auto":
-            return samplers.ask_stock(self.sampler, seed, self._cube, points, evidence)
-        costs = (
-            np.array([ladder.cost_seconds.get(trial.number, 0) for trial in evidence.trials])
-            if ladder.cost_seconds
-            else None
-        )
-
-        def rank() -> Array:
-            # The matrices are small: more threads would only spin, on the cores that are training.
-            with _thread_pools().limit(limits=1, user_api="blas"):
-                return rank_candidates(self._cube, points, evidence, costs, self._guide, rng)
-
-        return samplers.ask_surrogate(self._cube, rank)
+        if sum(t.in_space and t.uses_budget for t in earlier) < _WARM_START_TRIALS_RUN + self.space.has_start:
+            yield from (point for point, _ in self._warm_start)
+        if self._ask_tell:
+            yield from self._ask_tell.points()
+        elif self._sampler in _MODEL_BASED:
+            yield from self._model_based.points(len(earlier), seed, rungs)
+        yield from self.space.points() if self._sampler == "grid" else candidates(self.space, rng)
 
     @cached_property
-    def _translated(self) -> list[Point]:
-        rng = random.Random(derive_seed(self.seed, "lessons", 0))
-        return [translate(lesson, self.space, rng) for lesson in self._lessons]
+    def _model_based(self) -> "ModelBasedStudy":
+        # Imported on first use, so that a finished sweep and a trial with `start` values do not wait for Optuna.
+        from hpo.search.samplers.model_based import ModelBasedStudy
 
-    @cached_property
-    def _guide(self) -> Guide | None:
-        if not self._lessons:
-            return None
-        points = self._cube.stack(self._cube.locate(point.config) for point in self._translated)
-        return Guide(self._cube, points, [lesson.share_ahead for lesson in self._lessons])
+        return ModelBasedStudy(self._sampler, self.space, self._warm_start)

@@ -1,95 +1,89 @@
-"""The Optuna samplers, ours among them. Imported only once there are results to learn from."""
+"""The search space in Optuna's terms: each parameter with its own values, scale and step."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.storages import BaseStorage
 
-from hpo.search.samplers.observations import Observations
-from hpo.search.samplers.transform import Array, Axis, SearchSpaceTransform
+from hpo.config.domains import Choice, Domain, Range
+from hpo.config.parameters import Case
+from hpo.config.space import Point, Space
+from hpo.core.hyperparameter import Config
 
-_TRIES = 12
-_WORST = 1.0
+
+def create_study(sampler: BaseSampler, directions: Sequence[Any], storage: BaseStorage | None = None) -> optuna.Study:
+    """An in-memory study. The ledger is what is stored."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna.create_study(sampler=sampler, directions=directions, storage=storage)
 
 
-class SurrogateSampler(BaseSampler):
-    """Each trial gets the next of the surrogate's candidates.
+class OptunaSpace:
+    """Translates between the sweep's configurations and the parameters of Optuna's trials.
 
-    It learns from the ledger and not from its study, whose trials would have to be rebuilt at each
-    proposal: every new result changes the ranks of the earlier ones.
+    A parameter keeps its name. One with several cases is named `lr.cases.0`, `lr.cases.1` and so on, since Optuna
+    wants a single distribution for each name. Constants are left out.
     """
 
-    def __init__(self, cube: SearchSpaceTransform, rank: Callable[[], Array]) -> None:
-        self._cube, self._rank = cube, rank
-        self._candidates: list[Array] = []
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._distributions = {
+            case.key: (".".join(map(str, case.key[1:])) if len(p.cases) > 1 else p.name, _distribution(case.domain))
+            for p in space.parameters
+            for case in p.cases
+            if case.domain.size > 1
+        }
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return _distributions(self._cube)
+    def draw(self, trial: optuna.Trial, *, rounded: bool) -> Point:
+        """Asks `trial` for each parameter that applies. `rounded` shortens floats to about four digits."""
 
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        self._candidates = self._candidates or list(self._rank())
-        return _params(self._cube, self._candidates.pop(0))
+        def suggest(_: str, case: Case) -> Any:
+            domain = case.domain
+            if case.key not in self._distributions:
+                return next(iter(domain))
+            name, distribution = self._distributions[case.key]
+            if isinstance(distribution, CategoricalDistribution):
+                assert isinstance(domain, Choice)
+                chosen = trial.suggest_categorical(name, distribution.choices)
+                return domain.values[distribution.choices.index(chosen)]
+            assert isinstance(domain, Range) and isinstance(distribution, IntDistribution | FloatDistribution)
+            ask: Any = trial.suggest_int if domain.integer else trial.suggest_float
+            value = ask(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+            return domain.snap(value) if rounded or domain.step else float(value)
 
-    def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        raise ValueError(f"{param_name} is not in the sweep's space.")
+        return self._space.draw(suggest)
 
-
-def ask_surrogate(cube: SearchSpaceTransform, rank: Callable[[], Array]) -> Iterator[list[float]]:
-    # Its further tries are nearly free, which helps where a constraint cuts off the most promising corner.
-    return _ask(_study(SurrogateSampler(cube, rank)), cube, 8 * _TRIES)
-
-
-def ask_stock(
-    name: str, seed: int, cube: SearchSpaceTransform, points: Array, evidence: Observations
-) -> Iterator[list[float]]:
-    """A paused trial is COMPLETE here, because TPE learns nothing from a RUNNING one and ranks a PRUNED one last."""
-    with warnings.catch_warnings(action="ignore"):
-        if name == "gp":
-            study = _study(optuna.samplers.GPSampler(seed=seed, n_startup_trials=0, warn_independent_sampling=False))
-        else:
-            study = _study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, multivariate=True, group=True))
-    distributions = _distributions(cube)
-    for point, share in zip(points, evidence.shares_ahead.tolist(), strict=True):
-        params = _params(cube, point)
-        state, value = (TrialState.RUNNING, None) if math.isnan(share) else (TrialState.COMPLETE, share)
-        own = {name: distributions[name] for name in params}
-        study.add_trial(create_trial(state=state, value=value, params=params, distributions=own))
-    return _ask(study, cube, _TRIES)
+    def describe(self, config: Config) -> dict[str, Any]:
+        """The `params` and `distributions` with which `optuna.trial.create_trial` records this configuration."""
+        params, distributions = {}, {}
+        for case, value in self._space.locate(config) or ():
+            if case.key in self._distributions:
+                name, distributions[name] = self._distributions[case.key]
+                # A value from before the range got its step lies between two steps.
+                is_stepped = isinstance(case.domain, Range) and case.domain.step
+                params[name] = case.domain.snap(value) if is_stepped else as_choice(value)  # type: ignore[union-attr]
+        return {"params": params, "distributions": _Uncopied(distributions)}
 
 
-def _study(sampler: BaseSampler) -> optuna.Study:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.create_study(sampler=sampler)
+class _Uncopied(dict[str, BaseDistribution]):
+    """Optuna deep-copies each trial that is added to a study. These never change, and copying them is slow."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
-def _ask(study: optuna.Study, cube: SearchSpaceTransform, tries: int) -> Iterator[list[float]]:
-    for _ in range(tries):
-        with warnings.catch_warnings(action="ignore"):
-            asked = study.ask(_distributions(cube))
-        params = asked.params
-        yield [params[axis.name] / (axis.levels - 1 if axis.levels else 1) for axis in cube.axes]
-        study.tell(asked, _WORST)  # It was invalid or a repeat, so the next draw should look elsewhere.
+def as_choice(value: Any) -> Any:
+    """Optuna's categorical values are scalars, so a list or a mapping stands as its text."""
+    return str(value) if isinstance(value, list | dict) else value
 
 
-def _distributions(cube: SearchSpaceTransform) -> dict[str, BaseDistribution]:
-    return {axis.name: _distribution(axis) for axis in cube.axes}
-
-
-def _distribution(axis: Axis) -> BaseDistribution:
-    if not axis.levels:
-        return FloatDistribution(0, 1)
-    return IntDistribution(0, axis.levels - 1) if axis.ordered else CategoricalDistribution(range(axis.levels))
-
-
-def _params(cube: SearchSpaceTransform, point: Array) -> dict[str, Any]:
-    places = ((axis, place) for axis, place in zip(cube.axes, point.tolist(), strict=True) if not math.isnan(place))
-    return {axis.name: round(place * (axis.levels - 1)) if axis.levels else place for axis, place in places}
+def _distribution(domain: Domain) -> BaseDistribution:
+    if isinstance(domain, Choice):
+        return CategoricalDistribution([as_choice(value) for value in domain])
+    high = domain.snap(domain.high) if domain.step else domain.high
+    step = None if domain.log else domain.step  # Optuna has no steps on a log scale, so `draw` rounds to them.
+    if domain.integer:
+        return IntDistribution(int(domain.low), int(high), log=domain.log, step=int(step or 1))
+    return FloatDistribution(domain.low, high, log=domain.log, step=step)

@@ -1,127 +1,208 @@
-"""Successive halving that pauses and promotes (Li et al., 2020), with rungs as shares of a trial's epochs."""
+"""Successive halving that pauses and promotes (Li et al., 2020), with rungs as fractions of a trial's epochs.
+
+This is the one place where trials that were trained for different lengths are compared. The scheduler, the samplers,
+warm starts and the report all use it.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from statistics import geometric_mean
+from typing import NamedTuple
 
-from hpo.core.metric import Metric
-from hpo.core.pareto import pareto_order
-from hpo.core.trial import Trial, TrialState
+import numpy as np
+
+from hpo.core.metric import Metric, objective_losses
+from hpo.core.pareto import Losses, layers, pareto_order
+from hpo.core.trial import BROKEN, Trial, TrialState
 
 
 @dataclass(frozen=True)
 class HalvingPolicy:
-    shares: tuple[Fraction, ...]
-    factor: int = 3
-    """One trial in so many goes on from a rung."""
-    closing_factor: int = 3
-    """The same, once the last trial has started. The winner is then among those at hand, so more get a chance."""
-    spare_places: int = 0
-    """A rung above the first promotes as if it had this many more trials."""
-    cost_power: float = 0
-    """How much higher a slow trial has to rank, under a time budget."""
+    """One value of `search.early_stopping`."""
+
+    fractions: tuple[Fraction, ...]
+    """Where the rungs are, as fractions of a trial's epochs. The last is the end of training."""
+    reduction_factor: int = 3
+    """One trial in this many is promoted from a rung."""
+    final_reduction_factor: int = 3
+    """The reduction factor after the last trial has started. It is smaller, so more trials are promoted."""
+    extra_rivals: int = 0
+    """A rung above the first promotes as if it held this many more trials, and so promotes its leader sooner."""
+    cost_exponent: float = 0
+    """Under a time budget, a trial that is k times as slow as usual must rank k to this power times as high."""
+
+    def rung_epochs(self, epochs: float) -> tuple[float, ...]:
+        """The epoch of each rung in a trial of this length. All are infinite for a trial with no fixed length."""
+        return _rung_epochs(self.fractions, epochs)
 
 
 HALVING_POLICIES = {
     "auto": HalvingPolicy(
         (Fraction(1, 16), Fraction(1, 6), Fraction(2, 5), Fraction(1)),
-        factor=4,
-        closing_factor=2,
-        spare_places=1,
-        cost_power=0.5,
+        reduction_factor=4,
+        final_reduction_factor=2,
+        extra_rivals=1,
+        cost_exponent=0.5,
     ),
     "asha": HalvingPolicy((Fraction(1, 9), Fraction(1, 3), Fraction(1))),
     "none": HalvingPolicy((Fraction(1),)),
 }
 
 
-def rung_epochs(shares: Sequence[Fraction], epochs: int) -> list[int]:
-    return [max(1, (2 * epochs * share.numerator + share.denominator) // (2 * share.denominator)) for share in shares]
+@cache
+def _rung_epochs(fractions: tuple[Fraction, ...], epochs: float) -> tuple[float, ...]:
+    if epochs == math.inf:
+        return (math.inf,) * len(fractions)
+    return tuple(max(1, math.floor(int(epochs) * fraction + Fraction(1, 2))) for fraction in fractions)
 
 
-class Scorer:
-    """Remembers what it has worked out for each trial, until that trial changes."""
+class _Summary(NamedTuple):
+    trial: Trial
+    losses: tuple[Losses, ...]
+    """The trial's loss in each objective, at each rung that it has reached."""
+    cost_seconds: float
+    """The time that a full training takes, or 0 if that is unknown."""
 
-    def __init__(self, metric: Metric, shares: Sequence[Fraction]) -> None:
-        self._metric = metric
-        self.stops = cache(partial(rung_epochs, shares))
-        self._known: dict[int, tuple[Trial, tuple[float, ...], float]] = {}
 
-    def look_up(self, trial: Trial) -> tuple[Trial, tuple[float, ...], float]:
-        """The trial, its loss at each rung that it has reached, and the seconds of a full training."""
+class RungCache:
+    """Remembers each trial's losses at its rungs until the trial changes, so that a decision stays cheap."""
+
+    def __init__(self, policy: HalvingPolicy, objectives: Sequence[Metric]) -> None:
+        self.policy, self.objectives = policy, objectives
+        self._known: dict[int, _Summary] = {}
+
+    def summary(self, trial: Trial) -> _Summary:
         known = self._known.get(trial.number)
-        if known is None or known[0] is not trial:
-            reached = (epoch for epoch in self.stops(trial.epochs) if epoch <= trial.epochs_done)
-            losses = tuple(self._metric.loss(self._metric.score(trial, epoch)) for epoch in reached)
-            known = self._known[trial.number] = trial, losses, trial.seconds / max(1, trial.epochs_done) * trial.epochs
+        if known is None or known.trial is not trial:
+            completed = trial.state is TrialState.COMPLETED
+            reached = [e for e in self.policy.rung_epochs(trial.epochs) if completed or e <= trial.epochs_done]
+            losses = tuple(objective_losses(trial, self.objectives, epoch) for epoch in reached)
+            known = self._known[trial.number] = _Summary(trial, losses, full_seconds(trial) or 0)
         return known
 
 
+def full_seconds(trial: Trial) -> float | None:
+    """How long the trial takes in all, at its pace so far. None without a result, or without a known length."""
+    if trial.state is TrialState.COMPLETED:
+        return trial.seconds
+    return trial.seconds / trial.epochs_done * trial.epochs if trial.history and trial.epochs < math.inf else None
+
+
+class Position(NamedTuple):
+    rung: int
+    """The highest rung that a trial has reached, or -1."""
+    place: int
+    """The trial's place at that rung, where 0 is the best."""
+
+
 class Rungs:
-    """The trials that have reached each rung, best first by their score at that rung, and by any costs."""
+    """The trials that have reached each rung, ordered by their score at that rung."""
 
-    def __init__(
-        self, trials: Sequence[Trial], schedule: HalvingPolicy, scorer: Scorer, costs: Sequence[Metric], *, timed: bool
-    ) -> None:
-        """With `timed`, the budget is one of time, so that a slow trial is an expensive one."""
-        self.trials, self._schedule, self._stops = trials, schedule, scorer.stops
-        known = [scorer.look_up(trial) for trial in trials]
-        self.rung_losses = [losses for _, losses, _ in known]
-        """What orders each trial at each rung that it has reached. Lower is better."""
-        self.cost_seconds = {trial.number: seconds for trial, _, seconds in known if timed and seconds > 0}
-        self.rungs: list[list[Trial]] = []
-        for rung in range(len(schedule.shares)):
-            scored = sorted(
-                (rung_losses[rung], index)
-                for index, rung_losses in enumerate(self.rung_losses)
-                if len(rung_losses) > rung
-            )
-            if costs:
-                points = [(loss, *(cost.loss(cost.score(trials[i])) for cost in costs)) for loss, i in scored]
-                scored = [scored[place] for place in pareto_order(points)]
-                for place, (_, index) in enumerate(scored):
-                    self.rung_losses[index] = (
-                        *self.rung_losses[index][:rung],
-                        place,
-                        *self.rung_losses[index][rung + 1 :],
-                    )
-            self.rungs.append([trials[index] for _, index in scored])
-        self._places = {t.number: (i, place) for i, rung in enumerate(self.rungs) for place, t in enumerate(rung)}
-        self._usual_price = geometric_mean(self.cost_seconds.values()) if self.cost_seconds else 1.0
+    def __init__(self, trials: Sequence[Trial], cache: RungCache, *, weigh_cost: bool = False) -> None:
+        """With `weigh_cost`, the budget is one of time, so a slow trial has to rank higher to be promoted."""
+        self.trials, self.policy = trials, cache.policy
+        self._summaries = [cache.summary(trial) for trial in trials]
+        self.rung_losses: list[list[float]] = [[] for _ in trials]
+        """For each trial, what orders it at each rung that it has reached. In a Pareto search this is its place."""
+        self._ordered: list[list[int]] = []
+        """For each rung, the indices of its trials, best first."""
+        is_pareto = len(cache.objectives) > 1
+        for rung in range(len(self.policy.fractions)):
+            here = sorted((s.losses[rung][0], index) for index, s in enumerate(self._summaries) if len(s.losses) > rung)
+            if is_pareto:
+                order = pareto_order([self._summaries[index].losses[rung] for _, index in here])
+                here = [(place, here[each][1]) for place, each in enumerate(order)]
+            for loss, index in here:
+                self.rung_losses[index].append(loss)
+            self._ordered.append([index for _, index in here])
+        self._positions = {
+            trials[index].number: Position(rung, place)
+            for rung, indices in enumerate(self._ordered)
+            for place, index in enumerate(indices)
+        }
+        self._cost_seconds = {s.trial.number: s.cost_seconds for s in self._summaries if weigh_cost and s.cost_seconds}
+        self._usual_seconds = geometric_mean(self._cost_seconds.values()) if self._cost_seconds else 1.0
 
-    def standing(self, trial: Trial) -> tuple[int, int]:
-        """The highest rung that it has reached, or -1, and its place there from 0."""
-        return self._places.get(trial.number, (-1, 0))
+    def position(self, trial: Trial) -> Position:
+        return self._positions.get(trial.number, Position(-1, 0))
 
-    def next_stop(self, trial: Trial) -> int:
-        return next(epoch for epoch in self._stops(trial.epochs) if epoch > trial.epochs_done)
+    def next_rung_epoch(self, trial: Trial) -> float:
+        return next(epoch for epoch in self.policy.rung_epochs(trial.epochs) if epoch > trial.epochs_done)
 
-    def wait(self, trial: Trial) -> float:
-        """How far it is from promotion, which it has earned at 1 or below. An expensive trial has to rank higher."""
-        rung, place = self.standing(trial)
-        if not 0 <= rung < len(self.rungs) - 1:
+    def relative_cost(self, trial: Trial) -> float:
+        """The trial's time for a full training over that of a usual trial. It is 1 unless cost is weighed."""
+        return self._cost_seconds.get(trial.number, self._usual_seconds) / self._usual_seconds
+
+    def promotion_distance(self, trial: Trial) -> float:
+        """The trial's place at its rung over the number of places that are promoted. At 1 or below, it is promoted."""
+        rung, place = self.position(trial)
+        if not 0 <= rung < len(self._ordered) - 1:
             return 0.0
-        rivals = len(self.rungs[rung]) + (self._schedule.spare_places if rung else 0)
-        price = self.cost_seconds.get(trial.number, self._usual_price) / self._usual_price
-        return float((place + 1) * self._schedule.factor / rivals * price**self._schedule.cost_power)
+        rivals = len(self._ordered[rung]) + (self.policy.extra_rivals if rung else 0)
+        handicap: float = self.relative_cost(trial) ** self.policy.cost_exponent
+        return (place + 1) * self.policy.reduction_factor / rivals * handicap
 
     def promotable(self, *, no_new_trials: bool) -> Iterator[Trial]:
-        """The paused trials that have earned it, from the highest rung down.
+        """The paused trials that have earned more training, from the highest rung down.
 
-        With `last_call`, no new trial will come. A rung that is complete then rounds its share up,
-        so that its best always goes on.
+        With `no_new_trials`, a rung that no trial can still reach rounds its promotions up, so its best always goes on.
         """
-        running = [self.standing(trial)[0] for trial in self.trials if trial.state is TrialState.RUNNING]
-        paused = sorted((trial for trial in self.trials if trial.state is TrialState.PAUSED), key=self.wait)
+        running = [self.position(trial).rung for trial in self.trials if trial.state is TrialState.RUNNING]
+        paused = sorted((t for t in self.trials if t.state is TrialState.PAUSED), key=self.promotion_distance)
         found: list[list[Trial]] = []
-        for index, rung in enumerate(self.rungs[:-1]):
-            complete = no_new_trials and not any(found) and all(reached >= index for reached in running)
-            places = math.ceil(len(rung) / self._schedule.closing_factor) if complete else 0
-            waiting = (trial for trial in paused if self.standing(trial)[0] == index)
-            found.append([trial for trial in waiting if self.wait(trial) <= 1 or self.standing(trial)[1] < places])
-        # A trial that is short of the first rung has not been judged yet, and goes before all others.
-        yield from (trial for trial in paused if self.standing(trial)[0] < 0)
+        for rung, indices in enumerate(self._ordered[:-1]):
+            is_final = no_new_trials and not any(found) and all(reached >= rung for reached in running)
+            places = math.ceil(len(indices) / self.policy.final_reduction_factor) if is_final else 0
+            waiting = (trial for trial in paused if self.position(trial).rung == rung)
+            found.append([t for t in waiting if self.promotion_distance(t) <= 1 or self.position(t).place < places])
+        # A trial that is short of the first rung has not been compared yet, and goes before all others.
+        yield from (trial for trial in paused if self.position(trial).rung < 0)
         yield from (trial for trials in reversed(found) for trial in trials)
+
+    def survives(self, trial: Trial) -> bool:
+        """Whether a trial that cannot be paused goes on from its rung, as in Ray's ASHAScheduler.
+
+        It cannot wait for rivals, so it is compared with those so far, and the number of places is rounded up.
+        A tie with the last of those places goes on too, and so does a trial on the rung's Pareto front.
+        """
+        rung, place = self.position(trial)
+        if rung < 0:
+            return True
+        indices = self._ordered[rung]
+        last_promoted = indices[math.ceil(len(indices) / self.policy.reduction_factor) - 1]
+        front = layers([self._summaries[index].losses[rung] for index in indices])[0]
+        return self.rung_losses[indices[place]][rung] <= self.rung_losses[last_promoted][rung] or place in front
+
+    def percentiles(self) -> dict[int, float]:
+        """The fraction of the trials that beat each trial, by number. One that has reached no rung is left out.
+
+        Each pair of trials is compared at the highest rung that both have reached, so longer training is no
+        advantage. A trial that diverged or failed loses to all others.
+        """
+        broken = np.array([trial.state in BROKEN for trial in self.trials], dtype=bool)
+        rungs_reached = np.array([len(losses) for losses in self.rung_losses], dtype=int) * ~broken
+        beaten_by = np.zeros(len(self.trials))
+        for rung in range(len(self._ordered)):
+            here = np.flatnonzero(rungs_reached > rung)
+            losses = np.array([self.rung_losses[index][rung] for index in here.tolist()])
+            ends_here = rungs_reached[here] == rung + 1
+            # A pair is compared at this rung if at least one of the two got no further.
+            for these, rivals in ((ends_here, np.sort(losses)), (~ends_here, np.sort(losses[ends_here]))):
+                # A tie counts as half, and so does a trial against itself.
+                ahead = rivals.searchsorted(losses[these]) + rivals.searchsorted(losses[these], "right")
+                beaten_by[here[these]] += ahead / 2
+        beaten_by[broken] = (rungs_reached > 0).sum() + broken.sum() / 2
+        ranked = np.flatnonzero(broken | (rungs_reached > 0)).tolist()
+        return {self.trials[index].number: float(beaten_by[index]) / len(ranked) for index in ranked}
+
+
+def percentiles_of(trials: Sequence[Trial], metric: Metric) -> dict[int, float]:
+    """`Rungs.percentiles` for a stored sweep. Diverged trials rank last, and crashed ones are left out.
+
+    It uses the rungs of `auto` whatever the sweep did, since a trial's history gives its score at any epoch.
+    """
+    informative = [trial for trial in trials if trial.state is TrialState.DIVERGED or trial.state not in BROKEN]
+    return Rungs(informative, RungCache(HALVING_POLICIES["auto"], [metric])).percentiles()

@@ -13,12 +13,13 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock
 
+from hpo.config.datasets import SAMPLE
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cache_folder, cached_pixels
 from hpo.vision.data.decoding import from_array, to_pixels
 from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
-from hpo.vision.data.source import SAMPLE, TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
+from hpo.vision.data.source import TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
 
 _DIGITS = [str(digit) for digit in range(10)]
 _GARMENTS = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]

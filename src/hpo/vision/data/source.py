@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpo.config.datasets import HELD_OUT_FRACTION
 from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
 
-SAMPLE = "fashion_mnist_sample"
 TORCHVISION = {
     "mnist": "MNIST",
     "fashion_mnist": "FashionMNIST",
@@ -15,7 +15,6 @@ TORCHVISION = {
     "cifar100": "CIFAR100",
     "svhn": "SVHN",
 }
-DATASETS = (SAMPLE, *TORCHVISION)
 
 ProgressCallback = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Takes (items, their count, a title), and yields the items while showing a progress bar."""
@@ -35,8 +34,8 @@ class Source:
     columns: Mapping[str, str] = field(default_factory=dict)
     image_size: int | None = None
     channels: int | None = None
-    val_fraction: float = 0.15
-    test_fraction: float = 0.15
+    val_fraction: float = HELD_OUT_FRACTION
+    test_fraction: float = HELD_OUT_FRACTION
     seed: int = 0
 
 

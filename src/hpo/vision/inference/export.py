@@ -10,8 +10,8 @@ import warnings
 from pathlib import Path
 
 from hpo.core.errors import HpoError, InputError, missing_extra
-from hpo.core.job import CARD_KEY
-from hpo.storage.checkpoints import read_header
+from hpo.core.files import read_header
+from hpo.models.card import CARD_KEY
 from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
 
 

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpo.core.errors import InputError, NoResultError
-from hpo.core.job import CARD_KEY
-from hpo.models.card import ModelAssets, ModelCard, builder_file
-from hpo.storage.checkpoints import Checkpoints, read_header
+from hpo.core.errors import InputError
+from hpo.core.files import read_header
+from hpo.core.secrets import redact
+from hpo.core.task import VISION
+from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, builder_file
 from hpo.storage.folder import BUILDERS, StrPath, find_sweep
-from hpo.storage.ledger import Ledger
 
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
@@ -30,6 +32,9 @@ class StoredModel:
 
     @classmethod
     def at(cls, weights: Path) -> "StoredModel":
+        """Takes a weights file, or a folder that was downloaded from MLflow and has one somewhere inside."""
+        if weights.is_dir():
+            weights = next(weights.rglob(WEIGHTS), weights / WEIGHTS)
         header = read_header(weights) or {}
         if CARD_KEY not in header:
             raise InputError(f"{weights} is damaged, or is not a model that hpo wrote. Export it again.")
@@ -63,18 +68,34 @@ def find_model(place: StrPath, trial: int | None = None) -> StoredModel:
             return StoredModel.at(weights)
 
     try:
-        folder = find_sweep(place)
+        find_sweep(place)
     except InputError as error:
         if trial is not None:
             raise
         raise InputError(f"There is no exported model at {place}. {error}") from None
-    ledger = Ledger(folder)
-    if trial is not None and not 0 <= trial < len(ledger.trials):
-        raise InputError(f"There is no trial {trial}. `hpo status {place}` lists them.")
-    chosen = ledger.sweep.rank(ledger.trials).winner if trial is None else ledger.trials[trial]
-    if chosen is None:
-        raise NoResultError(f"{place} has no winner yet, since no trial is trained in full. `hpo run` continues it.")
-    if (found := Checkpoints(ledger.folder).best_weights(chosen, ledger.sweep.metric)) is None:
-        advice = "`hpo run` trains the winner again." if trial is None else "Only the best `keep_checkpoints` are kept."
-        raise NoResultError(f"The weights of trial {chosen.number} are gone or damaged. {advice}")
-    return StoredModel.at(found)
+    # Imported here, so that serving an exported model needs none of the libraries that read a sweep.
+    from hpo.results.sweep import find_checkpoint
+
+    return stored_model(place, *find_checkpoint(place, trial))
+
+
+def stored_model(place: StrPath, task: str, checkpoint: Path) -> StoredModel:
+    """The model in a checkpoint of a sweep whose task is of the kind `task`. `place` is how the user named it."""
+    if task != VISION:
+        raise InputError(
+            f"{place} trained your own function, and hpo does not load its checkpoints. "
+            "Copy the best one with `hpo export`, and load it with your own code."
+        )
+    return StoredModel.at(checkpoint)
+
+
+@contextmanager
+def model_at(place: str) -> Iterator[StoredModel]:
+    """Takes whatever `find_model` does, or an MLflow URI, whose model lasts until the block ends."""
+    from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
+
+    if is_mlflow_uri(place):
+        with download_checkpoint(place, None) as (task, folder):
+            yield stored_model(redact(place), task, folder)
+    else:
+        yield find_model(place)

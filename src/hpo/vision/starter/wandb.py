@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from hpo.config.building import build_space
+from hpo.config.datasets import SAMPLE
 from hpo.config.document import Document, document_of, read_document
 from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError, suggest
 from hpo.core.hyperparameter import Hyperparameter, as_number
-from hpo.core.metric import METRICS
 from hpo.models.architectures import declarations_of
 from hpo.vision.data.manifest import clean
-from hpo.vision.data.source import SAMPLE
+from hpo.vision.metrics import METRICS
+from hpo.vision.schema import parameter_schema
 from hpo.vision.starter.aliases import metric_name, plain
 from hpo.vision.starter.wandb_parameters import Converted, convert_parameters
 from hpo.vision.starter.yaml_lines import comment, setting
@@ -143,7 +144,9 @@ def _fault(sweep: dict[str, Any]) -> str | None:
     try:
         size = sweep["data"].get("image_size") or _own_size(sweep["data"]["dataset"])
         # With no constraints, nothing is ever measured.
-        build_space(document, parse_settings(document), describe=declarations_of, image_size=size, measure=lambda *_: 0)
+        settings = parse_settings(document)
+        schema = parameter_schema(document, settings, describe=declarations_of, image_size=size, measure=lambda *_: 0)
+        build_space(document, settings, schema)
     except InputError as error:
         return str(error).removeprefix(f"{document.origin}: ")
     return None

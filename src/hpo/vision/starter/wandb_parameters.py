@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hpo.config.datasets import DATASETS
 from hpo.core.errors import suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import Hyperparameter, as_number, declare
 from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of
-from hpo.vision.data.source import DATASETS
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, published_model, value_of
 from hpo.vision.starter.yaml_lines import flow

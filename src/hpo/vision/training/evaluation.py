@@ -1,4 +1,4 @@
-"""Scores a network on a split."""
+"""Scores a network on a split, and measures what it costs to use."""
 
 import base64
 import io
@@ -21,6 +21,9 @@ from hpo.vision.training.device import autocast
 
 _MISTAKES_KEPT = 24
 _THUMBNAIL_SIDE = 96
+_WARM_UP_PASSES = 3
+_PASSES = 30
+_ENOUGH_SECONDS = 1.0
 
 
 @torch.no_grad()
@@ -33,7 +36,11 @@ def evaluate(
     dtype: torch.dtype,
     detailed: bool = False,
 ) -> Evaluation:
-    """`classifier` takes raw pixels. `detailed` adds the confusion counts and the worst mistakes."""
+    """Scores `classifier`, which takes raw pixels, on one split.
+
+    `detailed` adds two details: `confusion`, with [true class, predicted class, count] for each pair that occurs, and
+    `mistakes`, the most confident errors, each with its label, prediction, probability and image as base64 PNG.
+    """
     classifier.eval()
     parts = []
     for rows in loader.rows(split).split(batch_size):
@@ -58,7 +65,9 @@ def evaluate(
         }
         for i in worst.tolist()
     ]
-    return replace(evaluation, confusion=torch.column_stack([pairs, counts]).tolist(), mistakes=mistakes)
+    return replace(
+        evaluation, details={"confusion": torch.column_stack([pairs, counts]).tolist(), "mistakes": mistakes}
+    )
 
 
 def score(labels: Tensor, predicted: Tensor, loss: float) -> Evaluation:
@@ -67,13 +76,13 @@ def score(labels: Tensor, predicted: Tensor, loss: float) -> Evaluation:
     actual, claimed, right = (
         x.bincount(minlength=classes).double() for x in (labels, predicted, labels[labels == predicted])
     )
-    return Evaluation(
-        loss=loss,
-        accuracy=float(right.sum() / len(labels)),
-        balanced_accuracy=float((right / actual).nanmean()),
-        f1=float((2 * right / (actual + claimed)).nanmean()),
-        images=len(labels),
-    )
+    metrics = {
+        "loss": loss,
+        "accuracy": float(right.sum() / len(labels)),
+        "balanced_accuracy": float((right / actual).nanmean()),
+        "f1": float((2 * right / (actual + claimed)).nanmean()),
+    }
+    return Evaluation(metrics, samples=len(labels))
 
 
 def _thumbnail(loader: BatchLoader, row: int) -> str:
@@ -81,11 +90,6 @@ def _thumbnail(loader: BatchLoader, row: int) -> str:
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.save(png := io.BytesIO(), "PNG")
     return base64.b64encode(png.getvalue()).decode()
-
-
-_WARM_UP_PASSES = 3
-_PASSES = 30
-_ENOUGH_SECONDS = 1.0
 
 
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:

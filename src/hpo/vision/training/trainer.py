@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
-from hpo.core.trial import EpochResult, Evaluation
+from hpo.core.trial import Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.augment import augment, mix
 from hpo.vision.data.batch_loader import BatchLoader
@@ -25,7 +25,7 @@ from hpo.vision.training.optimizer import Optimizer, lr_factor
 
 T = TypeVar("T")
 Targets = list[tuple[Tensor, float]]
-"""Labels with their shares. A mixed image has two."""
+"""A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
 _GPU_STEPS_PER_LOSS_CHECK = 100
 """Reading the loss makes the host wait for a GPU. A CPU is checked at every step."""
 
@@ -35,7 +35,10 @@ class DivergedError(Exception):
 
 
 class Trainer:
-    """Each epoch's randomness follows from the seed and the epoch's number, so a resume repeats it exactly."""
+    """Trains one trial's network.
+
+    Each epoch's randomness follows from the seed and the epoch's number, so a resume repeats it exactly.
+    """
 
     def __init__(self, card: ModelCard, assets: ModelAssets, loader: BatchLoader, seed: int) -> None:
         self.config, self.loader, self.seed = card.config, loader, seed
@@ -51,26 +54,22 @@ class Trainer:
             counts = loader.images.counts("train")
             self.class_weights = torch.tensor(counts.mean() / counts, dtype=torch.float32, device=loader.device)
 
-    def run_epoch(self, epoch: int) -> EpochResult:
+    def run_epoch(self, epoch: int) -> Result:
         """Trains and validates epoch `epoch`, counted from 1."""
         started = time.perf_counter()
-        train_loss = self._check(float(self.train_pass(epoch)), "training", epoch)
+        train_loss = self._require_finite(float(self.train_pass(epoch)), "training", epoch)
         trained = time.perf_counter()
         val = self.evaluate("val", self.dtype)
-        return EpochResult(
-            epoch=epoch,
-            train_loss=train_loss,
-            val_loss=self._check(val.loss, "validation", epoch),
-            val_accuracy=val.accuracy,
-            val_balanced_accuracy=val.balanced_accuracy,
-            val_f1=val.f1,
-            images_per_second=len(self.loader.images.splits["train"]) / (trained - started),
-            seconds=time.perf_counter() - started,
-            finished_at=time.time(),
-        )
+        metrics = {
+            "train_loss": train_loss,
+            **{f"val_{name}": value for name, value in val.metrics.items()},
+            "images_per_second": len(self.loader.images.splits["train"]) / (trained - started),
+        }
+        self._require_finite(metrics["val_loss"], "validation", epoch)
+        return Result(epoch, metrics, seconds=time.perf_counter() - started, finished_at=time.time())
 
     def train_pass(self, epoch: int) -> Tensor:
-        """Returns the mean loss."""
+        """Trains one epoch without validating, and returns its mean loss."""
         _seed_everything(derive_seed(self.seed, epoch))
         self._enter_training_mode()
         rows = self.loader.rows("train", shuffle=True)
@@ -78,16 +77,16 @@ class Trainer:
         check_every = 1 if self.loader.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK
         total = torch.zeros((), device=self.loader.device)
         for index, batch in enumerate(batches):
-            loss = self._fitting_memory(partial(self._backward, *self._prepare(batch)))
+            loss = self._retry_if_out_of_memory(partial(self._backward, *self._prepare(batch)))
             self._update(lr_factor(self.config, (epoch - 1) * len(batches) + index, len(batches)))
             total.add_(loss, alpha=len(batch) / len(rows))
             if (index + 1) % check_every == 0:
-                self._check(float(total), "training", epoch)
+                self._require_finite(float(total), "training", epoch)
         return total
 
     def evaluate(self, split: str, dtype: torch.dtype, *, detailed: bool = False) -> Evaluation:
         classifier = nn.Sequential(self.normalise, self.network)
-        return self._fitting_memory(
+        return self._retry_if_out_of_memory(
             lambda: evaluate(
                 classifier, self.loader, split, batch_size=self.micro_batch_size, dtype=dtype, detailed=detailed
             )
@@ -121,8 +120,8 @@ class Trainer:
         config = self.config
         pixels, labels = self.loader.batch(rows)
         images = self.normalise(augment(pixels, config["augmentation"]))
-        images, own_share = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
-        return images, [(labels, own_share)] + ([(labels.roll(1), 1 - own_share)] if own_share < 1 else [])
+        images, own_weight = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
+        return images, [(labels, own_weight)] + ([(labels.roll(1), 1 - own_weight)] if own_weight < 1 else [])
 
     def _backward(self, images: Tensor, targets: Targets) -> Tensor:
         """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
@@ -131,7 +130,7 @@ class Trainer:
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.loader.device, self.dtype):
                 logits = self.network(micro_batch).float()
-            loss = sum(self._summed_loss(logits, target[part]) * (share / len(images)) for target, share in targets)
+            loss = sum(self._summed_loss(logits, target[part]) * (weight / len(images)) for target, weight in targets)
             assert isinstance(loss, Tensor)
             self.scaler.scale(loss).backward()
             losses.append(loss.detach())
@@ -153,7 +152,7 @@ class Trainer:
         self.optimizer.zero_grad()
         self.scaler.update()
 
-    def _fitting_memory(self, work: Callable[[], T]) -> T:
+    def _retry_if_out_of_memory(self, work: Callable[[], T]) -> T:
         """Runs `work`, halving the micro-batch for as long as it runs out of memory."""
         while True:
             try:
@@ -165,7 +164,7 @@ class Trainer:
             self.network.zero_grad()
             free_memory()
 
-    def _check(self, loss: float, kind: str, epoch: int) -> float:
+    def _require_finite(self, loss: float, kind: str, epoch: int) -> float:
         if not math.isfinite(loss):
             raise DivergedError(f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}.")
         return loss

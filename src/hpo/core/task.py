@@ -1,0 +1,132 @@
+"""The boundary between a sweep and what it trains.
+
+The sweep knows trials, results, metrics and checkpoints. A task knows how to train. There are two:
+`hpo.vision` and `hpo.function`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from hpo.core.hyperparameter import Config, Declarations
+from hpo.core.job import CheckpointIO, Job, JobResult
+from hpo.core.trial import Trial
+
+VISION, FUNCTION = "vision", "function"
+"""The kinds of task, as the ledger names them."""
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    """What the ledger records about a sweep's task."""
+
+    kind: str
+    description: str
+    fingerprint: str
+    """A digest of what the trials' scores depend on. A sweep that has scores continues only with the same one."""
+    code_digest: str | None = None
+    """A digest of the user's source files. If it changes, the sweep continues with a warning."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Plain JSON that the task needs in order to show its results, such as the names of the classes."""
+
+
+@dataclass(frozen=True)
+class ParameterSchema:
+    """The hyperparameters that a task has, and its rules for them."""
+
+    common: Declarations
+    """The hyperparameters of every trial."""
+    conditional: Mapping[str, Mapping[str, Declarations]] = field(default_factory=dict)
+    """Those that depend on a common one's value: `conditional["optimizer"]["sgd"]` declares `momentum`."""
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The values that a free-text parameter takes in this sweep. A condition that names another is a typo."""
+    constants: Mapping[str, int] = field(default_factory=dict)
+    """Further names that conditions and constraints may use, such as `image_size`."""
+    measures: Mapping[str, Callable[[Config], int]] = field(default_factory=dict)
+    """Quantities that constraints may use and that take work to find, such as `flops`."""
+    replaces: Mapping[str, str] = field(default_factory=dict)
+    """Parameters that take the place of another, so that a sweep file may not give both."""
+    broken_rule: Callable[[Config], str | None] = lambda config: None
+    """Says why a configuration cannot be trained, starting with the name of the parameter at fault."""
+    explain_unknown: Callable[[str], str | None] = lambda name: None
+    """A better message than a spelling suggestion for an undeclared parameter, where there is one."""
+
+
+class JobRunner(Protocol):
+    """Carries out jobs in a worker process, one after another."""
+
+    def run(self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool]) -> JobResult:
+        """Runs one job. `should_continue` asks the scheduler, and is called only at one of `job.rungs`."""
+
+
+@dataclass(frozen=True)
+class WorkerResources:
+    """What one worker process may use."""
+
+    cpus: float
+    gpus: float
+    scratch: Path
+    """A folder on the worker's machine for temporary files."""
+
+
+RunnerFactory = Callable[[WorkerResources], JobRunner]
+"""Pickled in the driver, and called once in each worker."""
+
+
+class Cluster(Protocol):
+    """What a task may ask about a Ray cluster, in order to get its data to the workers."""
+
+    def object_store_bytes(self) -> float:
+        """The size of the smallest node's object store."""
+
+    def node_without(self, path: Path) -> str | None:
+        """The name of a node that can run trials and does not have `path`, if there is one."""
+
+
+class Task(Protocol):
+    """A task with its inputs read and checked, ready for one run of a sweep."""
+
+    record: TaskRecord
+    parameters: ParameterSchema
+    has_test_split: bool
+    """Whether the winner gets a job that evaluates it."""
+    saves_every_result: bool
+    """Whether every result comes with a checkpoint, so that a trial can always be paused at a rung."""
+
+    def prepare(self) -> None:
+        """Does what `run` needs and `check` does not, such as downloading pretrained weights."""
+
+    def files_to_keep(self) -> Mapping[str, bytes]:
+        """Files to copy into the sweep's folder, by relative path, such as the user's source files."""
+
+    def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
+        """`cluster` is None when all workers are on this machine."""
+
+
+@dataclass(frozen=True)
+class PyfuncModel:
+    """How MLflow is to load an exported checkpoint as a `pyfunc` model."""
+
+    loader_module: str
+    inputs: Mapping[str, str]
+    """MLflow's type for each column, by name."""
+    outputs: Mapping[str, str]
+    libraries: list[str]
+    """The distributions that loading needs."""
+
+
+class TaskOutputs(Protocol):
+    """What a task makes of a stored sweep. None of it needs the data or the sweep file."""
+
+    def copy_checkpoint(self, checkpoint: Path, folder: Path) -> None:
+        """Fills the empty `folder` with a checkpoint and all that it needs to stand alone."""
+
+    def export(self, checkpoint: Path, destination: Path, *, onnx: bool) -> list[str]:
+        """Carries out `hpo export`, and returns the names of the files."""
+
+    def pyfunc_model(self, checkpoint: Path) -> PyfuncModel | None:
+        """None if the task cannot load its checkpoints as models."""
+
+    def report_sections(self, record: TaskRecord, winner: Trial | None) -> str:
+        """HTML to add at the end of the report."""

@@ -1,0 +1,106 @@
+"""Finds and imports the functions that a sweep file names as `file.py:name` or `package.module:name`."""
+
+import importlib
+import linecache
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from modulefinder import ModuleFinder
+from pathlib import Path, PurePath
+from typing import Any
+
+from hpo.core.errors import InputError, suggest
+from hpo.core.hashing import digest
+
+
+def file_of(reference: str) -> PurePath | None:
+    """The `nets.py` of `nets.py:build`, or None if the reference names a module."""
+    location = reference.rpartition(":")[0]
+    return PurePath(location) if location.endswith(".py") else None
+
+
+def read_source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Give it relative to this file.") from None
+
+
+def load_callable(
+    reference: str, search_path: Iterable[str], file: PurePath | None, source: bytes | None, *, own_name: bool = False
+) -> Callable[..., Any]:
+    """Imports the callable that `reference` names, or raises an InputError that says why it cannot.
+
+    Args:
+        search_path: Folders in which the code's own imports are looked for.
+        file: For a reference to a file, the path that `__file__` and tracebacks are to show. It need not exist.
+        source: The content of that file.
+        own_name: Import the file under its own name, as `import train` would, so that its classes can be pickled.
+            Otherwise the name follows from the content, so that one process can hold several versions.
+    """
+    location, _, name = reference.rpartition(":")
+    sys.path.extend(folder for folder in search_path if folder not in sys.path)
+    try:
+        if file is None or source is None:
+            module = importlib.import_module(location)
+        else:
+            is_free = own_name and file.stem not in sys.modules
+            module = _execute(file.stem if is_free else f"hpo_user_code_{digest(source)}", str(file), source)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
+    found: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(found):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined) if defined else 'Add it.'}")
+    return found
+
+
+def local_imports(start: Path | str, folder: Path) -> dict[Path, Path]:
+    """The modules in `folder` that a file or a module imports, found without running it.
+
+    Returns each one's path, by its path relative to `folder`.
+    """
+    finder = _ModuleFinder([str(folder)])
+    # What is not found here may be installed. If not, the real import says what is wrong.
+    with suppress(ImportError, SyntaxError, ValueError):
+        if isinstance(start, Path):
+            finder.run_script(str(start))
+        else:
+            finder.import_hook(start)
+    files = (getattr(module, "__file__", None) for name, module in finder.modules.items() if name != "__main__")
+    return {Path(file).relative_to(folder): Path(file) for file in files if file}
+
+
+class _ModuleFinder(ModuleFinder):
+    def import_module(self, partname: str, fqname: str, parent: Any) -> Any:
+        try:
+            return super().import_module(partname, fqname, parent)
+        except AttributeError:  # The standard finder fails so on a package that has no __init__.py.
+            package: Any = self.add_module(fqname)
+            package.__path__ = [str(Path(folder, partname)) for folder in (parent.__path__ if parent else self.path)]
+            return package
+
+
+def _execute(module_name: str, file_name: str, source: bytes) -> types.ModuleType:
+    if module_name not in sys.modules:
+        module = sys.modules[module_name] = types.ModuleType(module_name)
+        module.__file__ = file_name
+        # A worker may have no such file, and its tracebacks should show the lines all the same.
+        linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
+        try:
+            exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    return sys.modules[module_name]
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it, or add its folder to PYTHONPATH."
+    if isinstance(error, SystemExit):
+        return '. Put the part that runs as a script under `if __name__ == "__main__":`.'
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

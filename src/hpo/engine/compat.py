@@ -1,0 +1,106 @@
+"""Every use of Ray's internals. These are what to check before the bound on Ray's version is raised."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+
+def detect_resources() -> dict[str, float]:
+    """The resources that Ray would find on this machine, without starting it."""
+    return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+
+
+def reload_auth_token() -> None:
+    """Makes Ray read its token from the environment again. It otherwise keeps the first one for the whole process."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keeps a Ray that this process starts on 127.0.0.1. Ray reads the variable for that only when it is imported."""
+    with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+def start_local_ray(temp_dir: Path) -> None:
+    ray.init(
+        "local",
+        include_dashboard=False,
+        configure_logging=False,
+        _temp_dir=str(temp_dir),
+        _skip_env_hook=True,  # Under `uv run`, the hook uploads the working directory.
+    )
+
+
+def actor_killer(tune_controller: Any) -> Callable[[], None]:
+    """A function that kills all of Tune's actors, given the controller that Tune passes to a scheduler."""
+    kill: Callable[[], None] = tune_controller._tune_controller._actor_manager.cleanup
+    return kill
+
+
+def has_tune_resources(function: Callable[..., Any]) -> bool:
+    """Whether `tune.with_resources` has been applied to the function."""
+    return getattr(function, "_resources", None) is not None
+
+
+@contextmanager
+def ray_init_replaced(replacement: Callable[..., None]) -> Iterator[None]:
+    """Calls `replacement` wherever Ray would start, be that through `ray.init`, `Tuner.fit` or `ray.put`."""
+    with patch.object(ray, "init", replacement):
+        yield
+
+
+@dataclass
+class TuneSession:
+    """Serves `tune.report`, `tune.get_checkpoint` and `tune.get_context` for a function that a job is running.
+
+    It has the attributes of Ray's own session that those read. Ray's would store checkpoints in Tune's folder.
+    """
+
+    on_report: Callable[[Any, Path | None], None]
+    """Takes the reported metrics, and the folder of the checkpoint that came with them."""
+    find_checkpoint: Callable[[], Path | None]
+    trial_id: str
+    trial_name: str
+    experiment_name: str
+    trial_dir: str
+    resources: Mapping[str, float]
+    world_rank = local_rank = node_rank = world_size = local_world_size = None  # Ray knows a Tune session by these.
+
+    def report(self, metrics: Any, checkpoint: Any = None) -> None:
+        if checkpoint is None:
+            self.on_report(metrics, None)
+        elif not hasattr(checkpoint, "as_directory"):
+            raise TypeError(f"The checkpoint is {checkpoint!r}. Pass tune.Checkpoint.from_directory(FOLDER).")
+        else:
+            with checkpoint.as_directory() as folder:
+                self.on_report(metrics, Path(folder))
+
+    @property
+    def loaded_checkpoint(self) -> Any:
+        from ray.tune import Checkpoint
+
+        folder = self.find_checkpoint()
+        return None if folder is None else Checkpoint.from_directory(os.fspath(folder))
+
+    @property
+    def trial_resources(self) -> Any:
+        from ray.tune import PlacementGroupFactory
+
+        return PlacementGroupFactory([dict(self.resources)])
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        from ray.train._internal import session
+
+        with patch.object(session, "_session", self):
+            yield

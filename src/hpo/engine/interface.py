@@ -1,0 +1,38 @@
+"""What the sweep and an engine ask of each other. This module does not import Ray."""
+
+from pathlib import Path
+from typing import Protocol
+
+from hpo.config.document import Document
+from hpo.config.settings import Resources
+from hpo.core.job import Job, JobResult
+from hpo.core.task import Task
+from hpo.storage.checkpoints import Checkpoints
+
+
+class Dispatcher(Protocol):
+    """The sweep, as an engine sees it."""
+
+    def engine_started(self) -> None:
+        """Called once Ray runs, which replaces signal handlers, and before anything else."""
+
+    def workers_found(self, description: str, *, have_gpus: bool) -> None: ...
+
+    def next_job(self, workers: int) -> Job | None:
+        """None means "not now" while jobs are running, and "finished" when none is."""
+
+    def should_continue(self, job: Job) -> bool:
+        """Answers a job that waits at one of its rungs. A job that is refused has thereby ended."""
+
+    def job_ended(self, job: Job, result: JobResult) -> None: ...
+
+    def poll(self) -> None:
+        """Called several times a second. Whatever it raises ends the run."""
+
+
+class Engine(Protocol):
+    def reserve(self, resources: Resources, document: Document) -> None:
+        """Notes what each trial needs. Raises an InputError if it is already clear that no machine has it."""
+
+    def run(self, dispatcher: Dispatcher, task: Task, checkpoints: Checkpoints, folder: Path) -> None:
+        """Runs the dispatcher's jobs until it has none left. `folder` is the sweep's."""

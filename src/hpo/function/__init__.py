@@ -1,0 +1,1 @@
+"""A user's Ray Tune function as a sweep's task."""

@@ -1,0 +1,232 @@
+"""Runs a user's function for one job, and turns its `tune.report` calls into results and checkpoints."""
+
+import copy
+import gc
+import inspect
+import os
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import chdir
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hpo.core.errors import InputError, StorageError
+from hpo.core.job import CheckpointIO, Job, JobResult, JobStatus, Progress
+from hpo.core.task import WorkerResources
+from hpo.core.trial import Result, SavedFile, full_length
+from hpo.engine.compat import TuneSession
+from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, read_metrics
+from hpo.function.source import FunctionSource
+
+_SEND_EVERY_SECONDS = 0.2
+"""Reports without a checkpoint are sent to the driver together when they come faster than this."""
+_OWN_ERRORS: dict[type, JobStatus] = {
+    BadMetricsError: JobStatus.BAD_METRICS,
+    NotFiniteError: JobStatus.DIVERGED,
+    StorageError: JobStatus.NOT_SAVED,
+}
+_HPO_FOLDER = str(Path(__file__).parents[1])
+
+
+class FunctionRunner:
+    def __init__(
+        self, source: FunctionSource, sweep_name: str, changes_folder: bool, resources: WorkerResources
+    ) -> None:
+        """With `changes_folder`, each job works in a temporary folder of its own, as a Tune trial does."""
+        self._source, self._sweep_name, self._changes_folder = source, sweep_name, changes_folder
+        self._resources = resources
+        self._function: Callable[..., Any] | None = None
+        os.environ["TUNE_ORIG_WORKING_DIR"] = str(Path.cwd())
+
+    def run(self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool]) -> JobResult:
+        scratch = self._resources.scratch
+        try:
+            self._function = self._function or self._source.load(scratch / "code")
+        except InputError as error:
+            return JobResult(JobStatus.FAILED, str(error))
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+            (trial_dir := Path(folder, "trial")).mkdir()
+            call = _FunctionCall(job, checkpoints, should_continue, self._source.name, Path(folder))
+            session = TuneSession(
+                call.report,
+                call.get_checkpoint,
+                trial_id=f"{job.trial:04d}",
+                trial_name=f"{self._sweep_name}-{job.trial:03d}",
+                experiment_name=self._sweep_name,
+                trial_dir=str(trial_dir),
+                resources={"CPU": self._resources.cpus, "GPU": self._resources.gpus},
+            )
+            _seed_global_generators(job.seed)
+            with session.active(), chdir(trial_dir if self._changes_folder else Path.cwd()):
+                result = call.run(self._function)
+        _free_gpu_memory()
+        return result
+
+
+class _JobEnded(SystemExit):
+    """Raised out of `tune.report` to end the function. Tune ends one with a SystemExit too."""
+
+
+class _FunctionCall:
+    """One call of the function, which lasts until the function returns or a report ends the job."""
+
+    def __init__(
+        self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool], name: str, scratch: Path
+    ) -> None:
+        self._job, self._checkpoints, self._should_continue = job, checkpoints, should_continue
+        self._name, self._scratch = name, scratch
+        self._history = list(job.history)
+        self._sent, self._sent_at = len(job.history), 0.0
+        """How many of the results are stored, and when they were last sent."""
+        self._can_resume = False
+        """Whether the function asked for a checkpoint before its first report. If not, it would start over."""
+        self._since = time.perf_counter()
+        self._result: JobResult | None = None
+        """Set once a report has ended the job. Whatever the function does after that is ignored."""
+
+    def run(self, function: Callable[..., Any]) -> JobResult:
+        try:
+            try:
+                self._call(function)
+            except (Exception, SystemExit) as error:
+                self._result = self._result or _failure(error)
+                if _breaks_the_device(error):
+                    raise
+            if len(self._history) > self._sent:
+                self._send()
+        except StorageError as error:
+            return JobResult(JobStatus.NOT_SAVED, str(error))
+        assert self._result is not None
+        return self._result
+
+    def get_checkpoint(self) -> Path | None:
+        """Serves `tune.get_checkpoint`: the latest checkpoint that the trial can resume from."""
+        self._can_resume |= len(self._history) == len(self._job.history)
+        latest = next((result.state for result in reversed(self._history) if result.state), None)
+        if latest is None:
+            return None
+        if not (folder := self._scratch / latest.name).exists():
+            self._checkpoints.download(latest.name, folder)
+        return folder
+
+    def report(self, reported: Any, checkpoint: Path | None) -> None:
+        """Serves `tune.report`. A checkpoint is durable in the sweep's folder by the time that this returns."""
+        if self._result is not None:
+            raise _JobEnded
+        try:
+            result = self._record(reported, checkpoint)
+        except (BadMetricsError, NotFiniteError, StorageError) as error:
+            self._end(_failure(error))  # Not raised as itself, since the function might catch it and carry on.
+        job, now = self._job, time.time()
+        assert job.until_epoch is not None
+        is_due = result.epoch >= job.until_epoch
+        if (
+            result.epoch >= full_length(job.config)
+            or result.metrics.get("done") is True
+            or (result.state and (is_due or (job.pause_at is not None and now >= job.pause_at)))
+            or (job.stop_at is not None and now >= job.stop_at)
+            or (is_due and result.epoch in job.rungs and not self._should_continue())
+        ):
+            self._end(JobResult(JobStatus.DONE))
+        self._since = time.perf_counter()
+
+    def _call(self, function: Callable[..., Any]) -> None:
+        output = function(copy.deepcopy(dict(self._job.config)))
+        if inspect.isgenerator(output):
+            for yielded in output:
+                self.report(self._as_report(yielded), None)
+        elif output is not None and self._result is None:
+            final = self._as_report(output)
+            has_metric = isinstance(final, Mapping) and self._job.objectives[0].name in dict(flatten(final))
+            # After earlier reports, a function may well return something else, such as its model.
+            if has_metric or not self._history:
+                self._record(final, None, done=True)
+                self._result = JobResult(JobStatus.DONE)
+        if self._result is None:
+            if not self._history:
+                name = self._job.objectives[0].name
+                raise BadMetricsError(
+                    f"{self._name} ended without reporting the metric '{name}'. "
+                    f"Call tune.report({{{name!r}: value}}), or return such a dict."
+                )
+            self._send(done=True)
+            self._result = JobResult(JobStatus.DONE)
+
+    def _as_report(self, output: Any) -> Any:
+        """A bare number that the function returns or yields is the sweep's metric."""
+        return {self._job.objectives[0].name: output} if isinstance(output, Real) else output
+
+    def _record(self, reported: Any, checkpoint: Path | None, *, done: bool = False) -> Result:
+        job, epoch = self._job, len(self._history) + 1
+        if job.history and not self._can_resume:
+            raise RuntimeError(f"{self._name} was to resume from a checkpoint, but did not call tune.get_checkpoint().")
+        try:
+            metrics = read_metrics(reported, job.objectives, self._name)
+        except NotFiniteError as error:
+            raise NotFiniteError(f"{error} in report {epoch}.") from None
+        result = Result(epoch, metrics, time.perf_counter() - self._since, time.time())
+        if checkpoint is not None:
+            saved = SavedFile(f"checkpoint-{epoch:04d}")
+            with_weights = replace(result, weights=saved, state=saved if self._can_resume else None)
+            is_wanted = self._can_resume or job.objectives[0].best_weights([*self._history, with_weights]) is saved
+            if not checkpoint.is_dir():
+                raise FileNotFoundError(f"The reported checkpoint {checkpoint} is not a folder.")
+            if is_wanted and self._checkpoints.upload(checkpoint, saved.name):
+                result = with_weights
+        self._history.append(result)
+        done = done or metrics.get("done") is True
+        if done or result.weights or epoch in job.rungs or time.monotonic() - self._sent_at >= _SEND_EVERY_SECONDS:
+            self._send(done=done)
+        return result
+
+    def _send(self, *, done: bool = False) -> None:
+        self._checkpoints.begin_saving(Progress(tuple(self._history), done=done), {})
+        self._history = list(self._checkpoints.finish_saving())
+        self._sent, self._sent_at = len(self._history), time.monotonic()
+
+    def _end(self, result: JobResult) -> NoReturn:
+        self._result = result
+        raise _JobEnded
+
+
+def _failure(error: BaseException) -> JobResult:
+    if type(error) in _OWN_ERRORS:
+        return JobResult(_OWN_ERRORS[type(error)], str(error))
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_HPO_FOLDER + os.sep)]
+    text = "".join(described.format())
+    if isinstance(error, FileNotFoundError) and Path(os.environ["TUNE_ORIG_WORKING_DIR"]) != Path.cwd():
+        hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
+        text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text
+    # By name, since any library may be the one that ran out: torch and CuPy both call it OutOfMemoryError.
+    out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return JobResult(JobStatus.OUT_OF_MEMORY if out_of_memory else JobStatus.FAILED, text)
+
+
+def _breaks_the_device(error: BaseException) -> bool:
+    """After torch's AcceleratorError the GPU is unusable for the rest of the process, so the worker is replaced."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(error, torch.AcceleratorError)
+
+
+def _seed_global_generators(seed: int) -> None:
+    """Every job of a trial gets the same seed, so a random split that the function makes is the same after a pause."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def _free_gpu_memory() -> None:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,133 @@
+"""The code of a user's training function: read once in the driver, and sent to every worker."""
+
+import ast
+import inspect
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hpo.core.errors import InputError
+from hpo.core.hashing import digest
+from hpo.core.user_code import file_of, load_callable, local_imports, read_source
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    reference: str
+    """As the sweep file gives it: `train.py:train_model` or `package.module:name`."""
+    file: Path | None
+    folders: tuple[Path, ...]
+    """Where the function's own imports are looked for: beside its file, and beside the sweep file."""
+    sources: dict[Path, bytes]
+    """The function's file and the modules that it imports from those folders, by relative path."""
+
+    @classmethod
+    def read(cls, reference: str, sweep_folder: Path) -> "FunctionSource":
+        named = file_of(reference)
+        file = Path(os.path.normpath(sweep_folder / Path(named).expanduser())) if named else None
+        folders = tuple(dict.fromkeys([file.parent, sweep_folder] if file else [sweep_folder]))
+        sources = {Path(file.name): read_source(file)} if file else {}
+        for folder in folders:
+            for relative, path in local_imports(file or reference.rpartition(":")[0], folder).items():
+                sources.setdefault(relative, read_source(path))
+        return cls(reference, file, folders, sources)
+
+    @property
+    def name(self) -> str:
+        """The reference without its folders, which stays the same when the files move."""
+        return f"{self.file.name}:{self.reference.rpartition(':')[2]}" if self.file else self.reference
+
+    def code_digest(self) -> str:
+        """Changes with the code of any of the sources, but not with comments or formatting."""
+        return digest([(path.as_posix(), _normalised(self.sources[path])) for path in sorted(self.sources)])
+
+    def load(self, scratch: Path) -> Callable[..., Any]:
+        """Imports the function into this process.
+
+        The user's own files are used where this machine has them unchanged, so that paths relative to `__file__` work.
+        Otherwise, as on another node of a cluster, the sources are written into `scratch` and imported from there.
+        """
+        folders = list(self.folders)
+        if not all(map(self._is_in_place, self.sources)):
+            folders.insert(0, scratch)
+            for relative, content in self.sources.items():
+                (scratch / relative).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / relative).write_bytes(content)
+        sys.path[:0] = map(str, folders)  # First, as Python puts a script's folder.
+        source = self.sources[Path(self.file.name)] if self.file else None
+        return load_callable(self.reference, (), self.file, source, own_name=True)
+
+    def check(self) -> list[str]:
+        """Raises an InputError unless the function imports and takes a config. Returns warnings about it.
+
+        The import is tried in a process of its own, which keeps the user's libraries, and whatever they do to a GPU,
+        out of the driver, and lets a later sweep in the same process see edits.
+        """
+        with tempfile.NamedTemporaryFile() as answer:
+            command = [sys.executable, "-P", "-c", f"from {__name__} import _check_here; _check_here()"]
+            done = subprocess.run(command, input=pickle.dumps((self, answer.name)), capture_output=True)
+            written = Path(answer.name).read_bytes()
+        if not written:
+            last_lines = "\n".join(done.stderr.decode(errors="replace").strip().splitlines()[-5:])
+            raise InputError(
+                f"Importing {self.name} ended its process with code {done.returncode}.\n{last_lines}".strip()
+            )
+        error, warnings = pickle.loads(written)
+        if error:
+            raise InputError(error)
+        return list(warnings)
+
+    def _is_in_place(self, relative: Path) -> bool:
+        for folder in self.folders:
+            with suppress(OSError):
+                return (folder / relative).read_bytes() == self.sources[relative]
+        return False
+
+
+def _normalised(source: bytes) -> str | bytes:
+    try:
+        return ast.unparse(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return source
+
+
+def _check_here() -> None:
+    """The other side of `FunctionSource.check`."""
+    from hpo.engine.compat import has_tune_resources, ray_init_replaced
+
+    def refuse_to_start_ray(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise SystemExit("it starts Ray, which hpo does itself")
+
+    source, answer = pickle.load(sys.stdin.buffer)
+    error, warnings = None, []
+    try:
+        with tempfile.TemporaryDirectory() as scratch, ray_init_replaced(refuse_to_start_ray):
+            function = source.load(Path(scratch))
+        _require_trainable(function, source.name)
+        if has_tune_resources(function):
+            warnings.append("tune.with_resources has no effect here. Set `resources` in the sweep file instead.")
+    except InputError as failure:
+        error = str(failure)
+    Path(answer).write_bytes(pickle.dumps((error, warnings)))
+    os._exit(0)  # Threads that the import started must not keep this process alive.
+
+
+def _require_trainable(function: Callable[..., Any], name: str) -> None:
+    if inspect.isclass(function):
+        raise InputError(f"{name} is a class. Give a function that takes `config` and calls tune.report.")
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{name} is async. Give a plain function, which may call asyncio.run.")
+    try:
+        inspect.signature(function).bind({})
+    except TypeError as error:
+        raise InputError(
+            f"{name} cannot be called with just a config: {error}. Give its other arguments defaults, or bind them "
+            "at the top level of the file with tune.with_parameters or functools.partial, and name the result."
+        ) from None

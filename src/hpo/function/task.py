@@ -1,0 +1,99 @@
+"""A user's training function as a sweep's task."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from hpo.config.document import Document
+from hpo.config.domains import Choice, Range
+from hpo.config.parameters import Parameter, ParameterReader
+from hpo.config.settings import MetricSetting, Settings
+from hpo.core.hashing import digest
+from hpo.core.hyperparameter import UNSET, Hyperparameter
+from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
+from hpo.function.source import FunctionSource
+
+_EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
+_METRIC_EXAMPLE = "{name: %s, mode: min}, or `mode: max` if higher is better"
+
+
+def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetting, ...]:
+    """A function's metrics can have any name, so the sweep file must give each with its direction."""
+    if not settings.metric:
+        example = _METRIC_EXAMPLE % "loss"
+        raise document.error(("metric",), f"Name the metric that the function reports. Add `metric:` with {example}.")
+    for metric in settings.metric:
+        if metric.mode is None:
+            raise document.error(("metric",), f"'{metric.name}' needs a mode. Write {_METRIC_EXAMPLE % metric.name}.")
+    if len({metric.name for metric in settings.metric}) < len(settings.metric):
+        raise document.error(("metric",), "A metric is listed twice. Remove one.")
+    return settings.metric
+
+
+class FunctionTask:
+    has_test_split = False
+    saves_every_result = False
+
+    def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
+        """Reads the function's source files, and checks that it can be imported."""
+        assert settings.train is not None
+        if settings.tracking.register_as:
+            raise document.error(
+                ("tracking", "register"),
+                "hpo does not load a function's checkpoints, so it has no model to register. Remove this. The best "
+                "checkpoints are logged as artifacts.",
+            )
+        declared = {name: Hyperparameter(name, None, UNSET, range_kind=float) for name in settings.parameters}
+        declared |= {"epochs": _EPOCHS} if "epochs" in declared else {}
+        parameters = [
+            ParameterReader(document, [declared[name]], None).read(name, entry)
+            for name, entry in settings.parameters.items()
+        ]
+        self.parameters = ParameterSchema(declared, choices=dict(_listed_texts(parameters)))
+        with document.blame("train"):
+            self._source = source = FunctionSource.read(settings.train, document.folder)
+            warnings = source.check()
+        for warning in (*warnings, *_ranges_that_look_whole(parameters, document)):
+            warn(warning)
+        self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code_digest())
+        self._sweep_name = settings.name
+        # Read now, since the engine sets this variable for itself.
+        self._changes_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
+
+    def prepare(self) -> None:
+        """A function fetches what it needs itself."""
+
+    def files_to_keep(self) -> Mapping[str, bytes]:
+        """Each version of the code that the sweep has run with, since loading a checkpoint may need it."""
+        return {f"code/{self.record.code_digest}/{path}": content for path, content in self._source.sources.items()}
+
+    def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
+        return partial(_create_runner, self._source, self._sweep_name, self._changes_folder)
+
+
+def _create_runner(
+    source: FunctionSource, sweep_name: str, changes_folder: bool, resources: WorkerResources
+) -> JobRunner:
+    from hpo.function.runner import FunctionRunner  # It imports Ray, which reading a sweep file should not wait for.
+
+    return FunctionRunner(source, sweep_name, changes_folder, resources)
+
+
+def _listed_texts(parameters: list[Parameter]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The values of each parameter that is a choice among texts."""
+    for parameter in parameters:
+        if parameter.varies and all(isinstance(case.domain, Choice) for case in parameter.cases):
+            values: tuple[Any, ...] = tuple(value for case in parameter.cases for value in case.domain)
+            if all(isinstance(value, str) for value in values):
+                yield parameter.name, values
+
+
+def _ranges_that_look_whole(parameters: list[Parameter], document: Document) -> Iterator[str]:
+    """A range is one of floats unless it says `type: int`, which is easy to forget."""
+    for case in (case for parameter in parameters for case in parameter.cases):
+        if isinstance(case.domain, Range) and not case.domain.integer and case.domain.low >= 1:
+            written = document.value_at(case.key)
+            if "type" not in written and all(type(written.get(key, 1)) is int for key in ("min", "max", "q")):
+                message = "This range gives floats. Add `type: int` for whole numbers, or `type: float` to keep it."
+                yield str(document.error(case.key, message))

@@ -1,0 +1,113 @@
+"""Carries checkpoints between workers and the sweep's folder, so that they need no disk in common."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpo.core.errors import StorageError
+from hpo.core.files import files_in
+from hpo.core.job import Job, Progress
+from hpo.core.trial import Result
+from hpo.storage.checkpoints import Checkpoints
+
+CHUNK_BYTES = 32 * 2**20
+"""The files of a folder travel in parts of this size, so that a checkpoint need not fit in memory."""
+
+
+class CheckpointActor:
+    """The only writer of checkpoint files. The engine runs it as a Ray actor on the driver's node."""
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
+        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._superseded: dict[int, int] = {}
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls one of the methods below. A StorageError is returned, since Ray would wrap one that is raised."""
+        try:
+            return getattr(self, method)(*arguments)
+        except StorageError as error:
+            return error
+
+    def stage(self, trial: int, attempt: int, path: str, content: bytes, offset: int) -> None:
+        with self._writing(trial, attempt):
+            self._checkpoints.stage(trial, attempt, path, content, offset)
+
+    def save(self, trial: int, attempt: int, progress: Progress, files: Mapping[str, bytes]) -> tuple[Result, ...]:
+        with self._writing(trial, attempt):
+            for name, content in files.items():
+                self._checkpoints.stage(trial, attempt, name, content)
+            return self._checkpoints.commit(trial, attempt, progress)
+
+    def sizes(self, trial: int, name: str) -> dict[Path, int]:
+        folder = self._checkpoints.folder(trial) / name
+        return {file: (folder / file).stat().st_size for file in files_in(folder)}
+
+    def read(self, trial: int, path: str, offset: int = 0, size: int = -1) -> bytes:
+        with (self._checkpoints.folder(trial) / path).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def supersede(self, trial: int, attempt: int) -> None:
+        """Refuses whatever this attempt still sends: a worker that was given up for dead may only be cut off."""
+        with self._locks[trial]:
+            self._superseded[trial] = attempt
+
+    @contextmanager
+    def _writing(self, trial: int, attempt: int) -> Iterator[None]:
+        with self._locks[trial]:
+            if attempt <= self._superseded.get(trial, -1):
+                raise StorageError(f"Another worker has taken over trial {trial}.")
+            try:
+                yield
+            except OSError as error:
+                raise StorageError.at(self._checkpoints.folder(trial), error.strerror) from None
+
+
+class CheckpointClient:
+    """The CheckpointIO of one job. `submit` passes its arguments to `CheckpointActor.call`, and does not wait."""
+
+    def __init__(self, submit: Callable[..., Future[Any]], job: Job) -> None:
+        self._submit, self._trial, self._attempt = submit, job.trial, job.attempt
+        self._history = job.history
+        self._in_flight: Future[Any] | None = None
+
+    def read(self, name: str) -> bytes:
+        return bytes(_result(self._submit("read", self._trial, name)))
+
+    def download(self, name: str, destination: Path) -> None:
+        for path, size in _result(self._submit("sizes", self._trial, name)).items():
+            (destination / path).parent.mkdir(parents=True, exist_ok=True)
+            with (destination / path).open("wb") as file:
+                for offset in range(0, size, CHUNK_BYTES):
+                    file.write(_result(self._submit("read", self._trial, f"{name}/{path}", offset, CHUNK_BYTES)))
+
+    def upload(self, source: Path, name: str) -> bool:
+        self.finish_saving()  # A commit clears the staging folder.
+        paths = files_in(source)
+        for path in paths:
+            with (source / path).open("rb") as file:
+                for offset in range(0, max(1, (source / path).stat().st_size), CHUNK_BYTES):
+                    chunk = file.read(CHUNK_BYTES)
+                    _result(self._submit("stage", self._trial, self._attempt, f"{name}/{path}", chunk, offset))
+        return bool(paths)
+
+    def begin_saving(self, progress: Progress, files: Mapping[str, bytes]) -> None:
+        self._in_flight = self._submit("save", self._trial, self._attempt, progress, files)
+
+    def finish_saving(self) -> tuple[Result, ...]:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight is not None:
+            self._history = _result(in_flight)
+        return self._history
+
+
+def _result(future: Future[Any]) -> Any:
+    result = future.result()
+    if isinstance(result, StorageError):
+        raise result
+    return result

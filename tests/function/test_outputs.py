@@ -1,0 +1,54 @@
+"""A function's sweep in the terminal, the report and MLflow, and as an export."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from hpo import load_model
+from hpo.cli.tables import print_summary
+from hpo.core.errors import InputError, NoResultError
+from hpo.core.files import sha256_of
+from hpo.sweep.tasks import export
+from tests.support.sweeps import function_sweep, run_here
+from tests.support.tracking import Mirrored, send
+
+pytestmark = pytest.mark.usefixtures("trusted_import")
+
+
+def test_the_export_is_the_folder_that_the_winner_saved(tmp_path, capsys):
+    sweep = run_here(function_sweep(tmp_path, "resuming", budget={"trials": 3}), tmp_path)
+    print_summary(sweep)
+    assert f"Score       loss {sweep.best.value:.4f}" in capsys.readouterr().out
+    assert export(str(sweep.folder), tmp_path / "out", trial=None, onnx=False)[1] == ["epoch-9", "state.json"]
+    assert sha256_of(tmp_path / "out") == sha256_of(Path(sweep.best.checkpoint))
+    with pytest.raises(InputError, match="is not empty"):
+        export(str(sweep.folder), tmp_path / "out", trial=None, onnx=False)
+    with pytest.raises(InputError, match="load it with your own code"):
+        load_model(sweep.folder)
+
+
+def test_without_a_checkpoint_no_export_is_offered(tmp_path, capsys):
+    print_summary(sweep := run_here(function_sweep(tmp_path, "yielding", budget={"trials": 1}), tmp_path))
+    assert "hpo export" not in capsys.readouterr().out
+    with pytest.raises(NoResultError, match="saved no checkpoint"):
+        export(str(sweep.folder), tmp_path / "out", trial=None, onnx=False)
+
+
+def test_mlflow_gets_any_metrics_and_just_the_best_checkpoints(tmp_path, monkeypatch):
+    spec = function_sweep(tmp_path, "resuming", budget={"trials": 5}, keep_checkpoints=2)
+    send(run_here(spec, tmp_path, jobs=5).folder)  # These checkpoints hold files that the later ones do not.
+    sweep = run_here(spec, tmp_path)
+    assert send(sweep.folder) == []
+    (mirrored := Mirrored(sweep.folder)).assert_matches_ledger(["loss", "size"])
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(2))
+    assert mirrored.parent.data.metrics["best_loss"] == sweep.best.value
+    monkeypatch.setenv("HPO_OUTPUT", str(tmp_path))
+    export(f"runs:/{mirrored.parent.info.run_id}", tmp_path / "out", trial=None, onnx=False)
+    assert sha256_of(tmp_path / "out") == sha256_of(Path(sweep.best.checkpoint))
+
+    odd = function_sweep(tmp_path, "reporting_many_kinds", metric={"name": "val/loss", "mode": "min"})
+    send((sweep := run_here(odd | {"name": "odd", "budget": {"trials": 1}}, tmp_path)).folder)
+    expected = {"hpo.score": 0.25, "val/loss": 0.25, "val/f1 _macro_": 0.5, "epoch": 0, "score": 7}
+    assert Mirrored(sweep.folder).trials[0].data.metrics == expected
+    assert json.loads(json.dumps(sweep._as_json()))["classes"] == []

@@ -1,0 +1,105 @@
+"""Ray Tune functions as users write them. Each appends what it does to the file `config["journal"]`."""
+
+import json
+import math
+import os
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from ray import tune
+
+
+def loss(config, epoch):
+    return (math.log10(config["lr"]) + 2) ** 2 + 1 / epoch
+
+
+def note(config, epoch):
+    journal = Path(config["journal"])
+    with journal.open("a") as file:
+        file.write(json.dumps([int(tune.get_context().get_trial_id()), epoch]) + "\n")
+    switch = journal.with_name("kill")
+    if switch.exists() and epoch == int(switch.read_text()):
+        switch.unlink()
+        raise GeneratorExit  # Like a kill of the sweep, nothing catches this.
+    time.sleep(config.get("epoch_seconds", 0))
+
+
+def report_with_checkpoint(config, epoch, **metrics):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, f"epoch-{epoch}").mkdir()
+        Path(folder, f"epoch-{epoch}", "model.pkl").write_bytes(b"\x80\x04no pickle can be read from this")
+        Path(folder, "state.json").write_text(json.dumps({"epoch": epoch, "lr": config["lr"]}))
+        tune.report({"loss": loss(config, epoch), **metrics}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def resuming(config):
+    """Saves every `every` epochs, and would go on for ever."""
+    epoch = 0
+    if checkpoint := tune.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            state = json.loads(Path(folder, "state.json").read_text())
+        assert state["lr"] == config["lr"]
+        epoch = state["epoch"]
+    while (epoch := epoch + 1) <= config.get("returns_after", math.inf):
+        note(config, epoch)
+        metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        if epoch % config.get("every", 1):
+            tune.report({"loss": loss(config, epoch), **metrics})
+        else:
+            report_with_checkpoint(config, epoch, **metrics)
+
+
+def without_checkpoints(config):
+    try:
+        for epoch in range(1, config.get("epochs", 3) + 1):
+            note(config, epoch)
+            tune.report({"loss": loss(config, epoch)})
+    finally:
+        note(config, 0)
+
+
+def saving_but_not_resuming(config):
+    for epoch in range(1, config["epochs"] + 1):
+        note(config, epoch)
+        report_with_checkpoint(config, epoch)
+
+
+def returning_a_dict(config):
+    return {"loss": loss(config, 1), "noise": random.random(), "config": config}
+
+
+def yielding(config):
+    for epoch in (1, 2, 3):
+        yield {"loss": loss(config, epoch)}
+
+
+def reporting_many_kinds(config):
+    tune.report(
+        {
+            "val": {"loss": np.float32(0.25), "f1 (macro)": np.array([0.5])},
+            "epoch": 0,
+            "score": 7,
+            "note": "<b>fine</b>",
+            "grad_norm": math.nan,
+            "model": object(),
+        }
+    )
+    return object()
+
+
+def misbehaving(config):
+    fault = config["fault"]
+    if fault == "silent":
+        return
+    if fault == "exits":
+        raise SystemExit("bad config")
+    if fault == "relative":
+        Path("pyproject.toml").read_text()
+    reports = {"missing": {"los": 1.0}, "text": {"loss": "0.5"}, "list": {"loss": [1, 2]}, "nan": {"loss": math.nan}}
+    try:
+        tune.report(reports.get(fault, {"loss": 1.0}))
+    except Exception:
+        note(config, -1)

@@ -42,7 +42,7 @@ def train(config):
             metrics = {"val_accuracy": accuracy, "train_loss": 1 - accuracy}
             try:
                 tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
-            except SystemExit:  # The trial is paused or complete.
+            except SystemExit:  # The trial is paused.
                 note(epoch, "reported")
                 raise
             note(epoch, "reported")

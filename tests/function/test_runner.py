@@ -99,6 +99,40 @@ def test_a_time_budget_ends_the_sweep_with_a_winner(tmp_path, name, epochs):
     assert run_here(sweep, tmp_path).best.state == "completed"
 
 
+def test_a_function_that_ignores_its_epochs_is_ended_at_the_next_report(tmp_path):
+    sweep = run_here(function_sweep(tmp_path, "resuming", {"returns_after": 99}, budget={"trials": 1}), tmp_path)
+    assert (len(sweep.best.history), journal(tmp_path)[0][-1]) == (9, 10)
+    assert json.loads(Path(sweep.best.checkpoint, "state.json").read_text())["epoch"] == 9
+
+
+def test_a_checkpoint_that_is_saved_after_the_loop_is_kept(tmp_path):
+    sweep = run_here(function_sweep(tmp_path, "saving_after_its_loop"), tmp_path)
+    assert_the_best_configuration_won(sweep)
+    assert json.loads(Path(sweep.best.checkpoint, "state.json").read_text()) == {
+        "epoch": 9,
+        "lr": sweep.best.params["lr"],
+    }
+    assert "stopped" in {trial.state for trial in sweep.trials}
+
+
+def test_a_number_that_is_returned_after_reports_is_no_score_and_a_reported_list_is_copied(tmp_path):
+    sweep = run_here(function_sweep(tmp_path, "returning_an_exit_code", {"epochs": None}), tmp_path)
+    assert [result["curve"] for result in sweep.best.history] == [[1], [1, 2], [1, 2, 3]]
+
+
+def test_trials_that_failed_on_floats_are_not_tried_again_once_the_range_is_whole(tmp_path):
+    (tmp_path / "sized.py").write_text("def train(config):\n    return len(range(config['n']))\n")
+
+    def sweep(**kind):
+        return function_sweep(tmp_path, "", {"n": {"min": 2, "max": 99, **kind}}, train=f"{tmp_path}/sized.py:train")
+
+    with pytest.raises(NoResultError):
+        run_here(sweep(), tmp_path)
+    assert [trial.state for trial in run_here(sweep(type="int"), tmp_path).trials] == ["failed"] * 3 + [
+        "completed"
+    ] * 12
+
+
 def test_disk_use_is_bounded(tmp_path):
     sweep = function_sweep(tmp_path, "resuming", budget={"trials": 30}, keep_checkpoints=2, search={"max_paused": 3})
     assert len(list(run_here(sweep, tmp_path).folder.glob("trials/*/checkpoint-*"))) <= 2 + 2 * 3

@@ -26,6 +26,10 @@ def source_of(folder, text, name="train", **others):
         ("def train(config, data): pass\n", "missing a required argument: 'data'.*tune.with_parameters"),
         ("class train: pass\n", "is a class"),
         (PLAIN + "import ray\nray.init()\n", "it starts Ray.*__main__"),
+        (
+            PLAIN + "import hpo\nhpo.run({'train': train, 'metric': {'name': 'x', 'mode': 'min'}, 'parameters': {}})",
+            "calls hpo.run.*__main__",
+        ),
         ("import os\nos._exit(3)\n", "ended its process with code 3"),
     ],
 )

@@ -1,6 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from safetensors import safe_open
 
+from hpo.core.job import Progress
+from hpo.core.trial import SavedFile
+from hpo.storage.ledger import Ledger
+from tests.support.invented import invented_result
 from tests.support.sweeps import run_here, small_sweep
 
 
@@ -29,3 +35,12 @@ def test_disk_use_is_bounded_and_nothing_in_the_folder_is_a_pickle(jobs, tmp_pat
     for file in files:
         with safe_open(file, framework="numpy") as tensors:
             assert tensors.keys()
+
+
+def test_a_commit_that_is_repeated_changes_nothing(tmp_path):
+    checkpoints = Ledger(run_here(small_sweep(), tmp_path, jobs=0).folder).checkpoints
+    progress = Progress((replace(invented_result(0.25, 0.5), state=SavedFile("checkpoint-0001")),))
+    checkpoints.stage(0, 1, "checkpoint-0001/model", b"weights")
+    assert checkpoints.commit(0, 1, progress) == checkpoints.commit(0, 1, progress) == checkpoints.progress(0).history
+    assert (checkpoints.folder(0) / "checkpoint-0001/model").read_bytes() == b"weights"
+    assert checkpoints.progress(0).history[0].epoch == 0.25

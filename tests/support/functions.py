@@ -36,14 +36,14 @@ def report_with_checkpoint(config, epoch, **metrics):
 
 
 def resuming(config):
-    """Saves every `every` epochs, and would go on for ever."""
+    """Saves every `every` epochs."""
     epoch = 0
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder:
             state = json.loads(Path(folder, "state.json").read_text())
         assert state["lr"] == config["lr"]
         epoch = state["epoch"]
-    while (epoch := epoch + 1) <= config.get("returns_after", math.inf):
+    while (epoch := epoch + 1) <= config.get("returns_after", config["epochs"]):
         note(config, epoch)
         metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
         if epoch % config.get("every", 1):
@@ -65,6 +65,20 @@ def saving_but_not_resuming(config):
     for epoch in range(1, config["epochs"] + 1):
         note(config, epoch)
         report_with_checkpoint(config, epoch)
+
+
+def saving_after_its_loop(config):
+    for epoch in range(1, config["epochs"] + 1):
+        tune.report({"loss": loss(config, epoch)})
+    report_with_checkpoint(config, config["epochs"])
+
+
+def returning_an_exit_code(config):
+    curve = []
+    for epoch in (1, 2, 3):
+        curve.append(epoch)
+        tune.report({"loss": loss(config, epoch), "curve": curve})
+    return 0
 
 
 def returning_a_dict(config):

@@ -58,7 +58,7 @@ def test_the_parent_has_the_sweep_file_versions_fingerprint_result_and_report(se
         "test_accuracy": sent.best.test_accuracy,
     }
     artifacts = Path(mirrored.client.download_artifacts(parent.info.run_id, "", str(tmp_path)))
-    assert YAML(typ="safe").load(artifacts / "sweep.yaml") == record.settings
+    assert YAML(typ="safe").load(artifacts / "sweep.yaml") == record.settings.resolved()
     assert (artifacts / "report.html").read_bytes() == (sent.folder / "report.html").read_bytes()
 
 
@@ -177,7 +177,7 @@ def test_a_run_that_is_gone_for_good_is_made_again(spec, output):
 
 def test_a_moved_output_folder_with_odd_characters_keeps_its_runs_and_artifacts(tmp_path, monkeypatch):
     first, second = tmp_path / 'it\'s 100% "é" #1?', tmp_path / "new %41 & 猫"
-    spec = small_sweep(name='l\'été `x` "y" 50%')
+    spec = small_sweep(search={"sampler": "random"}, name='l\'été `x` "y" 50%')
     send(run_here(spec, first).folder)
     shutil.move(first, second)
     sweep = run_here({**spec, "budget": {"trials": 5}}, second)

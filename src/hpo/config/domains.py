@@ -48,7 +48,8 @@ class Range:
 
     def __contains__(self, value: Any) -> bool:
         # Values between steps count, so that a range with a new step keeps its earlier trials.
-        return isinstance(value, int | float) and self.low <= value <= self.high
+        is_inside = isinstance(value, int | float) and self.low <= value <= self.high
+        return is_inside and not (self.integer and value % 1)
 
     def __iter__(self) -> Iterator[float]:
         assert self.step is not None

@@ -47,6 +47,11 @@ def actor_killer(tune_controller: Any) -> Callable[[], None]:
     return kill
 
 
+def actor_of(tune_trial: Any) -> Any:
+    """The handle of the actor that is running a Tune trial."""
+    return tune_trial.temporary_state.ray_actor
+
+
 def has_tune_resources(function: Callable[..., Any]) -> bool:
     """Whether `tune.with_resources` has been applied to the function."""
     return getattr(function, "_resources", None) is not None

@@ -22,7 +22,7 @@ class Dispatcher(Protocol):
         """None means "not now" while jobs are running, and "finished" when none is."""
 
     def should_continue(self, job: Job) -> bool:
-        """Answers a job that waits at one of its rungs. A job that is refused has thereby ended."""
+        """Answers a job that waits at one of its rungs. The result of a job that was refused is ignored."""
 
     def job_ended(self, job: Job, result: JobResult) -> None: ...
 

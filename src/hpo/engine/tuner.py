@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hpo.core.job import Job, JobResult, JobStatus
 from hpo.core.task import RunnerFactory
-from hpo.engine.compat import actor_killer
+from hpo.engine.compat import actor_killer, actor_of
 from hpo.engine.interface import Dispatcher
 from hpo.engine.resources import TrialResources, cluster_nodes
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
@@ -130,13 +130,13 @@ class ActorReuseScheduler(_NotPickled, FIFOScheduler):
         self.kill_actors = actor_killer(tune_controller)
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
+        """Always continues, so that a refused function ends within its own Tune trial, with its cleanup done."""
         try:
-            if result[JOB_RESULT] is not None or self._dispatcher.should_continue(self._jobs[trial.trial_id]):
-                return self.CONTINUE
+            if result[JOB_RESULT] is None and not self._dispatcher.should_continue(self._jobs[trial.trial_id]):
+                actor_of(trial).refuse.remote()  # Ray runs an actor's calls in order, so this precedes the next step.
         except Exception as error:
             self.error = error
-        del self._jobs[trial.trial_id]
-        return self.STOP
+        return self.CONTINUE
 
 
 class JobCallback(_NotPickled, Callback):

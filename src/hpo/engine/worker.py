@@ -34,7 +34,7 @@ class WorkerContext:
 class Worker(tune.Trainable):
     """One `step` runs a whole job, unless the job asks at a rung whether to go on.
 
-    The step then returns, and Tune's scheduler decides. Another step means yes, and the end of the Tune trial means no.
+    The step then returns, and the next one answers: yes, unless the driver has called `refuse` in between.
     """
 
     def setup(self, config: dict[str, Any], context: WorkerContext) -> None:  # type: ignore[override]
@@ -43,26 +43,26 @@ class Worker(tune.Trainable):
         self._context = context
         self._runner = context.runner_factory(WorkerResources(context.cpus, context.gpus, Path(self.logdir)))
         self._waiting: _JobThread | None = None
+        self._refused = False
 
     def step(self) -> dict[str, Any]:
         job = self.config[JOB]
         run = partial(self._runner.run, job, CheckpointClient(self._call_checkpoint_actor, job))
         if job.rungs:
             thread = self._waiting or _JobThread(run)
-            result = thread.advance()
+            refused, self._refused = self._refused, False
+            result = thread.advance(goes_on=not refused)
             self._waiting = thread if result is None else None
         else:
             # On the main thread, where glibc's allocator keeps freed memory as the training code has asked it to.
             result = run(lambda: True)
         return {"done": result is not None, JOB_RESULT: result}
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Ends a job that was refused at a rung. If it does not end, Tune replaces this actor."""
-        waiting, self._waiting = self._waiting, None
-        return waiting is None or waiting.stop()
+    def refuse(self) -> None:
+        self._refused = True
 
-    def cleanup(self) -> None:
-        self.reset_config({})
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
 
     def _call_checkpoint_actor(self, *arguments: Any) -> Future[Any]:
         future: Future[Any] = self._context.checkpoint_actor.call.remote(*arguments).future()
@@ -77,22 +77,17 @@ class _JobThread:
         self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=(run,), daemon=True)
 
-    def advance(self) -> JobResult | None:
-        """Lets the job run until it ends, or until it waits at a rung, which gives None."""
+    def advance(self, *, goes_on: bool) -> JobResult | None:
+        """Starts the job or answers it. Returns its result, or None once it waits at a rung."""
         if self._thread.is_alive():
-            self._answers.put(True)
+            self._answers.put(goes_on)
         else:
             self._thread.start()
-        event = self._events.get()
+        # If a refused job does not end, the timeout fails this step, and Tune replaces the actor.
+        event = self._events.get(timeout=None if goes_on else _UNWINDING_SECONDS)
         if isinstance(event, BaseException):
             raise event
         return event
-
-    def stop(self) -> bool:
-        """Tells the waiting job not to go on, and returns whether it has ended."""
-        self._answers.put(False)
-        self._thread.join(_UNWINDING_SECONDS)
-        return not self._thread.is_alive()
 
     def _run(self, run: Callable[[Callable[[], bool]], JobResult]) -> None:
         try:

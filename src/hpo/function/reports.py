@@ -1,5 +1,6 @@
 """Turns what a function reports into the metrics of a result."""
 
+import copy
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,7 +54,8 @@ def read_metrics(reported: Any, objectives: Sequence[Metric], function: str) -> 
         if not math.isfinite(values[name]):
             raise NotFiniteError(f"{name} was {values[name]}")
     metrics = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
-    return {name: value for name, value in metrics.items() if _is_short_json(value)}
+    # Copied, since the function may go on changing a list that it has reported.
+    return {name: copy.deepcopy(value) for name, value in metrics.items() if _is_short_json(value)}
 
 
 def _unwrapped(value: Any) -> Any:

@@ -122,31 +122,39 @@ class _FunctionCall:
         if self._result is not None:
             raise _JobEnded
         try:
+            if self._has_all_reports():
+                self._adopt_final_checkpoint(reported, checkpoint)
+                self._end(JobResult(JobStatus.DONE))
             result = self._record(reported, checkpoint)
         except (BadMetricsError, NotFiniteError, StorageError) as error:
             self._end(_failure(error))  # Not raised as itself, since the function might catch it and carry on.
-        job, now = self._job, time.time()
-        assert job.until_epoch is not None
-        is_due = result.epoch >= job.until_epoch
-        if (
-            result.epoch >= full_length(job.config)
-            or result.metrics.get("done") is True
-            or (result.state and (is_due or (job.pause_at is not None and now >= job.pause_at)))
-            or (job.stop_at is not None and now >= job.stop_at)
-            or (is_due and result.epoch in job.rungs and not self._should_continue())
-        ):
+        if self._ends_job(result):
             self._end(JobResult(JobStatus.DONE))
         self._since = time.perf_counter()
+
+    def _ends_job(self, result: Result) -> bool:
+        job, now = self._job, time.time()
+        assert job.until_epoch is not None
+        if result.metrics.get("done") is True:
+            return True
+        if self._has_all_reports():
+            return False  # The function runs on, so that any code after its loop is run too.
+        if job.stop_at is not None and now >= job.stop_at:
+            return True
+        is_due = result.epoch >= job.until_epoch
+        if result.state:
+            return is_due or (job.pause_at is not None and now >= job.pause_at)
+        return is_due and result.epoch in job.rungs and not self._should_continue()
 
     def _call(self, function: Callable[..., Any]) -> None:
         output = function(copy.deepcopy(dict(self._job.config)))
         if inspect.isgenerator(output):
             for yielded in output:
                 self.report(self._as_report(yielded), None)
-        elif output is not None and self._result is None:
-            final = self._as_report(output)
+        elif output is not None and self._result is None and not self._has_all_reports():
+            final = output if self._history else self._as_report(output)
             has_metric = isinstance(final, Mapping) and self._job.objectives[0].name in dict(flatten(final))
-            # After earlier reports, a function may well return something else, such as its model.
+            # After earlier reports, a function may well return something else, such as its model or an exit code.
             if has_metric or not self._history:
                 self._record(final, None, done=True)
                 self._result = JobResult(JobStatus.DONE)
@@ -160,8 +168,25 @@ class _FunctionCall:
             self._send(done=True)
             self._result = JobResult(JobStatus.DONE)
 
+    def _has_all_reports(self) -> bool:
+        return len(self._history) >= full_length(self._job.config)
+
+    def _adopt_final_checkpoint(self, reported: Any, checkpoint: Path | None) -> None:
+        """Keeps a checkpoint that is saved after the loop, as XGBoost's callback does, unless it has another score."""
+        last, name = self._history[-1], self._job.objectives[0].name
+        score = dict(flatten(reported)).get(name, last.metrics[name]) if isinstance(reported, Mapping) else None
+        saved = SavedFile(f"checkpoint-{len(self._history) + 1:04d}")
+        if (
+            checkpoint
+            and not last.weights
+            and score == last.metrics[name]
+            and self._checkpoints.upload(checkpoint, saved.name)
+        ):
+            self._history[-1] = replace(last, weights=saved)
+            self._send(done=True)
+
     def _as_report(self, output: Any) -> Any:
-        """A bare number that the function returns or yields is the sweep's metric."""
+        """A bare number that the function yields, or returns in place of any report, is the sweep's metric."""
         return {self._job.objectives[0].name: output} if isinstance(output, Real) else output
 
     def _record(self, reported: Any, checkpoint: Path | None, *, done: bool = False) -> Result:

@@ -17,6 +17,9 @@ from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.user_code import file_of, load_callable, local_imports, read_source
 
+_CHECKING = "HPO_CHECKING_IMPORT"
+"""Set in the process that tries the import."""
+
 
 @dataclass(frozen=True)
 class FunctionSource:
@@ -70,6 +73,8 @@ class FunctionSource:
         The import is tried in a process of its own, which keeps the user's libraries, and whatever they do to a GPU,
         out of the driver, and lets a later sweep in the same process see edits.
         """
+        if _CHECKING in os.environ:  # Each check would otherwise start another.
+            raise SystemExit("it calls hpo.run")
         with tempfile.NamedTemporaryFile() as answer:
             command = [sys.executable, "-P", "-c", f"from {__name__} import _check_here; _check_here()"]
             done = subprocess.run(command, input=pickle.dumps((self, answer.name)), capture_output=True)
@@ -105,6 +110,7 @@ def _check_here() -> None:
     def refuse_to_start_ray(*arguments: Any, **keywords: Any) -> NoReturn:
         raise SystemExit("it starts Ray, which hpo does itself")
 
+    os.environ[_CHECKING] = "1"
     source, answer = pickle.load(sys.stdin.buffer)
     error, warnings = None, []
     try:

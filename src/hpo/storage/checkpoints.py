@@ -54,6 +54,8 @@ class Checkpoints:
         folder.mkdir(parents=True, exist_ok=True)
         last = progress.history[-1]
         for name in {saved.name for saved in (last.state, last.weights) if saved and saved.sha256 is None}:
+            if (folder / name).exists() and not (staging / name).exists():
+                continue  # Ray repeats a call whose actor died, and that one had got this far.
             _remove(folder / name)  # Left by an attempt that was killed before it could commit.
             (staging / name).rename(folder / name)
         _remove(staging)

@@ -103,7 +103,7 @@ class Controller:
 
     def job_ended(self, job: Job, result: JobResult) -> None:
         if self._jobs.get(job.trial) != job:
-            return  # A superseded attempt.
+            return  # A superseded attempt, or a job that was refused at a rung.
         del self._jobs[job.trial]
         trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial]).paused_or_completed()
         failing = self.ledger.sweep.failing

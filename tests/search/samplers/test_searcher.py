@@ -15,7 +15,7 @@ def test_the_model_gets_far_closer_than_random_draws():
         trials = search(scheduler_for(budget={"trials": 30}, search={"sampler": sampler, "seed": seed}))
         return 0.9 - max(bowl(trial.config) for trial in trials)
 
-    assert median(regret("auto", seed) for seed in range(8)) < median(regret("random", seed) for seed in range(8)) / 3
+    assert median(regret("auto", seed) for seed in range(16)) < median(regret("random", seed) for seed in range(16)) / 3
 
 
 def test_it_learns_to_avoid_what_diverges():
@@ -44,11 +44,16 @@ def test_proposals_obey_cases_rules_and_constraints(sampler):
         assert params["depth"] < 4
 
 
-@pytest.mark.parametrize("sampler", ["auto", "tpe", "qmc", "random", "grid"])
+@pytest.mark.parametrize("sampler", ["auto", "tpe", "qmc", "random", "grid", "optuna.samplers:BruteForceSampler"])
 def test_a_small_space_is_tried_once_and_the_search_ends(sampler):
     trials = search(scheduler_for({"lr": 1e-3, "dropout": 0}, budget={"trials": 99}, search={"sampler": sampler}))
     tried = sorted((trial.params["depth"], trial.params["pool"]) for trial in trials)
     assert tried == [(depth, pool) for depth in range(1, 11) for pool in ("cls", "mean")]
+
+
+def test_a_step_that_does_not_end_in_decimals_still_reaches_the_upper_bound():
+    trials = search(scheduler_for({"label_smoothing": {"min": 0, "max": 1, "q": 1 / 3}}, budget={"trials": 20}))
+    assert max(trial.params["label_smoothing"] for trial in trials[:10]) == pytest.approx(1)
 
 
 def test_a_space_of_constants_is_one_trial():

@@ -29,20 +29,20 @@ def test_the_file_finds_its_images_wherever_it_is_saved(name, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     plan = plan_of(start(Path(name)), tmp_path / "configs")
     assert (plan.settings.name, plan.task.images.classes) == ("sweep", ["cat", "dog"])
-    assert plan.settings.metric == "val_accuracy"
+    assert plan.settings.objectives[0].name == "val_accuracy"
     assert "class_weights" not in plan.settings.parameters
 
 
 def test_a_table_is_a_start_too(tmp_path):
     class_folders(tmp_path, {"all": 8})
     (tmp_path / "a.csv").write_text("File;Class\n" + "".join(f"all\\{n}.png;00{n % 2}\n" for n in range(8)))
-    assert plan_of(start(tmp_path / "a.csv"), tmp_path / "configs").images.classes == ["000", "001"]
+    assert plan_of(start(tmp_path / "a.csv"), tmp_path / "configs").task.images.classes == ["000", "001"]
 
 
 def test_imbalanced_classes_get_a_balanced_metric_and_weights(tmp_path):
     text = start(class_folders(tmp_path / "photos", {"well": 20, "ill\nmetric: x": 4}))
     settings = plan_of(text, tmp_path).settings
-    assert (settings.metric, settings.parameters["class_weights"]) == ("val_balanced_accuracy", "balanced")
+    assert (settings.objectives[0].name, settings.parameters["class_weights"]) == ("val_balanced_accuracy", "balanced")
 
 
 @pytest.mark.parametrize(("side", "size"), [(28, 28), (40, 40), (41, 41), (500, 96)])
@@ -58,7 +58,7 @@ def test_the_advice_on_fine_tuning_can_be_followed_to_the_letter(tmp_path):
     lines = start(class_folders(tmp_path / "photos", {"cat": 3, "dog": 3})).splitlines()
     advice = next(number for number, line in enumerate(lines) if "Photos usually" in line)
     changed = [*lines[: advice - 4], *(re.sub("# ", "", line) for line in lines[-4:])]
-    assert list(plan_of("\n".join(changed), tmp_path).space.models) == ["timm/resnet18.a1_in1k"]
+    assert list(plan_of("\n".join(changed), tmp_path).space.schema.conditional["model"]) == ["timm/resnet18.a1_in1k"]
 
 
 def test_what_a_run_would_refuse_is_refused_now(tmp_path):

@@ -114,7 +114,10 @@ class AskTellStudy:
 
     def _create_study(self, sampler: BaseSampler) -> optuna.Study:
         directions = ["maximize" if objective.maximize else "minimize" for objective in self._objectives]
-        return create_study(sampler, directions, self._storage)
+        study = create_study(sampler, directions, self._storage)
+        # A sampler that has covered its space calls this, which raises outside `optimize`.
+        study.stop = lambda: None  # type: ignore[method-assign]
+        return study
 
     def _discard_suggestion(self) -> None:
         if self._asked is not None:

@@ -60,10 +60,8 @@ class OptunaSpace:
         params, distributions = {}, {}
         for case, value in self._space.locate(config) or ():
             if case.key in self._distributions:
-                name, distributions[name] = self._distributions[case.key]
-                # A value from before the range got its step lies between two steps.
-                is_stepped = isinstance(case.domain, Range) and case.domain.step
-                params[name] = case.domain.snap(value) if is_stepped else as_choice(value)  # type: ignore[union-attr]
+                name, distribution = self._distributions[case.key]
+                params[name], distributions[name] = _as_param(value, case.domain, distribution), distribution
         return {"params": params, "distributions": _Uncopied(distributions)}
 
 
@@ -77,6 +75,14 @@ class _Uncopied(dict[str, BaseDistribution]):
 def as_choice(value: Any) -> Any:
     """Optuna's categorical values are scalars, so a list or a mapping stands as its text."""
     return str(value) if isinstance(value, list | dict) else value
+
+
+def _as_param(value: Any, domain: Domain, distribution: Any) -> Any:
+    """A value of `domain` in the form that `distribution` is sure to contain."""
+    if isinstance(domain, Choice):
+        return as_choice(domain.values[domain.values.index(value)])
+    # A value from before the range got its step lies between two steps, and Optuna may round its last step down.
+    return min(domain.snap(value), distribution.high) if domain.step else value
 
 
 def _distribution(domain: Domain) -> BaseDistribution:

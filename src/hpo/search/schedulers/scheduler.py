@@ -80,7 +80,8 @@ class Scheduler:
     def should_continue(self, trials: Sequence[Trial], trial: Trial) -> bool:
         """Whether a trial that has reached a rung with no checkpoint to pause at goes on, or is stopped for good."""
         # A function that saves every few epochs may run on to its next checkpoint, and is paused there.
-        if trial.epochs_done - trial.checkpoint_epoch < max(map(_checkpoint_interval, trials)):
+        interval = min(filter(None, map(_checkpoint_interval, trials)), default=0)
+        if trial.epochs_done - trial.checkpoint_epoch < interval:
             return True
         rungs = self._rungs(trials)
         achiever = self._target_achiever(rungs)
@@ -181,7 +182,8 @@ class Scheduler:
 
 def _checkpoint_interval(trial: Trial) -> float:
     """The epochs up to the trial's first checkpoint. 0 if it has none, or only the one that ends its training."""
-    before_the_end = trial.history[:-1] if trial.state is TrialState.COMPLETED else trial.history
+    # Such a one comes with the last result, or with the last before the one that the function returns.
+    before_the_end = trial.history[:-2] if trial.state is TrialState.COMPLETED else trial.history
     return next((result.epoch for result in before_the_end if result.state), 0)
 
 

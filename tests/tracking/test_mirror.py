@@ -73,7 +73,9 @@ def test_sending_twice_changes_nothing(sent):
 
 
 def test_following_a_sweep_keeps_only_the_best_checkpoints_and_the_latest_result(spec, output):
-    ever = set()
+    # A grid of rising learning rates, so that later trials overtake earlier ones.
+    rising = {"lr": [1e-6, 2e-6, 3e-6, 1e-3, 2e-3, 3e-3, 4e-3, 5e-3]}
+    spec, ever = {**spec, "search": {"sampler": "grid"}, "parameters": spec["parameters"] | rising}, set()
     for trials, jobs in [(3, 2), (3, None), (8, 3), (8, None)]:
         sweep = run_here({**spec, "budget": {"trials": trials}}, output, jobs=jobs)
         send(sweep.folder)

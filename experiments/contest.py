@@ -5,12 +5,12 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 import hpo
-from hpo.config.datasets import SAMPLE
 from hpo.storage.ledger import Ledger
 from hpo.vision.data.loading import load
 from hpo.vision.data.source import Source
@@ -18,30 +18,33 @@ from hpo.vision.data.source import Source
 
 @dataclass(frozen=True)
 class Run:
-    results: list[tuple[float, float]]
-    """Seconds since the command was given, and the validation accuracy, of each epoch in order."""
+    began: float
+    """The Unix time at which the command was given."""
     seconds: float
-    test_accuracy: float | None
+    results: list[tuple[float, float]]
+    """Seconds since then, and the validation accuracy, of each result in order."""
+    trials: int
+    """Those that have a result."""
+    test_accuracy: float | None = None
 
 
 def run_hpo(sweep: dict, home: Path) -> Run:
     began, seconds = _timed(["hpo", "run", "--output", home], {"name": "sweep", **sweep}, home)
-    epochs = [result for trial in Ledger(home / "sweep").trials for result in trial.history]
-    results = sorted((result.finished_at - began, result.metrics["val_accuracy"]) for result in epochs)
-    return Run(results, seconds, hpo.open_sweep(home / "sweep").best.test_accuracy)
+    trials = [trial for trial in Ledger(home / "sweep").trials if trial.history]
+    results = sorted((r.finished_at - began, r.metrics["val_accuracy"]) for trial in trials for r in trial.history)
+    return Run(began, seconds, results, len(trials), hpo.open_sweep(home / "sweep").best.test_accuracy)
 
 
-def run_stock(task: dict, home: Path, *, trains: bool = True) -> Run:
-    """A task that trains gets the images of the bundled sample, split as hpo splits them."""
-    home.mkdir(parents=True)
-    if trains:
-        np.savez(home / "arrays.npz", **(arrays := _sample_arrays()))
+def run_stock(task: dict, home: Path, arrays: dict | None = None) -> Run:
+    """Without the `arrays` of `image_arrays`, its trials train nothing."""
+    home.mkdir(parents=True, exist_ok=True)
+    if arrays is not None:
+        np.savez(home / "arrays.npz", **arrays)
         task = {**task, "arrays": str(home / "arrays.npz")}
     began, seconds = _timed(["experiments.stock"], task, home)
-    lines = [json.loads(line) for line in (home / "results.jsonl").read_text().splitlines()]
-    best = max(lines, key=lambda line: line["val_accuracy"])
-    test_accuracy = _test(best, arrays, home) if trains else None
-    return Run([(line["at"] - began, line["val_accuracy"]) for line in lines], seconds, test_accuracy)
+    lines = _stock_results(home)
+    results = [(line["at"] - began, line["val_accuracy"]) for line in lines]
+    return Run(began, seconds, results, len({line["trial"] for line in lines}))
 
 
 def _timed(command: list, task: dict, home: Path) -> tuple[float, float]:
@@ -55,19 +58,37 @@ def _timed(command: list, task: dict, home: Path) -> tuple[float, float]:
     return began, time.time() - began
 
 
-def _sample_arrays() -> dict[str, np.ndarray]:
-    images = load(Source(dataset=SAMPLE))
+def image_arrays(data: dict) -> dict[str, np.ndarray]:
+    """The images of a sweep file's `data` section, decoded and split as hpo does it."""
+    images = load(Source(**{key: Path(value) if key in ("root", "path") else value for key, value in data.items()}))
     arrays = {"mean": np.array(images.mean), "std": np.array(images.std)}
     for split, rows in images.splits.items():
         arrays |= {f"{split}_pixels": images.pixels[rows], f"{split}_labels": images.labels[rows]}
     return arrays
 
 
-def _test(best: dict, arrays: dict, home: Path) -> float:
+def stock_test_accuracies(home: Path, arrays: dict, moments: dict[float, float]) -> dict[float, float | None]:
+    """At each Unix time in `moments`, the test accuracy of the best validated weights so far. Stock is not charged."""
     import torch
 
     from experiments import peers
 
-    model = peers.model_for(best, image_size=28, channels=1, classes=10)
-    model.load_state_dict(torch.load(home / f"{best['trial']}.pt"))
-    return peers.accuracy(model, torch.utils.data.DataLoader(peers.Images.of(arrays, "test", "none"), 256))
+    lines, test = _stock_results(home), peers.normalised(arrays, "test")
+    _, side, _, channels = arrays["test_pixels"].shape
+
+    @cache
+    def score(index: int) -> float:
+        line = lines[index]
+        model = peers.model_for(line, image_size=side, channels=channels, classes=10)
+        model.load_state_dict(torch.load(home / f"{line['trial']}-{line['epoch']}.pt"))
+        return peers.accuracy(model, peers.batches(test, 256))
+
+    def at(moment: float) -> float | None:
+        so_far = [index for index, line in enumerate(lines) if line["at"] <= moment]
+        return score(max(so_far, key=lambda index: lines[index]["val_accuracy"])) if so_far else None
+
+    return {key: at(moment) for key, moment in moments.items()}
+
+
+def _stock_results(home: Path) -> list[dict]:
+    return [json.loads(line) for line in (home / "results.jsonl").read_text().splitlines()]

@@ -16,7 +16,7 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
-from experiments.contest import Run, run_hpo, run_stock
+from experiments.contest import Run, image_arrays, run_hpo, run_stock
 from hpo.storage.ledger import Ledger
 
 REPEATS = 3
@@ -35,7 +35,8 @@ def start(home: Path) -> None:
     """From the command to the first epoch of a small ViT on the bundled sample."""
     sweep = {"data": {"dataset": "fashion_mnist_sample"}, "budget": {"trials": 2}, "parameters": VIT | RECIPE}
     task = {"parameters": VIT | RECIPE, "trials": 2, "seed": 0}
-    pairs = [(run_hpo(sweep, home / f"hpo{i}"), run_stock(task, home / f"stock{i}")) for i in range(REPEATS)]
+    arrays = image_arrays(sweep["data"])
+    pairs = [(run_hpo(sweep, home / f"hpo{i}"), run_stock(task, home / f"stock{i}", arrays)) for i in range(REPEATS)]
     ours, stock = (median(run.results[0][0] for run in side) for side in zip(*pairs, strict=True))
     print(f"Start to first result: {ours:.1f} s against {stock:.1f} s, {ours / stock:.2f} of stock's", flush=True)
 
@@ -56,7 +57,7 @@ def trials(home: Path) -> None:
         return 1000 * (last - first) / gaps, 1000 * (run.seconds - first) / gaps
 
     runs = {
-        "stock, 100 trials": lambda at: run_stock({"parameters": RECIPE, "trials": 100, "seed": 0}, at, trains=False),
+        "stock, 100 trials": lambda at: run_stock({"parameters": RECIPE, "trials": 100, "seed": 0}, at),
         "hpo, 100 trials": lambda at: run_hpo(trivial_sweep(home, 100), at),
         "hpo, 1000 trials": lambda at: run_hpo(trivial_sweep(home, 1000), at),
     }

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, SequentialSampler, TensorDataset
 from torchvision.transforms import v2
 
 
@@ -19,17 +19,24 @@ class Images(Dataset):
             [*augmentation * crop_flip, v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std, inplace=True)]
         )
 
-    @classmethod
-    def of(cls, arrays: dict, split: str, augmentation: str) -> "Images":
-        pixels, labels, mean, std = (arrays[key] for key in (f"{split}_pixels", f"{split}_labels", "mean", "std"))
-        crop_flip = split == "train" and augmentation == "crop_flip"
-        return cls(pixels, labels, mean.tolist(), std.tolist(), crop_flip=crop_flip)
-
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return self.transform(self.pixels[index]), self.labels[index]
+
+
+def normalised(arrays: dict, split: str) -> TensorDataset:
+    """Without augmentation, a split can be converted once and for all."""
+    mean, std = (torch.tensor(255 * arrays[name], dtype=torch.float32) for name in ("mean", "std"))
+    images = torch.tensor(arrays[f"{split}_pixels"], dtype=torch.float32).sub_(mean).div_(std)
+    return TensorDataset(images.permute(0, 3, 1, 2), torch.tensor(arrays[f"{split}_labels"]))
+
+
+def batches(dataset: TensorDataset, size: int, *, shuffle: bool = False) -> DataLoader:
+    """Indexes a whole batch at once, which is a DataLoader's fastest way over tensors."""
+    order = (RandomSampler if shuffle else SequentialSampler)(dataset)
+    return DataLoader(dataset, batch_size=None, sampler=BatchSampler(order, size, drop_last=False))
 
 
 def model_for(config: dict, *, image_size: int, channels: int, classes: int) -> nn.Module:

@@ -21,23 +21,23 @@ WORKERS = 2
 
 def train_vit(config: dict, arrays: dict, weights: str) -> None:
     import torch
-    from torch.utils.data import DataLoader
 
     from experiments import peers
 
     torch.set_num_threads(1)
-    model = peers.model_for(config, image_size=28, channels=1, classes=10)
-    train, val = (peers.Images.of(arrays, split, config["augmentation"]) for split in ("train", "val"))
-    loader, epochs = DataLoader(train, config["batch_size"], shuffle=True), config["epochs"]
+    _, side, _, channels = arrays["train_pixels"].shape
+    model = peers.model_for(config, image_size=side, channels=channels, classes=10)
+    loader = peers.batches(peers.normalised(arrays, "train"), config["batch_size"], shuffle=True)
+    val, epochs = peers.batches(peers.normalised(arrays, "val"), 256), config["epochs"]
     optimizer = peers.adamw(model, config["lr"], config["weight_decay"])
     schedule = peers.warm_cosine(optimizer, epochs * len(loader))
     best = 0.0
     for epoch in range(1, epochs + 1):
         loss = peers.train_epoch(model, loader, optimizer, schedule, bf16=False)  # fp32 is its faster precision.
-        accuracy = peers.accuracy(model, DataLoader(val, 256))
+        accuracy = peers.accuracy(model, val)
         if accuracy > best:
             best = accuracy
-            torch.save(model.state_dict(), Path(weights) / f"{tune.get_context().get_trial_id()}.pt")
+            torch.save(model.state_dict(), Path(weights) / f"{tune.get_context().get_trial_id()}-{epoch}.pt")
         tune.report({"epoch": epoch, "train_loss": loss, "val_accuracy": accuracy})
 
 
@@ -50,7 +50,8 @@ class Results(tune.Callback):
         self.path = path
 
     def on_trial_result(self, iteration, trials, trial, result, **info) -> None:
-        line = {"at": time.time(), "trial": trial.trial_id, "val_accuracy": result["val_accuracy"], **trial.config}
+        line = {"at": time.time(), "trial": trial.trial_id, **trial.config}
+        line |= {name: result[name] for name in ("epoch", "val_accuracy")}
         with self.path.open("a") as file:
             print(json.dumps(line), file=file)
 
@@ -84,6 +85,7 @@ def main(task_file: Path) -> None:
                 search_alg=OptunaSearch(seed=task["seed"]),
                 scheduler=ASHAScheduler(max_t=task["parameters"]["epochs"], **task.get("asha", {})),
                 num_samples=task["trials"],
+                time_budget_s=task.get("seconds"),
                 max_concurrent_trials=WORKERS,
                 reuse_actors=True,
             ),

@@ -16,7 +16,7 @@ class _Recorder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         _, trial, _, epoch, event = record.getMessage().split()
-        entry = {"trial": int(trial), "epoch": int(epoch), "event": event, "lr": self.lr, "pid": os.getpid()}
+        entry = {"trial": int(trial), "epoch": json.loads(epoch), "event": event, "lr": self.lr, "pid": os.getpid()}
         with open(self.path, "a") as file:  # noqa: PTH123
             file.write(json.dumps({**entry, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}) + "\n")
 
@@ -44,7 +44,7 @@ def build(
     step_seconds: float = 0,
 ) -> nn.Module:
     """`ballast` bytes make checkpoints slow enough to be hit while they are written."""
-    logger = logging.getLogger("hpo.vision.training.jobs")
+    logger = logging.getLogger("hpo.vision.training.training_job")
     logger.handlers, logger.propagate = [_Recorder(evidence, lr)], False
     logger.setLevel(logging.INFO)
     return _Net(channels * image_size**2, num_classes, ballast, step_seconds)

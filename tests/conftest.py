@@ -1,5 +1,8 @@
 import logging
 import os
+import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,7 +27,7 @@ def _own_surroundings(tmp_path_factory):
 def _no_witness():
     """A witness that one test built would go on writing into its folder during the next."""
     yield
-    logging.getLogger("hpo.vision.training.jobs").handlers.clear()
+    logging.getLogger("hpo.vision.training.training_job").handlers.clear()
 
 
 def pytest_runtest_setup(item):
@@ -39,3 +42,21 @@ def pytest_runtest_setup(item):
 def trusted_import(monkeypatch):
     """Skips the trial import of a function, which starts a process. tests/function/test_source.py covers it."""
     monkeypatch.setattr("hpo.function.source.FunctionSource.check", lambda self: [])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only in `time.sleep`, which returns at once. So a test of a time budget is exact on any machine."""
+    clock = SimpleNamespace(seconds=0.0)
+
+    def read(origin):
+        clock.seconds += 1e-6
+        return origin + clock.seconds
+
+    def sleep(seconds):
+        clock.seconds += seconds
+
+    for name in ("time", "monotonic", "perf_counter"):
+        monkeypatch.setattr(time, name, partial(read, getattr(time, name)()))
+    monkeypatch.setattr(time, "sleep", sleep)
+    return clock

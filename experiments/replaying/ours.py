@@ -12,7 +12,8 @@ from hpo.config.settings import Settings
 from hpo.config.space import COMMON, Space
 from hpo.core.task import ParameterSchema
 from hpo.core.trial import Result, Trial, TrialState
-from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
+from hpo.search.schedulers.decisions import Continue, Start
+from hpo.search.schedulers.scheduler import Scheduler
 from hpo.storage.records import WarmStartTrial
 from replaying.table import Column, Pool, Table
 
@@ -61,9 +62,11 @@ class Ours:
             trial = self.trials[decision.trial]
         else:
             return None
-        self.trials[trial.number] = replace(trial, state=TrialState.RUNNING, target_epoch=decision.until_epoch)
+        self.trials[trial.number] = replace(
+            trial, state=TrialState.RUNNING, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds
+        )
         row = self._rows[trial.number]
-        self._jobs[row] = trial.number, math.inf if decision.seconds is None else now + decision.seconds
+        self._jobs[row] = trial.number, math.inf if decision.pause_after is None else now + decision.pause_after
         return row
 
     def report(self, row: int, loss: float, cost: float, now: float) -> bool:
@@ -74,7 +77,7 @@ class Ours:
             return False
         result = Result(trial.epochs_done + 1, {"loss": loss}, seconds=cost, finished_at=now)
         trial = replace(trial, history=(*trial.history, result))
-        stays = trial.epochs_done < trial.target_epoch and now < deadline
+        stays = trial.is_short_of_target and now < deadline
         self.trials[number] = trial if stays else trial.paused_or_completed()
         return stays
 

@@ -78,3 +78,13 @@ def test_a_function_with_checkpoints_is_paused_on_its_own_gpu_and_one_without_is
     assert journal(tmp_path) == {trial.number: list(range(1, len(trial.history) + 1)) for trial in done.trials}
     assert {result["gpu"] for trial in done.trials for result in trial.history} <= {"0", "1"}
     assert all(trial.mlflow_run_id for trial in done.trials)
+
+
+def test_a_trial_that_hangs_is_stopped_and_named_and_the_sweep_goes_on(tmp_path, capfd):
+    search, budget = {"sampler": "grid", "early_stopping": "none"}, {"trials": 3, "stall_timeout": "10s"}
+    faults = ["hangs", "hangs_later", "none"]
+    done = hpo.run(witnessed_sweep(tmp_path, {"fault": faults, "lr": 1e-3}, budget=budget, search=search), tmp_path)
+    endings = [(trial.params["fault"], trial.state, len(trial.history)) for trial in done.trials]
+    assert endings == [("hangs", "failed", 0), ("hangs_later", "stopped", 1), ("none", "completed", 3)]
+    assert done.best.test_accuracy is not None
+    assert "trial 1 was stopped. It made no progress for 10s while" in capfd.readouterr().err

@@ -10,9 +10,14 @@ import torch
 from experiments import witness
 
 
-def faulty(image_size, channels, num_classes, lr, evidence: str, fault: str = "none", ballast: int = 0):
-    """While a file `gate` lies beside the evidence, training waits once the evidence has as many lines as it says."""
-    network = witness.build(image_size, channels, num_classes, lr, evidence, ballast)
+def faulty(
+    image_size, channels, num_classes, lr, evidence: str, fault: str = "none", ballast: int = 0, step_seconds: float = 0
+):
+    """While a file `gate` lies beside the evidence, training waits once the evidence has as many lines as it says.
+
+    A file `fuse` there counts down the training steps, and the run ends as if killed when it gets to 0.
+    """
+    network = witness.build(image_size, channels, num_classes, lr, evidence, ballast, step_seconds)
     home = Path(evidence).parent
     if fault == "raises" or (home / "broken").exists():
         raise RuntimeError("the builder is broken")
@@ -22,7 +27,13 @@ def faulty(image_size, channels, num_classes, lr, evidence: str, fault: str = "n
             return logits
         while (home / "gate").exists() and Path(evidence).read_text().count("\n") >= int((home / "gate").read_text()):
             time.sleep(0.05)
+        if (fuse := home / "fuse").exists():
+            fuse.write_text(str(steps := int(fuse.read_text()) - 1))
+            if steps == 0:
+                raise GeneratorExit  # Nothing catches this.
         in_second_epoch = module[2].num_batches_tracked > 7
+        while fault == "hangs" or (fault == "hangs_later" and in_second_epoch):
+            time.sleep(1)
         if fault == "always_dies" or (fault == "dies_once" and in_second_epoch and not (home / "died").exists()):
             (home / ("died" if fault == "dies_once" else "doomed")).touch()
             time.sleep(0.3)  # The first epoch's checkpoint is on its way.

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 from hpo.config.building import build_space
+from hpo.core.auto_epochs import has_plateaued, next_result_seconds
 from hpo.core.trial import Trial, TrialState
 from hpo.models.architectures import declarations_of
-from hpo.search.schedulers.scheduler import Continue, Scheduler, Start
+from hpo.search.schedulers.decisions import Continue, Start
+from hpo.search.schedulers.scheduler import Scheduler
 from hpo.sweep.plan import read_sweep
 from hpo.vision.schema import parameter_schema
 from tests.support.invented import invented_result
@@ -45,25 +48,58 @@ def trained(trial, epochs, quality, seconds=1.0):
 
 
 def search(scheduler, quality=bowl, *, seconds=lambda config: 1.0, restart=None):
-    """Runs it to its end with one worker. A quality of None diverges. `restart` gives a new strategy for each job."""
-    trials, limit = [], scheduler.settings.budget.time
+    """Runs it to its end with one worker. A quality of None diverges. `restart` gives a new scheduler for each job."""
+
+    def curve(config, epoch):
+        best = quality(config)
+        return best and best * (1 + epoch / config["epochs"]) / 2
+
+    return simulate(scheduler, curve, seconds, restart=restart).trials
+
+
+def simulate(scheduler, curve, epoch_seconds, *, workers=1, restart=None):
+    """Runs a search to its end on a simulated clock. `curve(config, epoch)` is the accuracy, or None to diverge.
+
+    Returns the `trials`, the `seconds` that passed, and `busy`: the fraction of the workers' time that trained.
+    """
+    trials, limit, now, jobs = [], scheduler.settings.budget.time, 0.0, {}
     while True:
         scheduler = restart() if restart else scheduler
         for trial in scheduler.evictions(trials):
             trials[trial.number] = replace(trial, state=TrialState.STOPPED)
-        decision = scheduler.decide(trials, seconds_left=limit and limit - sum(trial.seconds for trial in trials))
-        if not isinstance(decision, Start | Continue):
-            return trials
+        left = limit and limit - now
+        decision = scheduler.decide(trials, seconds_left=left, workers=workers) if len(jobs) < workers else None
         if isinstance(decision, Start):
-            trials.append(Trial(len(trials), decision.point.params, decision.point.config, seed=0))
-        trial = trials[decision.trial if isinstance(decision, Continue) else -1]
-        if (reached := quality(trial.config)) is None:
-            trials[trial.number] = replace(trial, state=TrialState.DIVERGED)
-            continue
-        until, pace = decision.until_epoch, seconds(trial.config)
-        if decision.seconds is not None:
-            until = min(until, trial.epochs_done + max(1, math.ceil(decision.seconds / pace)))
-        trials[trial.number] = replace(trained(trial, until, reached, pace), target_epoch=decision.until_epoch)
+            point = decision.point
+            trials.append(Trial(len(trials), point.params, point.config, seed=0, replica_of=decision.replica_of))
+        if isinstance(decision, Start | Continue):
+            trial = trials[decision.trial if isinstance(decision, Continue) else -1]
+            targets = {"target_epoch": decision.until_epoch, "target_seconds": decision.until_seconds}
+            trial = trials[trial.number] = replace(trial, state=TrialState.RUNNING, **targets)
+            longest = min(left or math.inf, decision.pause_after or math.inf)
+            after = _after_job(trial, longest, curve, epoch_seconds(trial.config), scheduler.metric)
+            jobs[trial.number] = now + after.seconds - trial.seconds, after
+        elif jobs:
+            now, trial = jobs.pop(min(jobs, key=lambda number: jobs[number][0]))
+            trials[trial.number] = trial
+        else:
+            busy = sum(trial.seconds for trial in trials) / workers / (limit or now or 1)
+            return SimpleNamespace(trials=trials, seconds=now, busy=busy)
+
+
+def _after_job(trial, longest, curve, pace, metric):
+    """Steps take 0.01 s or more, and validation takes no time."""
+    ends_at = min(trial.seconds + longest, trial.target_seconds or math.inf, trial.target_epoch * pace)
+    ends_at = max(ends_at, trial.seconds + 0.01)
+    while trial.seconds < ends_at - 1e-9 and not trial.done:
+        due = next_result_seconds(trial.seconds) if trial.has_auto_epochs else (trial.epochs_done // 1 + 1) * pace
+        reached = min(due, ends_at)
+        epoch = round(reached / pace, 6)
+        if (accuracy := curve(trial.config, epoch)) is None:
+            return replace(trial, state=TrialState.DIVERGED)
+        history = (*trial.history, invented_result(epoch, accuracy, reached - trial.seconds + 1e-10))
+        trial = replace(trial, history=history, done=trial.has_auto_epochs and has_plateaued(history, metric))
+    return replace(trial, measurements={"num_parameters": trial.config.get("depth")}).paused_or_completed()
 
 
 def completed(trials):

@@ -22,6 +22,7 @@ from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
 from hpo.vision.data.cache import cache_folder
+from hpo.vision.inference.model_folder import found_model
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 
@@ -96,6 +97,7 @@ class InProcessEngine:
             (future := Future()).set_result(actor.call(*arguments))
             return future
 
+        dispatcher.workers_found("in this process", cpus=1, gpus=0)
         with tempfile.TemporaryDirectory() as scratch:
             runner = task.runner_factory(None)(WorkerResources(cpus=1, gpus=0, scratch=Path(scratch)))
             for done in itertools.count():
@@ -104,6 +106,7 @@ class InProcessEngine:
                 if (job := dispatcher.next_job(1)) is None:
                     return
                 result = runner.run(job, CheckpointClient(submit, job), partial(dispatcher.should_continue, job))
+                dispatcher.poll(actor.take_heartbeats())
                 dispatcher.job_ended(job, result)
 
 
@@ -149,3 +152,9 @@ def journal(home):
     for trial, epoch in map(json.loads, (home / "journal.jsonl").read_text().splitlines()):
         begun.setdefault(trial, []).append(epoch)
     return begun
+
+
+def find_model(place, trial=None):
+    """The model of an export, or of a sweep that is not running, whose files stay where they are."""
+    with found_model(place, trial) as model:
+        return model

@@ -5,8 +5,7 @@ from scipy.stats import binomtest
 
 from hpo.cli.tables import print_summary
 from hpo.storage.ledger import Ledger
-from hpo.vision.inference.model_folder import find_model
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import find_model, run_here, small_sweep
 
 CONFIRM = {"top": 2, "seeds": 3}
 

@@ -6,6 +6,8 @@ from rich.table import Table
 
 from hpo.cli.tables import console, table
 from hpo.core.formatting import count, duration, show_config
+from hpo.core.trial import full_length
+from hpo.search.schedulers.rungs import TimeHalvingPolicy
 from hpo.sweep.plan import Plan, Preview
 from hpo.vision.data.image_set import SPLITS, ImageSet
 from hpo.vision.task import VisionTask
@@ -34,21 +36,30 @@ def print_preview(plan: Plan, preview: Preview) -> None:
     limits = [f"{settings.trial_limit} trials"] * bool(settings.trial_limit)
     limits += [duration(settings.budget.time)] if settings.budget.time else []
     limits += [f"a score of {settings.budget.target:g}"] if settings.budget.target is not None else []
-    *early, full = preview.rungs
-    stopping = f"only the best go on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
-    if full == math.inf:
-        stopping = "none: each trial runs until the function returns. Set `epochs` to stop the worst early."
     out.print("\nPlan", style="bold")
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",
         "Search": f"{settings.search.sampler} sampler, for {' and '.join(goal.name for goal in settings.objectives)}",
-        "Stopping": stopping,
+        "Stopping": _stopping(preview),
         "Trials": preview.resources,
     }
     if settings.confirm:
         lines["Confirm"] = f"the best {settings.confirm.top}, on {settings.confirm.seeds} fresh seeds each"
     for label, text in lines.items():
         out.print(f"  {label:8}  {text}", soft_wrap=True)
+
+
+def _stopping(preview: Preview) -> str:
+    policy = preview.policy
+    if isinstance(policy, TimeHalvingPolicy):
+        if policy.first_rung_seconds is None:
+            return "each trial trains until it stops improving"
+        rungs = ", ".join(f"{policy.first_rung_seconds * 2**doublings:g}s" for doublings in range(3))
+        return f"only the best go on after {rungs}... of training, until they stop improving or time is up"
+    *early, full = sorted(set(policy.rung_epochs(full_length(preview.samples[0][0].config))))
+    if full == math.inf:
+        return "none: each trial runs until the function returns. Set `epochs` to stop the worst early."
+    return f"only the best go on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
 
 
 def _class_counts(images: ImageSet) -> Table:

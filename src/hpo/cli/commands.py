@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -87,7 +88,10 @@ def check(file: File, overrides: Overrides = None) -> None:
 
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
-    print_preview(plan, preview(plan))
+        previewed = preview(plan)
+    print_preview(plan, previewed)
+    if previewed.budget_advice:
+        reporter.warn(previewed.budget_advice)
 
 
 @app.command()
@@ -98,7 +102,7 @@ def run(
     address: Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")] = None,
 ) -> None:
     """Start a sweep, or continue it."""
-    submitted = SUBMITTED_TO in os.environ
+    began, submitted = time.monotonic(), SUBMITTED_TO in os.environ
     try:
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary
@@ -106,7 +110,9 @@ def run(
         from hpo.sweep.runner import run_sweep
 
         with progress_reporter() as reporter:
-            sweep = run_sweep(file, output, engine=RayEngine(address), reporter=reporter, overrides=overrides or ())
+            sweep = run_sweep(
+                file, output, engine=RayEngine(address), reporter=reporter, overrides=overrides or (), began=began
+            )
     except KeyboardInterrupt:
         from hpo.core.secrets import redact
 
@@ -170,7 +176,7 @@ def export(
     format: Annotated[Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")] = Format.SAFETENSORS,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
-    """Write the winner as a self-contained model folder."""
+    """Write the winner, or the best model so far, as a self-contained folder."""
     from hpo.core.task import VISION
     from hpo.sweep.tasks import export as write
 

@@ -130,6 +130,8 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
     if best.test_accuracy is not None and best.test_interval is not None:
         low, high = best.test_interval
         lines["Test"] = f"accuracy {best.test_accuracy:.4f} (95% interval {low:.3f} to {high:.3f})"
+        if (test := sweep._trials[best.number].test) and test.cut_short:
+            lines["Test"] += f", on the {test.samples:,} images that there was time for. Run again to test on all."
     if confirmed := best.confirmation:
         text = f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {show_score(confirmed['val_mean'])}"
         if confirmed["test_mean"] is not None:
@@ -137,6 +139,8 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Confirmed"] = text + ("" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}")
     elif sweep._record.settings.confirm and sweep.state == "finished":
         lines["Confirmed"] = "no: the time ran out first. Raise budget.time to finish it."
+    if reason := sweep._more_time():
+        lines["More time"] = f"would help: {reason}. Raise budget.time, and run again to continue."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
         metric = sweep._record.metric

@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from hpo.config.document import Document
+from hpo.config.domains import Choice
 from hpo.config.expressions import Expression
 from hpo.config.parameters import Parameter, ParameterReader
 from hpo.config.settings import Settings
@@ -64,6 +65,8 @@ def build_space(document: Document, settings: Settings, schema: ParameterSchema)
 
     defaults = {group: defaults_of(declarations) for group, declarations in groups.items()}
     space = Space(document, _in_drawing_order(document, parameters, schema), tuple(constraints), schema, defaults)
+    if space.has_auto_epochs:
+        _require_auto_epochs_possible(document, settings, parameters)
     _require_searchable(space, settings)
     return space
 
@@ -110,6 +113,20 @@ def _in_drawing_order(
     for name in parameters:
         place(name)
     return tuple(ordered.values())
+
+
+def _require_auto_epochs_possible(document: Document, settings: Settings, parameters: dict[str, Parameter]) -> None:
+    key, epochs = ("parameters", "epochs"), parameters["epochs"]
+    if epochs.varies or epochs.needs:
+        raise document.error(key, "`auto` holds for all trials or for none. Write `epochs: auto`, or only numbers.")
+    if settings.budget.time is None:
+        raise document.error(key, "`auto` divides a time budget among the trials. Add one: `budget: {time: 10m}`.")
+    if "schedule" in parameters and any(case.domain != Choice(("constant",)) for case in parameters["schedule"].cases):
+        raise document.error(
+            ("parameters", "schedule"),
+            "With `epochs: auto` a trial has no fixed end, so its learning rate stays constant and its weights are "
+            "averaged. Remove this, or give `epochs` a number.",
+        )
 
 
 def _require_searchable(space: Space, settings: Settings) -> None:

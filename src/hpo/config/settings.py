@@ -127,6 +127,7 @@ def _dump_metrics(metrics: tuple[MetricSetting, ...]) -> Any:
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Fraction = Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.45)]
 
 
@@ -168,10 +169,11 @@ class Data(Section):
 
 class Budget(Section):
     trials: Count | None = None
-    time: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
-    """In seconds."""
+    time: Seconds | None = None
     target: Annotated[float, BeforeValidator(_number)] | None = None
     """The score that is good enough."""
+    stall_timeout: Seconds | None = None
+    """How long a trial may go without progress. `hpo.sweep.watchdog` has the defaults."""
 
 
 class Resources(Section):
@@ -227,7 +229,7 @@ class Settings(Section):
 
     def rank(self, trials: Sequence[Trial]) -> Ranking:
         top, seeds = (self.confirm.top, self.confirm.seeds) if self.confirm else (0, 0)
-        return Ranking(trials, self.objectives, top, seeds)
+        return Ranking(trials, self.objectives, top, seeds, unfinished_can_win=self.budget.time is not None)
 
     @property
     def trial_limit(self) -> int | None:

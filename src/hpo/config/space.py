@@ -12,6 +12,7 @@ from hpo.config.expressions import Expression
 from hpo.config.parameters import NO_START, Case, Parameter
 from hpo.core.hyperparameter import Config
 from hpo.core.task import ParameterSchema
+from hpo.core.trial import AUTO
 
 COMMON = "training"
 Defaults = dict[str, dict[str, Any]]
@@ -48,6 +49,10 @@ class Space:
     def size(self) -> float:
         """An upper bound on the number of points."""
         return math.prod(float(sum(c.domain.size for c in parameter.cases)) for parameter in self.parameters)
+
+    @property
+    def has_auto_epochs(self) -> bool:
+        return any(p.name == "epochs" and AUTO in case.domain for p in self.parameters for case in p.cases)
 
     @property
     def has_start(self) -> bool:

@@ -34,11 +34,15 @@ class Hyperparameter:
     """Whether null is a value, whatever the default is."""
     range_kind: type | None = None
     """Where `kind` is None: the type of a range that gives no `type`. Without it, such a range is refused."""
+    keyword: str | None = None
+    """A word that may stand in place of a number, such as `auto`."""
 
     def parse(self, value: Any) -> Any:
         """Returns `value` in the declared type, or raises a ValueError that gives the rule."""
         if value is None and (self.optional or self.default is None):
             return None
+        if self.keyword and str(value).strip().lower() == self.keyword:
+            return self.keyword
         if self.choices:
             return self._parse_choice(value)
         if self.kind in (int, float):
@@ -57,7 +61,8 @@ class Hyperparameter:
         kind = _KIND_NAMES[self.kind] if self.kind else "any value"
         if self.low is None:
             return kind
-        return f"{kind} from {self.low:g}" + (" up" if self.high is None else f" to {self.high:g}")
+        limits = f"{kind} from {self.low:g}" + (" up" if self.high is None else f" to {self.high:g}")
+        return f"{limits}, or {self.keyword}" if self.keyword else limits
 
     def _parse_choice(self, value: Any) -> Any:
         for choice in self.choices:

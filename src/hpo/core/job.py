@@ -1,6 +1,6 @@
 """Jobs: what the driver asks of a worker, and what the worker sends back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +8,40 @@ from typing import Protocol
 
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
-from hpo.core.trial import Evaluation, Result
+from hpo.core.trial import Evaluation, Result, Timings
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """The end of a sweep's time budget, as Unix times.
+
+    Training, validation and the test are planned to end with the budget. The report and MLflow follow within the
+    `allowance`. Work that takes longer than planned is cut off at a fraction of the allowance.
+    """
+
+    at: float
+    allowance: float
+    """The seconds by which the command may outlast the budget."""
+    test_seconds: float = 0.0
+    """The time that is reserved for testing the sweep's leader."""
+
+    @property
+    def results_at(self) -> float:
+        """When jobs are to have saved their last results."""
+        return self.at - self.test_seconds
+
+    @property
+    def validation_cut_at(self) -> float:
+        return self.at + 0.2 * self.allowance
+
+    @property
+    def test_cut_at(self) -> float:
+        return self.at + 0.55 * self.allowance
+
+    @property
+    def exit_at(self) -> float:
+        """When the run stops waiting for MLflow."""
+        return self.at + 0.85 * self.allowance
 
 
 @dataclass(frozen=True)
@@ -28,10 +61,13 @@ class Job:
     """What earlier jobs of the trial have measured, and this one need not measure again."""
     rungs: tuple[float, ...] = ()
     """The epochs at which a job that has no checkpoint to pause at asks the scheduler whether to go on."""
+    until_seconds: float | None = None
+    """The job also ends once the trial has trained for this long, over all its jobs."""
     pause_at: float | None = None
-    """Unix time after which the job ends at its next checkpoint."""
-    stop_at: float | None = None
-    """Unix time at which the sweep's time budget ends. After it, the job ends at its next result of any kind."""
+    """Unix time after which the job ends as soon as it can save a checkpoint."""
+    deadline: Deadline | None = None
+    loss_to_beat: float | None = None
+    """The sweep's best score so far, as `Metric.loss` gives it."""
 
 
 class JobStatus(StrEnum):
@@ -43,6 +79,10 @@ class JobStatus(StrEnum):
     """The training code did not report the sweep's objectives as numbers."""
     WORKER_DIED = "worker_died"
     NOT_SAVED = "not_saved"
+    STALLED = "stalled"
+    """The driver ended the job, since it had made no progress for too long."""
+    OUT_OF_TIME = "out_of_time"
+    """The driver ended the job, since the time budget had ended."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +102,25 @@ class Progress:
     measurements: Mapping[str, float] = field(default_factory=dict)
     device: str | None = None
     done: bool = False
+    timings: Timings = field(default_factory=Timings)
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    TRAINING = "training"
+    VALIDATING = "validating"
+    TESTING = "testing"
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """What a job is doing. A worker sends one only when it has made progress, and none is stored."""
+
+    phase: Phase
+    epoch: float | None = None
+    """Epochs trained so far, with the fraction of the current one."""
+    loss: float | None = None
+    images_per_second: float | None = None
 
 
 class CheckpointIO(Protocol):
@@ -81,3 +140,12 @@ class CheckpointIO(Protocol):
 
     def finish_saving(self) -> tuple[Result, ...]:
         """Waits for the write in flight, and returns the trial's stored history, with the digests filled in."""
+
+    def begin_snapshot(self, state: bytes) -> None:
+        """Starts to store a state from after the trial's last result. It replaces any earlier snapshot."""
+
+    def read_snapshot(self) -> bytes | None:
+        """The snapshot that follows the job's history, if there is an intact one."""
+
+    def heartbeat(self, describe: Callable[[], Heartbeat]) -> None:
+        """Tells the driver of progress. Cheap enough for every step: `describe` is called twice a second at most."""

@@ -23,6 +23,8 @@ class Ranking:
     """The first decides the winner. With more than one, this is a Pareto search."""
     confirm_top: int = 0
     confirm_seeds: int = 0
+    unfinished_can_win: bool = False
+    """True under a time budget, where the best validated weights win whether or not their trial has finished."""
 
     @property
     def metric(self) -> Metric:
@@ -47,25 +49,40 @@ class Ranking:
 
     @cached_property
     def completed(self) -> list[Trial]:
-        """The trials that can win, best first: those in the current space that were trained in full."""
+        """The trials in the current space that were trained in full, best first."""
         return [trial for trial in self.leaderboard if trial.in_space and trial.state is TrialState.COMPLETED]
 
     @cached_property
+    def scored(self) -> list[Trial]:
+        """The trials in the current space that have a score, best first."""
+        return [trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None]
+
+    @property
+    def candidates(self) -> list[Trial]:
+        """The trials that can win, best first."""
+        return self.scored if self.unfinished_can_win else self.completed
+
+    @cached_property
     def front(self) -> list[Trial]:
-        """The Pareto front of the completed trials, best metric first. Empty with a single objective."""
-        return self.undominated(self.completed) if self.is_pareto else []
+        """The Pareto front of the trials that can win, best metric first. Empty with a single objective."""
+        return self.undominated(self.candidates) if self.is_pareto else []
 
     def undominated(self, trials: Sequence[Trial]) -> list[Trial]:
         found = layers([objective_losses(trial, self.objectives) for trial in trials])
         return [trials[index] for index in found[0]] if found else []
 
-    @property
+    @cached_property
     def finalists(self) -> list[Trial]:
-        """The trials that `confirm` trains again on fresh seeds."""
-        return self.completed[: self.confirm_top]
+        """The trials that `confirm` trains again on fresh seeds. None while an unfinished fixed-length trial leads."""
+        if not self.confirm_top:
+            return []
+        repeatable = [t for t in self.candidates if t.state is TrialState.COMPLETED or t.has_auto_epochs]
+        return repeatable[: self.confirm_top] if repeatable and repeatable[0] is self.candidates[0] else []
 
     def replicas(self, trial: Trial) -> list[Trial]:
-        return [replica for replica in self.trials if replica.replica_of == trial.number]
+        """The trial's repeats on fresh seeds. Those of an `auto` trial lapse when it is trained further."""
+        replicas = (replica for replica in self.trials if replica.replica_of == trial.number)
+        return [each for each in replicas if not trial.has_auto_epochs or each.target_epoch == trial.epochs_done]
 
     @cached_property
     def confirmed(self) -> bool:
@@ -83,20 +100,18 @@ class Ranking:
     def winner(self) -> Trial | None:
         if self.confirmed:
             return min(self.finalists, key=self._confirmed_loss)
-        return self.completed[0] if self.completed else None
+        return self.candidates[0] if self.candidates else None
 
     @property
     def leader(self) -> Trial | None:
         """The winner or, until there is one, the trial with the best score so far."""
-        scored = (trial for trial in self.leaderboard if trial.in_space and self.metric.score(trial) is not None)
-        return self.winner or next(scored, None)
+        return self.winner or next(iter(self.scored), None)
 
     def best_to_keep(self, count: int) -> list[Trial]:
-        """The trials whose weights are kept: the Pareto front, and the best `count`, completed trials first."""
+        """The trials whose weights are kept: the Pareto front, and the best `count`, those that can win first."""
         scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
-        scored.sort(
-            key=lambda t: (t is not self.winner, t.state is not TrialState.COMPLETED, self.metric.trial_loss(t))
-        )
+        can_win = {trial.number for trial in self.candidates}
+        scored.sort(key=lambda t: (t is not self.winner, t.number not in can_win, self.metric.trial_loss(t)))
         return list({trial.number: trial for trial in (*scored[:count], *self.front)}.values())
 
     def _confirmed_loss(self, trial: Trial) -> tuple[int, float]:

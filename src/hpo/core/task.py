@@ -100,6 +100,9 @@ class Task(Protocol):
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Files to copy into the sweep's folder, by relative path, such as the user's source files."""
 
+    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
+        """A rough guess at the time of one epoch with these resources, made without training. None if there is none."""
+
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
         """`cluster` is None when all workers are on this machine."""
 

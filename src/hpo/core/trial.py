@@ -4,9 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, cast
 
 from hpo.core.hyperparameter import Config
+
+AUTO = "auto"
+"""The value of `epochs` with which the scheduler decides each trial's length."""
 
 
 class TrialState(StrEnum):
@@ -48,6 +51,21 @@ class Result:
     """The checkpoint from which training can resume at this point."""
     weights: SavedFile | None = None
     """The checkpoint to keep if this is the trial's best result. It may be the same as `state`."""
+    validation_seconds: float = 0.0
+    """The part of `seconds` that was spent on validation, where the task can tell."""
+
+    @property
+    def training_seconds(self) -> float:
+        return self.seconds - self.validation_seconds
+
+
+@dataclass(frozen=True)
+class Timings:
+    """How long a trial's smallest pieces of work take, in seconds. A time budget reserves these. 0 is unknown."""
+
+    step: float = 0.0
+    validation: float = 0.0
+    test: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +76,8 @@ class Evaluation:
     samples: int
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON for the task's own sections of the report, such as a confusion matrix."""
+    cut_short: bool = False
+    """Whether time ran out first, so that `samples` is only a random part of the split."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +90,12 @@ class Trial:
     seed: int
     state: TrialState = TrialState.PAUSED
     target_epoch: float = 0
-    """The epoch at which the latest job was to end. A paused trial short of it was interrupted."""
+    """The epoch at which the latest job was to end."""
+    target_seconds: float | None = None
+    """The training time at which the latest job was to end, if that came before `target_epoch`."""
     history: tuple[Result, ...] = ()
     done: bool = False
-    """Whether the training code has ended by itself, which a user's function may do before `epochs`."""
+    """Whether training has ended by itself: a user's function has returned, or an `auto` trial has plateaued."""
     attempt: int = 0
     """How many jobs the trial has had. A late message from an earlier job is recognised by it."""
     in_space: bool = True
@@ -85,6 +107,7 @@ class Trial:
     measurements: Mapping[str, float] = field(default_factory=dict)
     """Metrics that do not change with training, such as `num_parameters`."""
     device: str | None = None
+    timings: Timings = field(default_factory=Timings)
     test: Evaluation | None = None
     error: str | None = None
     created_at: float = 0.0
@@ -103,6 +126,20 @@ class Trial:
         return sum(result.seconds for result in self.history)
 
     @property
+    def training_seconds(self) -> float:
+        return sum(result.training_seconds for result in self.history)
+
+    @property
+    def has_auto_epochs(self) -> bool:
+        return self.config.get("epochs") == AUTO
+
+    @property
+    def is_short_of_target(self) -> bool:
+        """Whether the latest job has yet to get where it was to end. If the trial is paused, it was interrupted."""
+        has_time_left = self.target_seconds is None or self.training_seconds < self.target_seconds
+        return self.epochs_done < self.target_epoch and has_time_left
+
+    @property
     def uses_budget(self) -> bool:
         return self.replica_of is None and not self.exclude_from_budget
 
@@ -113,11 +150,13 @@ class Trial:
 
     def paused_or_completed(self) -> "Trial":
         """This trial with the state that it has once no job is training it."""
-        completed = self.done or self.epochs_done >= self.epochs
+        # A replica of an `auto` trial is trained for as many epochs as that trial was.
+        full = self.target_epoch if self.has_auto_epochs and self.replica_of is not None else self.epochs
+        completed = self.done or self.epochs_done >= full
         return replace(self, state=TrialState.COMPLETED if completed else TrialState.PAUSED)
 
 
 def full_length(config: Config) -> float:
-    """The epochs of a complete trial. Infinite without `epochs`, when a trial runs until its function returns."""
-    epochs: float = config.get("epochs", math.inf)
-    return epochs
+    """The epochs of a complete trial. Infinite with `epochs: auto`, and for a function that runs until it returns."""
+    epochs = config.get("epochs", AUTO)
+    return math.inf if epochs == AUTO else cast(float, epochs)

@@ -48,7 +48,7 @@ def actor_killer(tune_controller: Any) -> Callable[[], None]:
 
 
 def actor_of(tune_trial: Any) -> Any:
-    """The handle of the actor that is running a Tune trial."""
+    """The handle of the actor that is running a Tune trial, or None while the trial waits for one."""
     return tune_trial.temporary_state.ray_actor
 
 

@@ -8,6 +8,7 @@ from hpo.config.settings import Resources
 from hpo.core.job import Job, JobResult
 from hpo.core.task import Task
 from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.transfer import Heartbeats
 
 
 class Dispatcher(Protocol):
@@ -16,7 +17,8 @@ class Dispatcher(Protocol):
     def engine_started(self) -> None:
         """Called once Ray runs, which replaces signal handlers, and before anything else."""
 
-    def workers_found(self, description: str, *, have_gpus: bool) -> None: ...
+    def workers_found(self, description: str, *, cpus: float, gpus: float) -> None:
+        """`cpus` and `gpus` are what each trial gets."""
 
     def next_job(self, workers: int) -> Job | None:
         """None means "not now" while jobs are running, and "finished" when none is."""
@@ -26,8 +28,11 @@ class Dispatcher(Protocol):
 
     def job_ended(self, job: Job, result: JobResult) -> None: ...
 
-    def poll(self) -> None:
-        """Called several times a second. Whatever it raises ends the run."""
+    def poll(self, heartbeats: Heartbeats) -> None:
+        """Called several times a second, with the heartbeats that are new. Whatever it raises ends the run."""
+
+    def overdue_jobs(self) -> list[tuple[Job, JobResult]]:
+        """The jobs whose workers the engine is to kill, each with the result to pass to `job_ended` afterwards."""
 
 
 class Engine(Protocol):

@@ -35,6 +35,6 @@ class RayEngine:
 
             nodes = cluster_nodes()
             resources = resolve_resources(self._resources, nodes, self._document)
-            dispatcher.workers_found(resources.describe(nodes), have_gpus=bool(resources.gpus))
+            dispatcher.workers_found(resources.describe(nodes), cpus=resources.cpus, gpus=resources.gpus)
             runner_factory = task.runner_factory(RayCluster(resources) if joined else None)
             run_jobs(dispatcher, runner_factory, checkpoints, resources, scratch)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from hpo.engine.interface import Dispatcher
 from hpo.engine.resources import TrialResources, cluster_nodes
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
 from hpo.storage.checkpoints import Checkpoints
-from hpo.storage.transfer import CheckpointActor
+from hpo.storage.transfer import CheckpointActor, Heartbeats
 
 _RECOUNT_SECONDS = 1.0
+_HEARTBEAT_POLL_SECONDS = 0.25
+_WORKER_MAY_LINGER = (JobStatus.WORKER_DIED, JobStatus.STALLED, JobStatus.OUT_OF_TIME)
 
 
 def run_jobs(
@@ -131,8 +134,9 @@ class ActorReuseScheduler(_NotPickled, FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
         """Always continues, so that a refused function ends within its own Tune trial, with its cleanup done."""
+        job = self._jobs.get(trial.trial_id)  # One that was overdue is gone.
         try:
-            if result[JOB_RESULT] is None and not self._dispatcher.should_continue(self._jobs[trial.trial_id]):
+            if result[JOB_RESULT] is None and not (job and self._dispatcher.should_continue(job)):
                 actor_of(trial).refuse.remote()  # Ray runs an actor's calls in order, so this precedes the next step.
         except Exception as error:
             self.error = error
@@ -140,12 +144,14 @@ class ActorReuseScheduler(_NotPickled, FIFOScheduler):
 
 
 class JobCallback(_NotPickled, Callback):
-    """Tells the dispatcher how each job ended, and polls it."""
+    """Tells the dispatcher how each job is doing and how it ended, and kills the workers of overdue jobs."""
 
     def __init__(self, searcher: JobSearcher, scheduler: ActorReuseScheduler, checkpoint_actor: Any) -> None:
         self._jobs, self._dispatcher = searcher.jobs, searcher.dispatcher
         self._scheduler, self._checkpoint_actor = scheduler, checkpoint_actor
         self._ended: list[tuple[str, JobResult]] = []
+        self._heartbeats: Future[Heartbeats] | None = None
+        self._asked_at = 0.0
 
     def on_trial_result(self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any) -> None:
         if result[JOB_RESULT] is not None:
@@ -158,10 +164,29 @@ class JobCallback(_NotPickled, Callback):
         # The dispatcher is called from here because Tune would wrap what it raises in the hooks above.
         if self._scheduler.error is not None:
             raise self._scheduler.error
+        self._report_ended_jobs()
+        self._dispatcher.poll(self._new_heartbeats())
+        for job, result in self._dispatcher.overdue_jobs():
+            trial = next(trial for trial in reversed(trials) if self._jobs.get(trial.trial_id) is job)
+            if (actor := actor_of(trial)) is not None:
+                ray.kill(actor)
+            self._ended.append((trial.trial_id, result))
+        self._report_ended_jobs()
+
+    def _report_ended_jobs(self) -> None:
         while self._ended:
             trial_id, result = self._ended.pop(0)
             if job := self._jobs.pop(trial_id, None):
-                if result.status is JobStatus.WORKER_DIED:
+                if result.status in _WORKER_MAY_LINGER:
                     ray.get(self._checkpoint_actor.call.remote("supersede", job.trial, job.attempt))
                 self._dispatcher.job_ended(job, result)
-        self._dispatcher.poll()
+
+    def _new_heartbeats(self) -> Heartbeats:
+        """Never waits, since the checkpoint actor may be starting or busy."""
+        heartbeats: Heartbeats = {}
+        if self._heartbeats is not None and self._heartbeats.done():
+            heartbeats, self._heartbeats = self._heartbeats.result(), None
+        if self._heartbeats is None and time.monotonic() - self._asked_at >= _HEARTBEAT_POLL_SECONDS:
+            self._heartbeats = self._checkpoint_actor.call.remote("take_heartbeats").future()
+            self._asked_at = time.monotonic()
+        return heartbeats

@@ -12,7 +12,7 @@ from typing import Any
 
 from ray import tune
 
-from hpo.core.job import JobResult
+from hpo.core.job import JobResult, JobStatus
 from hpo.core.task import RunnerFactory, WorkerResources
 from hpo.storage.transfer import CheckpointClient
 
@@ -47,8 +47,12 @@ class Worker(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         job = self.config[JOB]
-        run = partial(self._runner.run, job, CheckpointClient(self._call_checkpoint_actor, job))
-        if job.rungs:
+        checkpoints = CheckpointClient(self._call_checkpoint_actor, job)
+        run = partial(self._runner.run, job, checkpoints)
+        result: JobResult | None
+        if self._waiting is None and not checkpoints.begin():
+            result = JobResult(JobStatus.OUT_OF_TIME)
+        elif job.rungs:
             thread = self._waiting or _JobThread(run)
             refused, self._refused = self._refused, False
             result = thread.advance(goes_on=not refused)

@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hpo.core.errors import InputError, StorageError
-from hpo.core.job import CheckpointIO, Job, JobResult, JobStatus, Progress
+from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.task import WorkerResources
-from hpo.core.trial import Result, SavedFile, full_length
+from hpo.core.trial import Result, SavedFile, Timings, full_length
 from hpo.engine.compat import TuneSession
 from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, read_metrics
 from hpo.function.source import FunctionSource
@@ -128,6 +128,7 @@ class _FunctionCall:
             result = self._record(reported, checkpoint)
         except (BadMetricsError, NotFiniteError, StorageError) as error:
             self._end(_failure(error))  # Not raised as itself, since the function might catch it and carry on.
+        self._checkpoints.heartbeat(lambda: Heartbeat(Phase.TRAINING, result.epoch))
         if self._ends_job(result):
             self._end(JobResult(JobStatus.DONE))
         self._since = time.perf_counter()
@@ -139,11 +140,13 @@ class _FunctionCall:
             return True
         if self._has_all_reports():
             return False  # The function runs on, so that any code after its loop is run too.
-        if job.stop_at is not None and now >= job.stop_at:
+        # It ends now if another epoch as long as this one would not fit the time budget.
+        if job.deadline is not None and now + result.seconds >= job.deadline.at:
             return True
         is_due = result.epoch >= job.until_epoch
         if result.state:
-            return is_due or (job.pause_at is not None and now >= job.pause_at)
+            has_had_its_time = job.until_seconds and sum(each.seconds for each in self._history) >= job.until_seconds
+            return is_due or bool(has_had_its_time) or (job.pause_at is not None and now >= job.pause_at)
         return is_due and result.epoch in job.rungs and not self._should_continue()
 
     def _call(self, function: Callable[..., Any]) -> None:
@@ -213,7 +216,8 @@ class _FunctionCall:
         return result
 
     def _send(self, *, done: bool = False) -> None:
-        self._checkpoints.begin_saving(Progress(tuple(self._history), done=done), {})
+        timings = Timings(step=self._history[-1].seconds if self._history else 0)  # It can stop only at a report.
+        self._checkpoints.begin_saving(Progress(tuple(self._history), done=done, timings=timings), {})
         self._history = list(self._checkpoints.finish_saving())
         self._sent, self._sent_at = len(self._history), time.monotonic()
 

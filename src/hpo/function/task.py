@@ -10,8 +10,9 @@ from hpo.config.domains import Choice, Range
 from hpo.config.parameters import Parameter, ParameterReader
 from hpo.config.settings import MetricSetting, Settings
 from hpo.core.hashing import digest
-from hpo.core.hyperparameter import UNSET, Hyperparameter
+from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
 from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
+from hpo.core.trial import AUTO
 from hpo.function.source import FunctionSource
 
 _EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
@@ -44,6 +45,11 @@ class FunctionTask:
                 "hpo does not load a function's checkpoints, so it has no model to register. Remove this. The best "
                 "checkpoints are logged as artifacts.",
             )
+        if str(settings.parameters.get("epochs")).lower() == AUTO:
+            raise document.error(
+                ("parameters", "epochs"),
+                "`auto` is for image sweeps, since a function sets its own length. Give the number of its reports.",
+            )
         declared = {name: Hyperparameter(name, None, UNSET, range_kind=float) for name in settings.parameters}
         declared |= {"epochs": _EPOCHS} if "epochs" in declared else {}
         parameters = [
@@ -67,6 +73,9 @@ class FunctionTask:
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Each version of the code that the sweep has run with, since loading a checkpoint may need it."""
         return {f"code/{self.record.code_digest}/{path}": content for path, content in self._source.sources.items()}
+
+    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
+        """Only running a function tells how long it takes."""
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
         return partial(_create_runner, self._source, self._sweep_name, self._changes_folder)

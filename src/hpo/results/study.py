@@ -9,7 +9,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
 from hpo.core.metric import objective_values
-from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.core.trial import BROKEN, Trial
 from hpo.search.samplers.study import as_choice
 from hpo.storage.records import SweepRecord
 
@@ -24,13 +24,13 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
     distributions = {
         name: _spanning(values) for name in sweep.varied if (values := [each[name] for each in params if name in each])
     }
+    ranking = sweep.rank(trials)
+    finished = {trial.number for trial in (*ranking.completed, *ranking.front, ranking.winner) if trial}
     for trial, own in zip(trials, params, strict=True):
         if trial.state in BROKEN:
             state = OptunaState.FAIL
         else:
-            state = (
-                OptunaState.COMPLETE if trial.state is TrialState.COMPLETED and trial.in_space else OptunaState.PRUNED
-            )
+            state = OptunaState.COMPLETE if trial.number in finished else OptunaState.PRUNED
         scores = [value for value in objective_values(trial, sweep.objectives) if value is not None]
         study.add_trial(
             optuna.trial.create_trial(

@@ -1,6 +1,10 @@
 """A sweep as its users read it, from Python or as JSON."""
 
 import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +12,9 @@ from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from hpo.core.errors import InputError, NoResultError
+from hpo.core.formatting import duration, show_epochs
 from hpo.core.trial import Result, Trial, TrialState
-from hpo.storage.folder import LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
+from hpo.storage.folder import BUILDERS, LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 
@@ -18,6 +23,7 @@ if TYPE_CHECKING:
     import pandas
 
 _MEASUREMENTS = ("num_parameters", "flops", "latency_ms")
+_COPY_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class TrialResult:
     history: list[dict[str, Any]] = field(repr=False)
     """For each result: `epoch`, `seconds`, `finished_at`, and the metrics under their own names."""
     epochs: int | None
-    """The length of a full trial. None for a function that runs until it returns."""
+    """The length of a full trial. None with `epochs: auto`, and for a function that runs until it returns."""
     num_parameters: int | None
     flops: int | None = field(repr=False)
     latency_ms: float | None = field(repr=False)
@@ -46,7 +52,7 @@ class Best(TrialResult):
     """The best trial of a sweep."""
 
     provisional: bool
-    """True until some trial has been trained in full."""
+    """True until some trial has been trained in full, or the time budget has ended."""
     checkpoint: str | None
     """The path of the best weights or, for a function, of the folder that it saved."""
     test_accuracy: float | None
@@ -97,7 +103,8 @@ class Sweep:
             return None
         return Best(
             **self._fields(trial),
-            provisional=self._ranking.winner is None,
+            provisional=self._ranking.winner is None
+            or (trial.state is not TrialState.COMPLETED and self.state != "finished"),
             checkpoint=self._checkpoint(trial),
             test_accuracy=_test_accuracy(trial),
             test_interval=wilson_interval(trial.test.metrics["accuracy"], trial.test.samples) if trial.test else None,
@@ -106,7 +113,7 @@ class Sweep:
 
     @cached_property
     def front(self) -> list[TrialResult]:
-        """In a Pareto search, the completed trials that no other matches in every objective, best metric first."""
+        """In a Pareto search, the trials that can win and that no other matches in every objective, best first."""
         return [TrialResult(**self._fields(trial)) for trial in self._ranking.front]
 
     def to_dataframe(self) -> "pandas.DataFrame":
@@ -120,6 +127,21 @@ class Sweep:
         from hpo.results.study import to_study
 
         return to_study(self._record, [trial for trial in self._trials if trial.replica_of is None])
+
+    def _more_time(self) -> str | None:
+        """Why a larger time budget would have helped, if a finished sweep gives grounds to think so."""
+        winner = self._ranking.winner
+        if winner is None or self.state != "finished" or not self._record.unfinished_can_win:
+            return None
+        metric, target = self._record.metric, self._record.settings.budget.target
+        if winner.state is not TrialState.PAUSED or (target and metric.trial_loss(winner) <= metric.loss(target)):
+            return None
+        if not winner.has_auto_epochs:
+            rest = (winner.epochs / winner.epochs_done - 1) * winner.seconds
+            needs = f", and needs about {duration(rest)} more" if rest < math.inf else ""
+            return f"the winner has trained {show_epochs(winner.epochs_done, winner.epochs)} epochs{needs}"
+        best = metric.best_result(winner.history)
+        return "the winner was still improving" if best and best.epoch >= 2 / 3 * winner.epochs_done else None
 
     def _as_json(self) -> dict[str, Any]:
         replicas = [trial for trial in self._trials if trial.replica_of is not None]
@@ -215,14 +237,41 @@ def is_sweep(place: StrPath) -> bool:
     return ((path if path.exists() else output_folder() / place) / LEDGER).is_file()
 
 
+@contextmanager
+def found_checkpoint(place: StrPath, number: int | None) -> Iterator[tuple[str, Path]]:
+    """Yields the kind of a sweep's task, and the verified best checkpoint of its leader, or else of trial `number`.
+
+    A running sweep deletes weights as soon as better ones arrive, so the checkpoint of such a sweep is a copy that
+    lasts until the block ends.
+    """
+    folder = find_sweep(place)
+    if not is_held(folder):
+        yield find_checkpoint(place, number)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for tries_left in reversed(range(_COPY_TRIES)):
+            try:
+                kind, checkpoint = find_checkpoint(place, number)
+                copy = Path(scratch, str(tries_left), checkpoint.relative_to(folder))
+                copy.parent.mkdir(parents=True)
+                (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, copy)
+                Path(scratch, str(tries_left), BUILDERS).symlink_to(folder / BUILDERS)
+                break
+            except (FileNotFoundError, shutil.Error, NoResultError):
+                if not tries_left:
+                    raise
+        yield kind, copy
+
+
 def find_checkpoint(place: StrPath, number: int | None) -> tuple[str, Path]:
-    """The kind of a sweep's task, and the verified best checkpoint of its winner, or else of trial `number`."""
+    """What `found_checkpoint` yields, in the sweep's own folder."""
     ledger = Ledger(find_sweep(place))
     if number is not None and not 0 <= number < len(ledger.trials):
         raise InputError(f"There is no trial {number}. `hpo status {place}` lists them.")
-    chosen = ledger.sweep.rank(ledger.trials).winner if number is None else ledger.trials[number]
+    chosen = ledger.sweep.rank(ledger.trials).leader if number is None else ledger.trials[number]
     if chosen is None:
-        raise NoResultError(f"{place} has no winner yet, since no trial is trained in full. `hpo run` continues it.")
+        advice = "Try again once one has." if is_held(ledger.folder) else "`hpo run` continues it."
+        raise NoResultError(f"{place} has no model yet, since no trial has a score. {advice}")
     if chosen.history and ledger.sweep.metric.best_weights(chosen.history) is None:
         raise NoResultError(f"Trial {chosen.number} saved no checkpoint. Pass one to tune.report to have it kept.")
     if (found := ledger.checkpoints.best_weights(chosen)) is None:

@@ -4,8 +4,12 @@ A trial's folder holds files and folders that are numbered by result, such as `s
 `checkpoint-0003/`, and `progress.json`, which lists the trial's results with the digests of those files. New files
 are written into a staging folder and renamed into place, and `progress.json` is replaced last. That rename is the
 moment at which a result becomes durable.
+
+Between two results, a trial may also have one snapshot of its state, such as `snapshot-0003-DIGEST` after its third
+result. The ledger does not record it: its name says where it belongs, and verifies it.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -21,6 +25,7 @@ from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
 from hpo.storage.records import SweepRecord, decode_progress, encode
 
 PROGRESS = "progress.json"
+_SNAPSHOT = "snapshot-"
 _NUMBERED = re.compile(r"(?:state|weights|checkpoint)-(\d+)(?:\.safetensors)?")
 
 
@@ -67,7 +72,24 @@ class Checkpoints:
             os.fsync(descriptor)  # So that the renames outlive a power cut.
         finally:
             os.close(descriptor)
+        self._remove_snapshots(trial)
         return history
+
+    def save_snapshot(self, trial: int, results: int, state: bytes) -> None:
+        """Stores a state from after the trial's first `results` results, in place of any earlier snapshot."""
+        self.folder(trial).mkdir(parents=True, exist_ok=True)
+        write_atomically(path := self._snapshot_path(trial, results, state), state)
+        self._remove_snapshots(trial, keep=path)
+
+    def read_snapshot(self, trial: int, results: int) -> bytes | None:
+        """None if the trial has no snapshot at that point, or one that is damaged or another sweep's."""
+        for path in self.snapshots(trial):
+            if path == self._snapshot_path(trial, results, state := path.read_bytes()):
+                return state
+        return None
+
+    def snapshots(self, trial: int) -> list[Path]:
+        return list(self.folder(trial).glob(f"{_SNAPSHOT}*"))
 
     def progress(self, trial: int) -> Progress | None:
         """What was last committed for the trial. None if that is missing, damaged, or another sweep's or trial's."""
@@ -82,6 +104,7 @@ class Checkpoints:
     def forget_progress(self, trial: int) -> None:
         """For a trial that goes back to an earlier result, whose later ones must not be adopted again."""
         (self.folder(trial) / PROGRESS).unlink(missing_ok=True)
+        self._remove_snapshots(trial)
 
     def best_weights(self, trial: Trial, *, verify: bool = True) -> Path | None:
         """The trial's best checkpoint, if it is still there. With `verify` it must also match its digest."""
@@ -116,18 +139,28 @@ class Checkpoints:
         if (keep_weights or keep_state) and (best := self._metric.best_weights(trial.history)):
             wanted.add(best.name)
         folder, running = self.folder(trial.number), trial.state is TrialState.RUNNING
-        if not wanted and not running:
+        if not wanted and not running and not (keep_state and self.snapshots(trial.number)):
             _remove(folder)
             return
         for path in folder.glob("*"):
             if numbered := _NUMBERED.fullmatch(path.name):
                 # A running trial may have committed results that the ledger does not have yet.
                 keep = path.name in wanted or (running and int(numbered[1]) > len(trial.history))
-            elif path.name == PROGRESS:
+            elif path.name == PROGRESS or path.name.startswith(_SNAPSHOT):
                 keep = keep_state
             else:
                 keep = running or not path.name.endswith(PARTIAL_SUFFIX)
             if not keep:
+                _remove(path)
+
+    def _snapshot_path(self, trial: int, results: int, state: bytes) -> Path:
+        digest = hashlib.sha256(f"{self._uuid} {trial} ".encode())
+        digest.update(state)
+        return self.folder(trial) / f"{_SNAPSHOT}{results:04d}-{digest.hexdigest()}"
+
+    def _remove_snapshots(self, trial: int, keep: Path | None = None) -> None:
+        for path in self.snapshots(trial):
+            if path != keep:
                 _remove(path)
 
     def _staging(self, trial: int, attempt: int) -> Path:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -15,7 +15,7 @@ from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.task import TaskRecord
-from hpo.core.trial import Evaluation, Result, SavedFile, Trial, TrialState
+from hpo.core.trial import Evaluation, Result, SavedFile, Timings, Trial, TrialState
 
 Json = dict[str, Any]
 
@@ -65,6 +65,8 @@ class SweepRecord:
     mlflow_run_id: str | None = None
     warm_start_trials: list[WarmStartTrial] = field(default_factory=list)
     """Best first. They are copied here, so that the earlier sweep may change or be deleted."""
+    unfinished_can_win: bool = False
+    """Whether the latest run had a time budget. A sweep of format 1 keeps its winner until it is run again."""
 
     @property
     def varied(self) -> list[str]:
@@ -79,7 +81,7 @@ class SweepRecord:
         return self.objectives[0]
 
     def rank(self, trials: Sequence[Trial]) -> Ranking:
-        return self.settings.rank(trials)
+        return replace(self.settings.rank(trials), unfinished_can_win=self.unfinished_can_win)
 
     def domain_of(self, name: str, trial: Trial) -> Domain | None:
         """The values that the sweep file allows this trial for a searched parameter, if that can be told."""
@@ -113,12 +115,16 @@ def decode_trial(fields: Json) -> Trial:
         "target_epoch": math.inf if fields["target_epoch"] is None else fields["target_epoch"],
         "history": tuple(map(_decode_result, fields["history"])),
         "test": fields["test"] and Evaluation(**fields["test"]),
+        "timings": Timings(**fields.get("timings", {})),
     }
     return Trial(**fields | decoded)
 
 
 def decode_progress(fields: Json) -> Progress:
-    decoded: Json = {"history": tuple(map(_decode_result, fields["history"]))}
+    decoded: Json = {
+        "history": tuple(map(_decode_result, fields["history"])),
+        "timings": Timings(**fields.get("timings", {})),
+    }
     return Progress(**fields | decoded)
 
 

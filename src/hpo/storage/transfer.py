@@ -1,6 +1,8 @@
-"""Carries checkpoints between workers and the sweep's folder, so that they need no disk in common."""
+"""Carries checkpoints and heartbeats from workers to the driver's machine, so that they need no disk in common."""
 
+import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -10,12 +12,16 @@ from typing import Any
 
 from hpo.core.errors import StorageError
 from hpo.core.files import files_in
-from hpo.core.job import Job, Progress
+from hpo.core.job import Heartbeat, Job, Phase, Progress
 from hpo.core.trial import Result
 from hpo.storage.checkpoints import Checkpoints
 
 CHUNK_BYTES = 32 * 2**20
 """The files of a folder travel in parts of this size, so that a checkpoint need not fit in memory."""
+_HEARTBEAT_SECONDS = 0.5
+
+Heartbeats = dict[tuple[int, int], Heartbeat]
+"""The latest heartbeat of each job that has sent one, by its trial and attempt."""
 
 
 class CheckpointActor:
@@ -25,6 +31,7 @@ class CheckpointActor:
         self._checkpoints = checkpoints
         self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
         self._superseded: dict[int, int] = {}
+        self._heartbeats: queue.SimpleQueue[tuple[tuple[int, int], Heartbeat]] = queue.SimpleQueue()
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls one of the methods below. A StorageError is returned, since Ray would wrap one that is raised."""
@@ -42,6 +49,24 @@ class CheckpointActor:
             for name, content in files.items():
                 self._checkpoints.stage(trial, attempt, name, content)
             return self._checkpoints.commit(trial, attempt, progress)
+
+    def save_snapshot(self, trial: int, attempt: int, history: tuple[Result, ...], state: bytes) -> tuple[Result, ...]:
+        """Returns `history`, as `save` does."""
+        with self._writing(trial, attempt):
+            self._checkpoints.save_snapshot(trial, len(history), state)
+        return history
+
+    def read_snapshot(self, trial: int, results: int) -> bytes | None:
+        return self._checkpoints.read_snapshot(trial, results)
+
+    def heartbeat(self, trial: int, attempt: int, heartbeat: Heartbeat) -> bool:
+        """Returns whether the driver still wants the job."""
+        self._heartbeats.put(((trial, attempt), heartbeat))
+        return attempt > self._superseded.get(trial, -1)
+
+    def take_heartbeats(self) -> Heartbeats:
+        """Those that have come since the last call."""
+        return dict(self._heartbeats.get() for _ in range(self._heartbeats.qsize()))
 
     def sizes(self, trial: int, name: str) -> dict[Path, int]:
         folder = self._checkpoints.folder(trial) / name
@@ -75,6 +100,16 @@ class CheckpointClient:
         self._submit, self._trial, self._attempt = submit, job.trial, job.attempt
         self._history = job.history
         self._in_flight: Future[Any] | None = None
+        self._next_heartbeat_at = 0.0
+
+    def begin(self) -> bool:
+        """Tells the driver that a worker has the job. False if the driver gave it up while it waited for one."""
+        return bool(_result(self._submit("heartbeat", self._trial, self._attempt, Heartbeat(Phase.STARTING))))
+
+    def heartbeat(self, describe: Callable[[], Heartbeat]) -> None:
+        if time.monotonic() >= self._next_heartbeat_at:
+            self._submit("heartbeat", self._trial, self._attempt, describe())
+            self._next_heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS
 
     def read(self, name: str) -> bytes:
         return bytes(_result(self._submit("read", self._trial, name)))
@@ -98,6 +133,13 @@ class CheckpointClient:
 
     def begin_saving(self, progress: Progress, files: Mapping[str, bytes]) -> None:
         self._in_flight = self._submit("save", self._trial, self._attempt, progress, files)
+
+    def begin_snapshot(self, state: bytes) -> None:
+        self._in_flight = self._submit("save_snapshot", self._trial, self._attempt, self.finish_saving(), state)
+
+    def read_snapshot(self) -> bytes | None:
+        state: bytes | None = _result(self._submit("read_snapshot", self._trial, len(self._history)))
+        return state
 
     def finish_saving(self) -> tuple[Result, ...]:
         in_flight, self._in_flight = self._in_flight, None

@@ -8,16 +8,21 @@ from typing import Any
 
 from hpo.core.errors import HpoError, InputError, NoResultError, StorageError
 from hpo.core.hashing import derive_seed
-from hpo.core.job import Job, JobResult, JobStatus
-from hpo.core.trial import Trial, TrialState
-from hpo.search.schedulers.scheduler import Continue, Decision, Evaluate, Scheduler, Start
+from hpo.core.job import Job, JobResult, JobStatus, Phase
+from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.search.schedulers.decisions import Continue, Decision, Evaluate, Start
+from hpo.search.schedulers.scheduler import Scheduler
+from hpo.search.schedulers.time_budget import test_seconds
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
+from hpo.storage.transfer import Heartbeats
 from hpo.sweep.checkpoint_manager import CheckpointManager
+from hpo.sweep.clock import Clock
 from hpo.sweep.failures import FailurePolicy
 from hpo.sweep.plan import Plan
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.resume import open_ledger
+from hpo.sweep.watchdog import Watchdog
 
 WORKER_RETRIES = 3
 """How often a job is retried when its worker dies without saving a new checkpoint."""
@@ -35,19 +40,17 @@ class Controller:
             plan.settings, self._space, ledger.sweep.warm_start_trials, has_test_split=plan.task.has_test_split
         )
         self._failures = FailurePolicy(reporter, retried)
-        self._stopwatch, self._earlier_seconds = stopwatch, ledger.sweep.seconds
+        self.clock = Clock(plan.settings.budget.time, ledger.sweep.seconds, stopwatch)
+        self.watchdog = Watchdog(plan.settings)
+        self._only_tests = True
+        """Whether this run has started no training. It then tests the winner in full, however little time is left."""
         self._jobs: dict[int, Job] = {}
         """The running jobs, by trial number."""
-        self._worker_deaths: Counter[tuple[int, float]] = Counter()
+        self._worker_deaths: Counter[tuple[object, ...]] = Counter()
         self._idle_at: tuple[int, int] | None = None
         """The ledger's revision and the number of jobs when the scheduler last had nothing to do."""
         self._fatal: HpoError | None = None
         """An error after which no job is started, and with which the run ends."""
-
-    @property
-    def seconds(self) -> float:
-        """The sweep's running time, over all its runs."""
-        return self._earlier_seconds + self._stopwatch()
 
     def has_work(self) -> bool:
         """Whether an engine is needed at all. If so, the sweep is now running."""
@@ -68,13 +71,20 @@ class Controller:
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
         config, objectives = self._space.complete(trial.config), self._settings.objectives
         job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
+        self._only_tests &= isinstance(decision, Evaluate)
+        ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
+        if ranking is not None and not self._only_tests:
+            best = ranking.metric.trial_loss(ranking.scored[0]) if ranking.scored else None
+            # A replica's score counts whether or not it is a record, so only its own earlier ones are to be beaten.
+            loss_to_beat = best if trial.replica_of is None else None
+            job = replace(job, deadline=self.clock.deadline(test_seconds(ranking)), loss_to_beat=loss_to_beat)
         if not isinstance(decision, Evaluate):
             job = replace(
                 job,
                 until_epoch=decision.until_epoch,
+                until_seconds=decision.until_seconds,
                 rungs=() if self._task.saves_every_result else self._scheduler.policy.rung_epochs(trial.epochs),
-                pause_at=_from_now(decision.seconds),
-                stop_at=_from_now(self._seconds_left()),
+                pause_at=None if decision.pause_after is None else time.time() + decision.pause_after,
             )
         self._jobs[trial.number] = job
         return job
@@ -83,10 +93,24 @@ class Controller:
         """Enters the results that running trials have saved in the ledger."""
         running = [trial for number in self._jobs if (trial := self.ledger.trials[number]).state is TrialState.RUNNING]
         advanced = [found for trial in running if (found := self._checkpoints.with_saved_results(trial)) is not trial]
-        if advanced or self.seconds - self.ledger.sweep.seconds > _CLOCK_SAVED_EVERY_SECONDS:
+        self.clock.has_trained |= bool(advanced)
+        if advanced or self.clock.charged_seconds - self.ledger.sweep.seconds > _CLOCK_SAVED_EVERY_SECONDS:
             self._write(*advanced)
         for trial in advanced:
             self._checkpoints.trim_running(trial)
+
+    def hear(self, heartbeats: Heartbeats) -> None:
+        self.watchdog.update(self._jobs, heartbeats)
+        self.clock.has_trained |= any(heartbeat.phase is Phase.TRAINING for heartbeat in heartbeats.values())
+
+    def overdue_jobs(self) -> list[tuple[Job, JobResult]]:
+        """The jobs that have stalled, or have outlasted the time budget."""
+        trials = self.ledger.trials
+        has_winner = any(trial.history and trial.in_space and trial.state not in BROKEN for trial in trials)
+        endings = (
+            (job, self.watchdog.overdue(job, trials[job.trial], has_winner=has_winner)) for job in self._jobs.values()
+        )
+        return [(job, result) for job, result in endings if result is not None]
 
     def should_continue(self, job: Job) -> bool:
         """Decides on a job that has reached a rung with no checkpoint to pause at. A no stops its trial for good."""
@@ -105,7 +129,10 @@ class Controller:
         if self._jobs.get(job.trial) != job:
             return  # A superseded attempt, or a job that was refused at a rung.
         del self._jobs[job.trial]
-        trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial]).paused_or_completed()
+        trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial])
+        self.clock.has_trained |= len(trial.history) > len(job.history)
+        if job.until_epoch is not None:
+            trial = trial.paused_or_completed()
         failing = self.ledger.sweep.failing
         if result.status is JobStatus.DONE:
             trial, failing = replace(trial, test=result.test), []
@@ -115,9 +142,21 @@ class Controller:
             raise StorageError(result.error)
         elif result.status is JobStatus.WORKER_DIED and self._may_retry(trial):
             plan = f"continues after epoch {trial.checkpoint_epoch:g}" if trial.checkpoint_epoch else "starts again"
+            plan = "continues from its last snapshot" if self.ledger.checkpoints.snapshots(trial.number) else plan
             self._reporter.warn(f"The worker of trial {trial.number} died. The trial {plan}.")
         elif job.until_epoch is None:
-            self._fatal = NoResultError(f"Trial {trial.number} won, but its test evaluation failed:\n{result.error}")
+            cause = (
+                "Time ran out. Run the same command again." if result.status is JobStatus.OUT_OF_TIME else result.error
+            )
+            self._fatal = NoResultError(f"Trial {trial.number} won, but its test evaluation failed:\n{cause}")
+        elif result.status is JobStatus.OUT_OF_TIME:
+            if result.error:
+                self._reporter.warn(f"trial {trial.number} was stopped when the time budget ended. {result.error}")
+        elif result.status is JobStatus.STALLED and trial.history:
+            # Its validated weights are as good as before, so it keeps its score.
+            state = TrialState.COMPLETED if trial.state is TrialState.COMPLETED else TrialState.STOPPED
+            trial = replace(trial, state=state, error=result.error)
+            self._reporter.warn(f"trial {trial.number} was stopped. {result.error}")
         else:
             trial = replace(trial, state=_STATES.get(result.status, TrialState.FAILED), error=result.error)
             failing = failing if trial.state is TrialState.DIVERGED else [*failing, trial.number]
@@ -132,11 +171,9 @@ class Controller:
 
     def finish(self) -> None:
         """Records how the sweep ended, and raises if that was without a winner."""
-        error = self._fatal or self._failures.final_error(self.ledger)
+        error = self._fatal or self._failures.final_error(self.ledger, self.clock)
         state, message = (SweepState.FAILED, str(error)) if error else (SweepState.FINISHED, None)
-        # A run that had nothing to do costs none of the time budget.
-        seconds = self.seconds if self.ledger.sweep.state is SweepState.RUNNING else self.ledger.sweep.seconds
-        self._write(state=state, error=message, seconds=seconds)
+        self._write(state=state, error=message)
         if error:
             raise error
 
@@ -151,7 +188,7 @@ class Controller:
         if evicted := self._scheduler.evictions(self.ledger.trials):
             self._write(*(replace(trial, state=TrialState.STOPPED) for trial in evicted))
             self._checkpoints.trim(trial.number for trial in evicted)
-        seconds_left = self._seconds_left()
+        seconds_left = self.clock.seconds_left
         decision = self._scheduler.decide(self.ledger.trials, seconds_left=seconds_left, workers=workers)
         if self._jobs or isinstance(decision, Start | Continue):
             return decision
@@ -181,22 +218,18 @@ class Controller:
             trial = Trial(
                 number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
             )
-        return replace(trial, state=TrialState.RUNNING, target_epoch=decision.until_epoch)
-
-    def _seconds_left(self) -> float | None:
-        return None if self._settings.budget.time is None else self._settings.budget.time - self.seconds
+        trial = replace(trial, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds)
+        # A test score from an earlier run was that of weights which may now be replaced.
+        return replace(trial, state=TrialState.RUNNING, test=None)
 
     def _may_retry(self, trial: Trial) -> bool:
-        self._worker_deaths[trial.number, trial.checkpoint_epoch] += 1
-        return self._worker_deaths[trial.number, trial.checkpoint_epoch] <= WORKER_RETRIES
+        saved = (trial.number, trial.checkpoint_epoch, *self.ledger.checkpoints.snapshots(trial.number))
+        self._worker_deaths[saved] += 1
+        return self._worker_deaths[saved] <= WORKER_RETRIES
 
     def _record_end(self, trial: Trial, failing: list[int]) -> None:
         self._write(trial, failing=failing)
         self._checkpoints.trim([trial.number])
 
     def _write(self, *trials: Trial, **changes: Any) -> None:
-        self.ledger.write(*trials, sweep=replace(self.ledger.sweep, **{"seconds": self.seconds, **changes}))
-
-
-def _from_now(seconds: float | None) -> float | None:
-    return None if seconds is None else time.time() + seconds
+        self.ledger.write(*trials, sweep=replace(self.ledger.sweep, seconds=self.clock.charged_seconds, **changes))

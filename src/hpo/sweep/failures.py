@@ -3,8 +3,10 @@
 import re
 
 from hpo.core.errors import NoResultError
+from hpo.core.formatting import duration
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.storage.ledger import Ledger
+from hpo.sweep.clock import Clock
 from hpo.sweep.reporter import ProgressReporter
 
 _FAILURES_IN_A_ROW_AT_FIRST = 3
@@ -37,7 +39,7 @@ class FailurePolicy:
         # Each run gets further than the last, in case it was only those few trials that cannot work.
         return len(failing) >= limit + self._retried
 
-    def final_error(self, ledger: Ledger) -> NoResultError | None:
+    def final_error(self, ledger: Ledger, clock: Clock) -> NoResultError | None:
         """The error with which a sweep that has no more jobs ends, or None if it succeeded."""
         sweep, trials = ledger.sweep, ledger.trials
         ranking = sweep.rank(trials)
@@ -49,6 +51,12 @@ class FailurePolicy:
             return None
         if ranking.leader:
             reason, advice = ("The budget ended before any trial was trained in full", "Raise it, or lower `epochs`,")
+        elif clock.seconds_left is not None and not any(trial.history or trial.state in BROKEN for trial in trials):
+            uncharged = "" if clock.has_trained else " This run is not charged, and the next may start faster."
+            return NoResultError(
+                f"The time budget ended after {duration(clock.stopwatch())} of this run, before any trial had a result."
+                f"{uncharged} Raise budget.time, or make trials cheaper, and run again."
+            )
         elif any(trial.in_space and trial.state in BROKEN for trial in trials):
             ranges = "a lower range for `lr`" if any("lr" in trial.config for trial in trials) else "other ranges"
             reason, advice = ("Every trial diverged or failed", f"Try {ranges}, raise budget.trials,")

@@ -21,11 +21,14 @@ from hpo.core.task import Task
 from hpo.core.trial import Trial, TrialState
 from hpo.search.samplers.searcher import Searcher
 from hpo.search.samplers.warm_start import select_warm_start_trials
-from hpo.search.schedulers.scheduler import Scheduler, Start
+from hpo.search.schedulers.decisions import Start
+from hpo.search.schedulers.rungs import HalvingPolicy
+from hpo.search.schedulers.scheduler import Scheduler
 from hpo.storage.folder import LEDGER, StrPath, find_sweep, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import CaseRecord, SweepRecord, WarmStartTrial
-from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.budget_advice import advice_from_estimates
+from hpo.sweep.reporter import ProgressReporter, Track
 from hpo.sweep.tasks import check_metrics, create_task
 
 _LIBRARIES = ("vision-hpo", "torch", "ray", "optuna", "mlflow")
@@ -65,6 +68,7 @@ class Plan:
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
             created_at=time.time(),
             warm_start_trials=self.warm_start_trials,
+            unfinished_can_win=self.settings.budget.time is not None,
         )
 
 
@@ -77,9 +81,15 @@ def read_sweep(sweep: StrPath | Mapping[str, Any], overrides: Iterable[str]) -> 
 
 
 def make_plan(
-    document: Document, settings: Settings, reporter: ProgressReporter, output: StrPath | None = None
+    document: Document,
+    settings: Settings,
+    reporter: ProgressReporter,
+    output: StrPath | None = None,
+    *,
+    track: Track | None = None,
 ) -> Plan:
-    task = create_task(document, settings, reporter)
+    """`track` takes the place of the reporter's."""
+    task = create_task(document, settings, track or reporter.track, reporter.warn)
     space = build_space(document, settings, task.parameters)
     Searcher(settings, space)  # Refuses a sampler of the user's that cannot be loaded.
     return Plan(settings, space, task, _read_warm_start(document, settings, space, output))
@@ -113,23 +123,26 @@ class Preview:
 
     samples: list[tuple[Point, dict[str, int | None]]]
     """The first trials, each with the task's measures. One that cannot be found without training is None."""
-    rungs: list[float]
-    """The epochs at which the first trial is compared with the others. The last is its full length."""
+    policy: HalvingPolicy
     resources: str
+    budget_advice: str | None
 
 
 def preview(plan: Plan) -> Preview:
     from hpo.engine.resources import resolve_resources, this_machine
 
     nodes = this_machine()
-    resources = resolve_resources(plan.settings.resources, nodes, plan.space.document).describe(nodes)
+    resources = resolve_resources(plan.settings.resources, nodes, plan.space.document)
     scheduler, trials, samples = Scheduler(plan.settings, plan.space, plan.warm_start_trials), list[Trial](), []
-    while len(trials) < _PREVIEWED_TRIALS and isinstance(decision := scheduler.decide(trials), Start):
+    while len(trials) < _PREVIEWED_TRIALS:
+        if not isinstance(decision := scheduler.decide(trials, seconds_left=plan.settings.budget.time), Start):
+            break
         point = decision.point
         trials.append(Trial(len(trials), point.params, point.config, seed=0, state=TrialState.RUNNING))
         measures = plan.task.parameters.measures
         samples.append((point, {name: _try_measure(measure, point.config) for name, measure in measures.items()}))
-    return Preview(samples, sorted(set(scheduler.policy.rung_epochs(trials[0].epochs))), resources)
+    advice = advice_from_estimates(plan.settings, plan.space, plan.task, resources.cpus, resources.gpus)
+    return Preview(samples, scheduler.policy, resources.describe(nodes), advice)
 
 
 def _try_measure(measure: Callable[[Config], int], config: Config) -> int | None:

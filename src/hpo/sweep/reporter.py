@@ -1,13 +1,20 @@
 """How a run tells its user what is going on."""
 
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from hpo.core.formatting import show_config, show_epochs, show_score
+from hpo.core.job import Heartbeat
 from hpo.core.trial import BROKEN, Trial
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepRecord
+
+_LONGEST_SILENCE_SECONDS = 30
+
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
+"""The type of `ProgressReporter.track`."""
 
 
 class ProgressReporter:
@@ -15,9 +22,14 @@ class ProgressReporter:
 
     def __init__(self) -> None:
         self._stream = sys.stderr  # Kept, since sys.stderr leads to Ray's log while Ray runs.
+        self._noted_at = time.monotonic()
 
     def note(self, message: str) -> None:
         print(message, file=self._stream, flush=True)
+        self._noted_at = time.monotonic()
+
+    def phase(self, name: str) -> None:
+        """Names what the run does from now on, outside of training. An empty name ends that."""
 
     def warn(self, message: str) -> None:
         self.note(f"warning: {message}")
@@ -38,5 +50,20 @@ class ProgressReporter:
                 f"{show_epochs(trial.epochs_done, trial.epochs)}, {sweep.metric.name} {show_score(score)}  {what}"
             )
 
-    def show(self, ledger: Ledger, seconds: float, workers: int) -> None:
-        """Called several times a second while trials run."""
+    def show(self, ledger: Ledger, heartbeats: Mapping[int, Heartbeat], seconds: float, workers: int) -> None:
+        """Called several times a second while trials run. A log gets a line if it has had none for half a minute."""
+        if time.monotonic() - self._noted_at >= _LONGEST_SILENCE_SECONDS:
+            doing = [f"trial {n} {describe_heartbeat(each, ledger.trials[n])}" for n, each in heartbeats.items()]
+            self.note(f"[{seconds:5.0f}s] {'; '.join(doing) or 'waiting for a worker to start'}")
+
+
+def describe_heartbeat(heartbeat: Heartbeat, trial: Trial) -> str:
+    """Such as `training, epoch 2.41/9, loss 0.612, 3,400 images/s`."""
+    parts = [str(heartbeat.phase)]
+    if heartbeat.epoch is not None:
+        parts.append(f"epoch {show_epochs(heartbeat.epoch, trial.epochs)}")
+    if heartbeat.loss is not None:
+        parts.append(f"loss {heartbeat.loss:.3f}")
+    if heartbeat.images_per_second is not None:
+        parts.append(f"{heartbeat.images_per_second:,.0f} images/s")
+    return ", ".join(parts)

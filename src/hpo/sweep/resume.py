@@ -30,6 +30,7 @@ def open_ledger(
     ]
     require_compatible(before, wanted, space, trials)
     trials = [replace(trial, in_space=space.contains(trial.config)) for trial in trials]
+    trials = [replace(trial, test=None) if trial.test and trial.test.cut_short else trial for trial in trials]
     retried = [] if before.state is SweepState.FINISHED else before.failing
     trials = [_without_failure(trial) if trial.number in retried else trial for trial in trials]
 

@@ -1,15 +1,14 @@
 """Starts or continues a sweep: joins the controller, the engine, the MLflow mirror and the display."""
 
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpo.core.errors import Interrupted, StorageError
+from hpo.core.errors import NoResultError, StorageError
 from hpo.core.files import write_atomically
-from hpo.core.job import Job, JobResult
+from hpo.core.formatting import duration
+from hpo.core.job import Deadline
 from hpo.core.task import Task
 from hpo.engine.interface import Engine
 from hpo.engine.ray_engine import RayEngine
@@ -17,15 +16,16 @@ from hpo.results.sweep import Sweep
 from hpo.storage.folder import StrPath, hold, output_folder, require_free
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
+from hpo.sweep.clock import Clock
 from hpo.sweep.controller import Controller
+from hpo.sweep.driver import Driver
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.reporter import ProgressReporter, Track
 from hpo.sweep.signals import SignalHandler
 from hpo.sweep.tasks import outputs_of
 from hpo.tracking.process import MirrorProcess
 
-_POLL_SECONDS = 0.25
-"""A poll may write to the ledger, which waits for the disk."""
+_SECONDS_TO_JUDGE_PACE = 5
 
 
 def run(sweep: StrPath | Mapping[str, Any], output: StrPath | None = None, *, address: str | None = None) -> Sweep:
@@ -56,33 +56,67 @@ def run_sweep(
     reporter: ProgressReporter,
     overrides: Iterable[str] = (),
     mirrored: bool = True,
+    began: float | None = None,
 ) -> Sweep:
-    """`run`, with the engine and the display given. Without `mirrored`, MLflow catches up on a later run."""
-    began = time.monotonic()
+    """`run`, with the engine and the display given.
+
+    Without `mirrored`, MLflow catches up on a later run. `began` is the `time.monotonic` from which the time budget
+    counts, if that is not now.
+    """
+    started_at = began or time.monotonic()
+
+    def stopwatch() -> float:
+        return time.monotonic() - started_at
+
     document, settings = read_sweep(sweep, overrides)
     folder = output_folder(output) / settings.name
     require_free(folder)
-    Ledger(folder)  # Refuses a newer format before anything is touched.
-    plan = make_plan(document, settings, reporter, output)
+    ledger = Ledger(folder)  # Refuses a newer format before anything is touched.
+    reporter.phase("Importing the function" if settings.train else "Reading the images")
+    # A sweep that has results always gets as far as naming its winner.
+    deadline = None if any(t.history for t in ledger.trials) else Clock(settings.budget.time, 0, stopwatch).deadline()
+    plan = make_plan(document, settings, reporter, output, track=_within(deadline, reporter.track))
+    reporter.phase("Loading Ray")
     engine.reserve(settings.resources, document)
+    reporter.phase("Preparing the models")
     plan.task.prepare()
 
     with hold(folder), SignalHandler() as signals:
         reporter.note(f"Sweep '{settings.name}' in {folder}")
         reporter.note(plan.describe_task())
-        controller = Controller(Ledger(folder), plan, reporter, stopwatch=lambda: time.monotonic() - began)
+        controller = Controller(Ledger(folder), plan, reporter, stopwatch)
         _copy_task_files(plan.task, folder)
         mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
-        driver = Driver(controller, mirror, reporter, signals)
+        driver = Driver(controller, plan, mirror, reporter, signals)
         try:
             if controller.has_work():
-                driver.train(engine, plan.task)
+                driver.train(engine)
             controller.finish()
         finally:
             if controller.ledger.sweep.state in (SweepState.FINISHED, SweepState.FAILED):
+                reporter.phase("Writing the report")
                 write_final_report(folder, reporter)
+            reporter.phase("Updating MLflow")
             driver.close_mirror()
+            reporter.phase("")
     return Sweep(folder)
+
+
+def _within(deadline: Deadline | None, track: Track) -> Track:
+    """`track`, but it gives up on work, such as decoding images, that would outlast the time budget."""
+
+    def track_within_budget(items: Iterable[Any], total: int, title: str) -> Iterator[Any]:
+        began = time.time()
+        for done, item in enumerate(track(items, total, title), start=1):
+            needed = (time.time() - began) * total / done
+            if deadline and time.time() - began > _SECONDS_TO_JUDGE_PACE and began + needed > deadline.at:
+                raise NoResultError(
+                    f"{title} would take about {duration(needed)}, which leaves none of budget.time for training. "
+                    "Raise it, or run `hpo check` on the sweep file first: that fills the cache outside the budget."
+                )
+            yield item
+
+    return track_within_budget
 
 
 def write_sweep_report(sweep: Sweep) -> Path:
@@ -106,72 +140,3 @@ def _copy_task_files(task: Task, folder: Path) -> None:
             write_atomically(folder / name, content)
         except OSError as error:
             raise StorageError.at(folder / name, error.strerror) from None
-
-
-@dataclass
-class Driver:
-    """The engine's Dispatcher. It hands on the controller's jobs, and serves the mirror, display and signals."""
-
-    controller: Controller
-    mirror: MirrorProcess | None
-    reporter: ProgressReporter
-    signals: SignalHandler
-    _workers: int = 1
-    _expects_gpu: bool = False
-    _polled_at: float = 0.0
-
-    def train(self, engine: Engine, task: Task) -> None:
-        ledger = self.controller.ledger
-        try:
-            engine.run(self, task, ledger.checkpoints, ledger.folder)
-        except BaseException as error:
-            with suppress(StorageError):  # The next run does the same from the files.
-                self.controller.suspend()
-            # Ray's own handler of SIGTERM exits, and a signal to the whole group breaks Ray under us.
-            if self.signals.received or isinstance(error, SystemExit):
-                self.signals.received = True
-                raise Interrupted from None
-            raise
-
-    def engine_started(self) -> None:
-        self.signals.listen()
-        self.signals.check()
-
-    def workers_found(self, description: str, *, have_gpus: bool) -> None:
-        self._expects_gpu = have_gpus
-        self.reporter.note(f"Trials: {description}")
-
-    def next_job(self, workers: int) -> Job | None:
-        self._workers = workers
-        return self.controller.next_job(workers)
-
-    def should_continue(self, job: Job) -> bool:
-        return self.controller.should_continue(job)
-
-    def job_ended(self, job: Job, result: JobResult) -> None:
-        self.controller.job_ended(job, result)
-        if self._expects_gpu and self.controller.ledger.trials[job.trial].device == "cpu":
-            self._expects_gpu = False
-            self.reporter.warn("Trials are given a GPU, but torch cannot use it, so they train on the CPU.")
-
-    def poll(self) -> None:
-        self.signals.check()
-        if time.monotonic() - self._polled_at < _POLL_SECONDS:
-            return
-        self._polled_at = time.monotonic()
-        self.controller.poll()
-        self._record_run_ids()
-        self.reporter.show(self.controller.ledger, self.controller.seconds, self._workers)
-
-    def close_mirror(self) -> None:
-        if self.mirror is not None:
-            self.mirror.close(hurry=lambda: self.signals.received)
-        with suppress(StorageError):  # The mirror reports them again on the next run.
-            self._record_run_ids()
-
-    def _record_run_ids(self) -> None:
-        ledger, run_ids = self.controller.ledger, self.mirror.take_run_ids() if self.mirror else {}
-        parent = run_ids.pop(None, ledger.sweep.mlflow_run_id)
-        trials = [replace(t, mlflow_run_id=run_ids[t.number]) for t in ledger.trials if run_ids and t.number in run_ids]
-        if trials or parent != ledger.sweep.mlflow_run_id:
-            ledger.write(*trials, sweep=replace(ledger.sweep, mlflow_run_id=parent))

@@ -1,12 +1,13 @@
 """Chooses the task of a sweep. The sweep's parts know only the protocols in `hpo.core.task`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from hpo.config.document import Document
 from hpo.config.settings import Settings
 from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
-from hpo.results.sweep import find_checkpoint, is_sweep
-from hpo.sweep.reporter import ProgressReporter
+from hpo.results.sweep import found_checkpoint, is_sweep
+from hpo.sweep.reporter import Track
 
 
 def check_metrics(document: Document, settings: Settings) -> Settings:
@@ -18,15 +19,15 @@ def check_metrics(document: Document, settings: Settings) -> Settings:
     return settings.model_copy(update={"metric": resolve_metrics(document, settings)})
 
 
-def create_task(document: Document, settings: Settings, reporter: ProgressReporter) -> Task:
+def create_task(document: Document, settings: Settings, track: Track, warn: Callable[[str], None]) -> Task:
     """Reads and checks the task's inputs: the images and the models, or the user's function."""
     if settings.train:
         from hpo.function.task import FunctionTask
 
-        return FunctionTask(document, settings, reporter.warn)
+        return FunctionTask(document, settings, warn)
     from hpo.vision.task import VisionTask
 
-    return VisionTask(document, settings, reporter.track, reporter.warn)
+    return VisionTask(document, settings, track, warn)
 
 
 def outputs_of(kind: str) -> TaskOutputs:
@@ -42,10 +43,13 @@ def outputs_of(kind: str) -> TaskOutputs:
 def export(place: str, destination: Path, *, trial: int | None, onnx: bool) -> tuple[str, list[str]]:
     """Exports from a sweep, an MLflow URI or an earlier export. Returns the task's kind and the files written."""
     from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
-    from hpo.vision.inference.model_folder import find_model
+    from hpo.vision.inference.model_folder import found_model
 
     if is_mlflow_uri(place):
         with download_checkpoint(place, trial) as (kind, checkpoint):
             return kind, outputs_of(kind).export(checkpoint, destination, onnx=onnx)
-    kind, checkpoint = find_checkpoint(place, trial) if is_sweep(place) else (VISION, find_model(place, trial).weights)
-    return kind, outputs_of(kind).export(checkpoint, destination, onnx=onnx)
+    if not is_sweep(place):
+        with found_model(place, trial) as model:
+            return VISION, outputs_of(VISION).export(model.weights, destination, onnx=onnx)
+    with found_checkpoint(place, trial) as (kind, checkpoint):
+        return kind, outputs_of(kind).export(checkpoint, destination, onnx=onnx)

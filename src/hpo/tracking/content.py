@@ -60,6 +60,8 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         for name, value in result.metrics.items()
         if type(value) in (int, float)
     ]
+    if any(result.epoch != step for step, result in enumerate(history, start=1)):  # MLflow's steps are whole numbers.
+        points += [("epoch", step, result.epoch, result.finished_at) for step, result in enumerate(history, start=1)]
     summary = {**trial.measurements, **_test_metrics(trial)}
     tags = {
         "state": str(trial.state),

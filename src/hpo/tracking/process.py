@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import os
 import queue
 import subprocess
@@ -55,13 +56,15 @@ class MirrorProcess:
         run_ids, self._run_ids = self._run_ids, {}
         return run_ids
 
-    def close(self, hurry: Callable[[], bool]) -> None:
-        """Lets the mirror make a last pass, for as long as it makes progress."""
+    def close(self, hurry: Callable[[], bool], exit_at: float = math.inf) -> None:
+        """Lets the mirror make a last pass, for as long as it makes progress and `exit_at`, a Unix time, allows."""
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):
             os.write(self._process.stdin.fileno(), b"finish\n")
         deadline, hurried = time.monotonic() + _LAST_PASS_SILENCE_SECONDS, False
         while (self._reader.is_alive() or not self._messages.empty()) and time.monotonic() < deadline:
+            if time.time() >= exit_at:
+                break
             if not hurried and hurry():
                 deadline, hurried = time.monotonic() + _HURRIED_SECONDS, True
             with suppress(queue.Empty):
@@ -72,7 +75,8 @@ class MirrorProcess:
         self._process.kill()
         self._process.stdin.close()
         if (late and not hurried) or self._process.wait() > 0:
-            self._handle({"behind": "it did not answer" if late else "the mirror process failed"})
+            cause = "the time budget ended first" if time.time() >= exit_at else "it did not answer"
+            self._handle({"behind": cause if late else "the mirror process failed"})
         self._process.wait()
 
     def _read(self) -> None:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
+from mlflow.entities import LoggedModelStatus
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
@@ -16,7 +17,7 @@ from hpo.tracking.content import PARENT
 from hpo.tracking.runs import Runs
 
 ALIAS = "best"
-_MODEL_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.registered"
+_MODEL_TAG, _CHECKPOINT_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.model_checkpoint", "hpo.registered"
 
 
 def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, registered_name: str | None) -> None:
@@ -24,9 +25,12 @@ def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, regist
     if (model := outputs.pyfunc_model(checkpoint)) is None:
         return
     client, remote = runs.client, runs.known[key]
-    if _MODEL_TAG not in remote.tags:
-        for unfinished in client.search_logged_models([runs.experiment_id], f"source_run_id = '{remote.id}'"):
-            client.delete_logged_model(unfinished.model_id)
+    # A winner that is trained further has another checkpoint. Models from hpo 0.1 lack that tag, and were final.
+    if _MODEL_TAG not in remote.tags or remote.tags.get(_CHECKPOINT_TAG, checkpoint.name) != checkpoint.name:
+        for earlier in client.search_logged_models([runs.experiment_id], f"source_run_id = '{remote.id}'"):
+            # One that was finished may have been registered, and stays.
+            if _MODEL_TAG not in remote.tags or earlier.status != LoggedModelStatus.READY:
+                client.delete_logged_model(earlier.model_id)
         model_id = client.create_logged_model(runs.experiment_id, "model", source_run_id=remote.id).model_id
         with tempfile.TemporaryDirectory() as folder:
             (data := Path(folder, "export")).mkdir()
@@ -34,7 +38,9 @@ def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, regist
             client.log_model_artifacts(model_id, str(_save(model, data, Path(folder))))
         client.finalize_logged_model(model_id, "READY")
         client.log_outputs(remote.id, [mlflow.entities.LoggedModelOutput(model_id, step=0)])
+        runs.tag(runs.known[PARENT], _REGISTERED_TAG, None)
         runs.tag(remote, _MODEL_TAG, model_id)
+        runs.tag(remote, _CHECKPOINT_TAG, checkpoint.name)
 
     # Noted on the sweep's run, since a trial that lost the lead may win it back, and the alias with it.
     parent, registration = runs.known[PARENT], f"trial {key} as {registered_name}"
@@ -45,7 +51,8 @@ def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, regist
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         model_id = remote.tags[_MODEL_TAG]
-        versions = [v for v in client.search_model_versions(f"run_id = '{remote.id}'") if v.name == registered_name]
+        of_run = client.search_model_versions(f"run_id = '{remote.id}'")
+        versions = [v for v in of_run if v.name == registered_name and model_id in (v.source or "")]
         registered = (
             versions[0]
             if versions

@@ -2,6 +2,7 @@
 
 from hpo.core.hyperparameter import Declarations, declare
 from hpo.core.hyperparameter import Hyperparameter as H
+from hpo.core.trial import AUTO
 
 
 def _optimizer(lr: float, weight_decay: float, *own: H) -> Declarations:
@@ -29,15 +30,35 @@ OPTIMIZERS: dict[str, Declarations] = {
 TRAINING = declare(
     H("model", str, "vit", "A built-in model, `timm/NAME`, or a builder such as `nets.py:build`."),
     H("optimizer", str, "adamw", "The update rule.", choices=tuple(OPTIMIZERS)),
-    H("epochs", int, 10, "Passes over the training split in a full trial.", low=1, high=100_000),
+    H(
+        "epochs",
+        int,
+        10,
+        "Passes over the training split in a full trial; `auto` fits them to `budget.time`.",
+        low=1,
+        high=100_000,
+        keyword=AUTO,
+    ),
     H("batch_size", int, 128, "Images per optimizer step.", low=2),
-    H("warmup_epochs", float, None, "Length of the linear warm-up; a tenth of `epochs` if unset.", low=0),
+    H(
+        "warmup_epochs",
+        float,
+        None,
+        "Length of the linear warm-up; if unset, a tenth of `epochs`, or with `auto` an epoch of at most 50 steps.",
+        low=0,
+    ),
     H(
         "schedule",
         str,
         "cosine",
         "How the learning rate falls after warm-up; `step` divides it by 10 at 50% and 75%.",
         choices=("cosine", "linear", "step", "constant"),
+    ),
+    H(
+        "weight_averaging",
+        bool,
+        None,
+        "Validate and keep a moving average of the weights; if unset, only with `epochs: auto`.",
     ),
     H("label_smoothing", float, 0.1, "Fraction of each label spread over all classes.", low=0, high=1),
     H("grad_clip", float, 0.0, "Largest gradient norm; 0 leaves gradients alone.", low=0),

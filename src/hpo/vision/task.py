@@ -11,6 +11,7 @@ from hpo.config.building import possible_values
 from hpo.config.document import Document
 from hpo.config.settings import Data, Settings
 from hpo.core.errors import InputError
+from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.models.architectures import TIMM, TIMM_PREFIX
 from hpo.storage.folder import BUILDERS
@@ -22,6 +23,8 @@ from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import parameter_schema
 
 _FRACTION_OF_OBJECT_STORE = 0.5
+_CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
+"""What training gets out of a fast device. The estimates should be too low rather than raise a false alarm."""
 
 
 class VisionTask:
@@ -56,6 +59,15 @@ class VisionTask:
     def files_to_keep(self) -> Mapping[str, bytes]:
         """A copy of the user's builder files makes the sweep's models loadable wherever its folder goes."""
         return {f"{BUILDERS}/{name}": source for name, source in self._factory.assets.sources.items()}
+
+    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
+        try:
+            flops = self._factory.measure(config, "flops")
+        except InputError:
+            return None
+        flops_per_second = gpus * _GPU_FLOPS_PER_SECOND if gpus else max(1, int(cpus)) * _CORE_FLOPS_PER_SECOND
+        # A backward pass costs twice the forward pass.
+        return (3 * len(self.images.splits["train"]) + len(self.images.splits["val"])) * flops / flops_per_second
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
         images = self.images if cluster is None else _for_cluster(self.images, cluster)

@@ -2,8 +2,8 @@ from statistics import fmean
 
 import pytest
 
-from hpo.core.trial import TrialState
-from tests.support.searching import bowl, completed, scheduler_for, search
+from hpo.core.trial import Trial, TrialState
+from tests.support.searching import bowl, completed, scheduler_for, search, trained
 
 
 @pytest.mark.parametrize("stopping", ["auto", "asha", "none"])
@@ -39,7 +39,7 @@ def test_timings_do_not_matter_without_a_time_budget():
 def test_a_time_budget_is_used_and_ends_with_a_winner(limit):
     trials = search(scheduler_for(budget={"time": limit}), seconds=lambda config: config["depth"])
     assert completed(trials)
-    assert 0.7 * limit < sum(trial.seconds for trial in trials) <= limit + 10
+    assert 0.95 * limit < sum(trial.seconds for trial in trials) < limit + 0.1
 
 
 def test_a_time_budget_favours_the_quick_among_equals():
@@ -78,3 +78,13 @@ def test_a_pareto_search_completes_a_spread_of_sizes_and_still_stops_early():
     assert sizes[0] >= 9
     assert sizes[-1] == 1
     assert sum(trial.epochs_done for trial in trials) < 60 * 12 / 2
+
+
+def test_eviction_never_stops_the_trial_with_the_best_score():
+    scheduler = scheduler_for(budget={"trials": 30}, search={"max_paused": 3})
+    config = {"epochs": 12, "depth": 1}
+    qualities_and_epochs = [(0.99, 5), *((0.5 + 0.01 * n, 1) for n in range(4)), (0.4, 2), (0.45, 2), (0.3, 2)]
+    trials = [trained(Trial(n, {}, config, 0), epochs, q) for n, (q, epochs) in enumerate(qualities_and_epochs)]
+    evicted = [trial.number for trial in scheduler.evictions(trials)]
+    assert len(evicted) == 5
+    assert 0 not in evicted

@@ -11,9 +11,8 @@ from PIL import Image
 import hpo
 from hpo.core.errors import HpoError, InputError
 from hpo.vision.inference.export import export
-from hpo.vision.inference.model_folder import find_model
 from tests.support.builders import NETS, NO_VIT, builder_sweep
-from tests.support.sweeps import run_here, small_folder, small_sweep
+from tests.support.sweeps import find_model, run_here, small_folder, small_sweep
 
 ONCE = {"lr": 0.01, "epochs": 1}
 TWO_FACED = """

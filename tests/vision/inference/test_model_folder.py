@@ -7,9 +7,10 @@ import safetensors.torch
 import torch
 
 from hpo.core.errors import InputError, NoResultError
-from hpo.vision.inference.model_folder import find_model
+from hpo.storage.folder import hold
+from hpo.vision.inference.model_folder import found_model
 from tests.support.builders import NETS, builder_sweep
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import find_model, run_here, small_sweep
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,18 @@ def test_other_files_are_not_taken_for_models(sweep, tmp_path):
         find_model(tmp_path / "modle")
 
 
-def test_a_sweep_without_a_winner_says_how_to_get_one(tmp_path):
-    with pytest.raises(NoResultError, match="no winner yet"):
-        find_model(run_here(small_sweep({"epochs": 9}), tmp_path, jobs=1).folder)
+def test_an_interrupted_sweep_gives_its_best_model_so_far(tmp_path):
+    with pytest.raises(NoResultError, match=r"no model yet.*`hpo run` continues it"):
+        find_model(run_here(small_sweep({"epochs": 9}), tmp_path, jobs=0).folder)
+    interrupted = run_here(small_sweep({"epochs": 9}), tmp_path, jobs=3)
+    leader = max(interrupted.trials, key=lambda trial: trial.value)
+    assert (interrupted.state, leader.state) == ("interrupted", "paused")
+    assert find_model(interrupted.folder).card.config["lr"] == leader.params["lr"]
+
+
+def test_the_model_of_a_running_sweep_outlasts_the_deletion_of_its_weights(tmp_path):
+    running = run_here(builder_sweep(tmp_path), tmp_path, jobs=1)
+    with hold(running.folder), found_model(running.folder) as model:
+        weights = Path(running.best.checkpoint).read_bytes()
+        Path(running.best.checkpoint).unlink()  # As the sweep does when better weights arrive.
+        assert (model.weights.read_bytes(), model.assets().sources) == (weights, {"nets.py": NETS.encode()})

@@ -1,4 +1,4 @@
-"""What is marked `gpu` needs none of Ray, Optuna and MLflow: `pytest tests/training -m gpu`."""
+"""What is marked `gpu` needs none of Ray, Optuna and MLflow: `pytest tests/vision/training -m gpu`."""
 
 import pytest
 import safetensors.torch
@@ -62,6 +62,26 @@ def test_a_resumed_trial_has_an_uninterrupted_ones_losses(model, optimizer, prec
     resumed.restore(safetensors.torch.load(saved))
     tolerance = 0 if device == "cpu" else 0.02  # Some GPU kernels add in any order.
     torch.testing.assert_close(losses(resumed, (2, 3)), expected, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("epochs", [3, "auto"])
+@pytest.mark.parametrize("model", SMALLEST)
+def test_stopping_validating_and_resuming_at_every_step_changes_no_bit(model, epochs, device):
+    settings = {"device": device, "images": sample(96), "epochs": epochs, **RANDOM}
+    whole, saved = trainer(model, **settings), None
+    for _ in range(5):  # An epoch has three steps.
+        whole.train_step()
+    for _ in range(5):
+        resumed = trainer(model, **settings)
+        if saved:
+            resumed.restore(safetensors.torch.load(saved))
+        resumed.train_step()
+        with resumed.validation() as validate:
+            validate(None, True)
+        saved = serialise(resumed.state())
+    expected, found = ({k: v for k, v in t.state().items() if not k.startswith("progress/")} for t in (whole, resumed))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0 if device == "cpu" else 0.02)
 
 
 def test_micro_batches_give_the_whole_batchs_training():

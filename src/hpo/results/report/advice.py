@@ -81,14 +81,14 @@ def _about_winner(ranking: Ranking, task: str) -> Iterator[str]:
     if winner.epochs_done >= 6 and peak.epoch <= winner.epochs_done / 2:
         remedy = "augmentation" if task == VISION else "regularisation"
         yield (
-            f"The winner peaked at epoch {peak.epoch:g} of {winner.epochs_done:g}. Fewer epochs would do, or more "
-            f"{remedy} may put the rest to use."
+            f"The winner peaked at epoch {round(peak.epoch, 1):g} of {round(winner.epochs_done, 1):g}. Fewer epochs "
+            f"would do, or more {remedy} may put the rest to use."
         )
 
     def size(trial: Trial) -> float:
         return trial.measurements.get("num_parameters", math.inf)
 
-    as_good = [t for t in ranking.completed if metric.trial_loss(t) - metric.trial_loss(winner) <= _AS_GOOD]
+    as_good = [t for t in ranking.candidates if metric.trial_loss(t) - metric.trial_loss(winner) <= _AS_GOOD]
     smallest = min(as_good, key=size)
     if 2 * size(smallest) <= size(winner) < math.inf:
         yield (

@@ -32,13 +32,16 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
     in_space = [trial for trial in ranking.leaderboard if trial.in_space]
     percentiles = percentiles_of(in_space, record.metric)
     importance = effects(in_space, percentiles, record.varied)
+    more_time = (
+        [f"More time would help: {reason}. Raise budget.time and run again."] if (reason := sweep._more_time()) else []
+    )
     template = template_environment(__package__).get_template("report.html")
     return template.render(
         sweep=sweep,
         record=record,
         ranking=ranking,
         has_sizes=any("num_parameters" in trial.measurements for trial in ranking.leaderboard),
-        advice=advise(record, ranking, percentiles, importance),
+        advice=[*more_time, *advise(record, ranking, percentiles, importance)],
         importance=importance,
         parameters=[effect.parameter for effect in importance] or record.varied,
         charts=Charts(record, ranking),

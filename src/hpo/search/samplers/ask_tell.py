@@ -25,7 +25,7 @@ from hpo.core.metric import objective_values
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.core.user_code import file_of, load_callable, read_source
 from hpo.search.samplers.study import OptunaSpace, create_study
-from hpo.search.schedulers.rungs import HALVING_POLICIES
+from hpo.search.schedulers.rungs import policy_for
 
 _TRIES = 100
 _POPULATION = 10
@@ -41,7 +41,7 @@ class AskTellStudy:
 
     def __init__(self, settings: Settings, space: Space) -> None:
         self._name, self._objectives = settings.search.sampler, settings.objectives
-        self._policy = HALVING_POLICIES[settings.search.early_stopping]
+        self._policy = policy_for(settings, space)
         self._space, self._document = OptunaSpace(space), space.document
         self._storage = InMemoryStorage()
         with self._calling_sampler():
@@ -91,7 +91,7 @@ class AskTellStudy:
             self._rebuild(changed)
 
     def _values(self, trial: Trial, *, at_first_rung: bool) -> list[float] | None:
-        first_rung = self._policy.rung_epochs(trial.epochs)[0]
+        first_rung = self._policy.first_rung_epoch(trial)
         if trial.epochs_done < first_rung and trial.state not in (*BROKEN, TrialState.COMPLETED):
             return None
         if at_first_rung and trial.epochs_done >= first_rung:

@@ -17,7 +17,7 @@ def seconds_left(settings: Settings, trials: Sequence[Trial], seconds: float, wo
 
 
 def _seconds_for_trial_budget(settings: Settings, trials: Sequence[Trial], workers: int) -> float | None:
-    timed = [trial for trial in trials if trial.history]
+    timed = [trial for trial in trials if trial.history and not trial.has_auto_epochs]
     lengths = [trial.epochs_done if trial.state is TrialState.COMPLETED else trial.epochs for trial in timed]
     known_lengths = [length for length in lengths if length < math.inf]
     if not known_lengths or settings.trial_limit is None:

@@ -1,19 +1,26 @@
-"""Successive halving that pauses and promotes (Li et al., 2020), with rungs as fractions of a trial's epochs.
+"""Successive halving that pauses and promotes (Li et al., 2020).
+
+Rungs are fractions of a trial's epochs or, with `epochs: auto`, seconds of training.
 
 This is the one place where trials that were trained for different lengths are compared. The scheduler, the samplers,
 warm starts and the report all use it.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from itertools import accumulate
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
 
+from hpo.config.settings import Settings
+from hpo.config.space import Space
+from hpo.core.auto_epochs import RUNG_SECONDS
 from hpo.core.metric import Metric, objective_losses
 from hpo.core.pareto import Losses, layers, pareto_order
 from hpo.core.trial import BROKEN, Trial, TrialState
@@ -38,6 +45,42 @@ class HalvingPolicy:
         """The epoch of each rung in a trial of this length. All are infinite for a trial with no fixed length."""
         return _rung_epochs(self.fractions, epochs)
 
+    @property
+    def num_rungs(self) -> int:
+        return len(self.fractions)
+
+    def reached_epochs(self, trial: Trial) -> list[float]:
+        """The trial's epoch at each rung that it has reached. A completed trial has reached all."""
+        completed = trial.state is TrialState.COMPLETED
+        return [epoch for epoch in self.rung_epochs(trial.epochs) if completed or epoch <= trial.epochs_done]
+
+    def first_rung_epoch(self, trial: Trial) -> float:
+        """Infinite while that is unknown."""
+        return self.rung_epochs(trial.epochs)[0]
+
+
+@dataclass(frozen=True)
+class TimeHalvingPolicy(HalvingPolicy):
+    """The policy of `epochs: auto`. A trial's score at a rung is that of its first result from then on."""
+
+    fractions: tuple[Fraction, ...] = (Fraction(1),)
+    first_rung_seconds: float | None = None
+    """Where new trials pause. They pass the lower rungs, and without early stopping all of them."""
+
+    @property
+    def num_rungs(self) -> int:
+        return len(RUNG_SECONDS)
+
+    def reached_epochs(self, trial: Trial) -> list[float]:
+        seconds = list(accumulate(result.training_seconds for result in trial.history))
+        indices = (bisect_left(seconds, rung) for rung in RUNG_SECONDS)
+        epochs = [trial.history[index].epoch if index < len(seconds) else math.inf for index in indices]
+        return epochs if trial.state is TrialState.COMPLETED else [epoch for epoch in epochs if epoch < math.inf]
+
+    def first_rung_epoch(self, trial: Trial) -> float:
+        rung = bisect_left(RUNG_SECONDS, self.first_rung_seconds or math.inf)
+        return next(iter(self.reached_epochs(trial)[rung:]), math.inf)
+
 
 HALVING_POLICIES = {
     "auto": HalvingPolicy(
@@ -50,6 +93,19 @@ HALVING_POLICIES = {
     "asha": HalvingPolicy((Fraction(1, 9), Fraction(1, 3), Fraction(1))),
     "none": HalvingPolicy((Fraction(1),)),
 }
+
+
+_FIRST_RUNG_OF_BUDGET = 1 / 60
+
+
+def policy_for(settings: Settings, space: Space) -> HalvingPolicy:
+    if not space.has_auto_epochs:
+        return HALVING_POLICIES[settings.search.early_stopping]
+    assert settings.budget.time is not None
+    if settings.search.early_stopping == "none":
+        return TimeHalvingPolicy()
+    wanted = _FIRST_RUNG_OF_BUDGET * settings.budget.time
+    return TimeHalvingPolicy(first_rung_seconds=min(RUNG_SECONDS, key=lambda rung: abs(math.log(rung / wanted))))
 
 
 @cache
@@ -77,8 +133,7 @@ class RungCache:
     def summary(self, trial: Trial) -> _Summary:
         known = self._known.get(trial.number)
         if known is None or known.trial is not trial:
-            completed = trial.state is TrialState.COMPLETED
-            reached = [e for e in self.policy.rung_epochs(trial.epochs) if completed or e <= trial.epochs_done]
+            reached = self.policy.reached_epochs(trial)
             losses = tuple(objective_losses(trial, self.objectives, epoch) for epoch in reached)
             known = self._known[trial.number] = _Summary(trial, losses, full_seconds(trial) or 0)
         return known
@@ -110,7 +165,7 @@ class Rungs:
         self._ordered: list[list[int]] = []
         """For each rung, the indices of its trials, best first."""
         is_pareto = len(cache.objectives) > 1
-        for rung in range(len(self.policy.fractions)):
+        for rung in range(self.policy.num_rungs):
             here = sorted((s.losses[rung][0], index) for index, s in enumerate(self._summaries) if len(s.losses) > rung)
             if is_pareto:
                 order = pareto_order([self._summaries[index].losses[rung] for _, index in here])
@@ -205,4 +260,5 @@ def percentiles_of(trials: Sequence[Trial], metric: Metric) -> dict[int, float]:
     It uses the rungs of `auto` whatever the sweep did, since a trial's history gives its score at any epoch.
     """
     informative = [trial for trial in trials if trial.state is TrialState.DIVERGED or trial.state not in BROKEN]
-    return Rungs(informative, RungCache(HALVING_POLICIES["auto"], [metric])).percentiles()
+    policy = TimeHalvingPolicy() if any(trial.has_auto_epochs for trial in trials) else HALVING_POLICIES["auto"]
+    return Rungs(informative, RungCache(policy, [metric])).percentiles()

@@ -17,7 +17,7 @@ from hpo.storage.folder import StrPath
 from hpo.vision.data.augment import augment
 from hpo.vision.data.decoding import opened, to_pixels
 from hpo.vision.data.image_set import Pixels
-from hpo.vision.inference.model_folder import StoredModel, find_model
+from hpo.vision.inference.model_folder import StoredModel, found_model
 from hpo.vision.network import Normalise, build_network
 
 Picture = StrPath | bytes | Image.Image
@@ -120,16 +120,17 @@ def load_model(place: StrPath) -> Classifier:
 
     Args:
         place: A folder written by `hpo export`, a trial's weights file, or a sweep's folder or name. A sweep gives
-            its best trial's model.
+            its winner or, while it has none, its best model so far.
 
     Returns:
         The model as a `Classifier`.
 
     Raises:
-        HpoError: There is no model at `place`, or the sweep has no winner yet.
+        HpoError: There is no model at `place`, or no trial of the sweep has a score yet.
 
     Example:
         >>> hpo.load_model("model/").predict("new.jpg")
         [Prediction(label='cat', probability=0.75)]
     """
-    return Classifier(find_model(place))
+    with found_model(place) as stored:
+        return Classifier(stored)

@@ -60,12 +60,17 @@ class StoredModel:
             shutil.copyfile(self.builder, folder / self.builder.name)
 
 
-def find_model(place: StrPath, trial: int | None = None) -> StoredModel:
-    """Takes an exported folder, a weights file, or a sweep, which gives its winner or else `trial`."""
+@contextmanager
+def found_model(place: StrPath, trial: int | None = None) -> Iterator[StoredModel]:
+    """Takes an exported folder, a weights file, or a sweep, which gives its best model so far or else `trial`'s.
+
+    The model's files last until the block ends.
+    """
     path = Path(place).expanduser().absolute()
     for weights in (path, path / WEIGHTS):
         if weights.is_file() and trial is None:
-            return StoredModel.at(weights)
+            yield StoredModel.at(weights)
+            return
 
     try:
         find_sweep(place)
@@ -74,9 +79,10 @@ def find_model(place: StrPath, trial: int | None = None) -> StoredModel:
             raise
         raise InputError(f"There is no exported model at {place}. {error}") from None
     # Imported here, so that serving an exported model needs none of the libraries that read a sweep.
-    from hpo.results.sweep import find_checkpoint
+    from hpo.results.sweep import found_checkpoint
 
-    return stored_model(place, *find_checkpoint(place, trial))
+    with found_checkpoint(place, trial) as (task, checkpoint):
+        yield stored_model(place, task, checkpoint)
 
 
 def stored_model(place: StrPath, task: str, checkpoint: Path) -> StoredModel:
@@ -91,11 +97,12 @@ def stored_model(place: StrPath, task: str, checkpoint: Path) -> StoredModel:
 
 @contextmanager
 def model_at(place: str) -> Iterator[StoredModel]:
-    """Takes whatever `find_model` does, or an MLflow URI, whose model lasts until the block ends."""
+    """Takes whatever `found_model` does, or an MLflow URI, whose model lasts until the block ends."""
     from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
 
     if is_mlflow_uri(place):
         with download_checkpoint(place, None) as (task, folder):
             yield stored_model(redact(place), task, folder)
     else:
-        yield find_model(place)
+        with found_model(place) as model:
+            yield model

@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -25,6 +26,9 @@ _WARM_UP_PASSES = 3
 _PASSES = 30
 _ENOUGH_SECONDS = 1.0
 
+IsEnough = Callable[[int, Callable[[], Evaluation]], bool]
+"""Takes the number of images that have been evaluated, and a function that scores them."""
+
 
 @torch.no_grad()
 def evaluate(
@@ -35,24 +39,44 @@ def evaluate(
     batch_size: int,
     dtype: torch.dtype,
     detailed: bool = False,
+    is_enough: IsEnough | None = None,
+    shuffle: bool = False,
 ) -> Evaluation:
     """Scores `classifier`, which takes raw pixels, on one split.
 
-    `detailed` adds two details: `confusion`, with [true class, predicted class, count] for each pair that occurs, and
-    `mistakes`, the most confident errors, each with its label, prediction, probability and image as base64 PNG.
+    Args:
+        detailed: Adds two details. `confusion` has [true class, predicted class, count] for each pair that occurs.
+            `mistakes` has the most confident errors, each with its label, prediction, probability and image as base64
+            PNG.
+        is_enough: Asked after each batch. If it returns True, only the images so far are scored.
+        shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
     """
     classifier.eval()
-    parts = []
-    for rows in loader.rows(split).split(batch_size):
-        pixels, labels = loader.batch(rows)
+    rows, done = loader.rows(split), 0
+    parts: list[tuple[Tensor, ...]] = []
+    if shuffle:
+        rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)]
+
+    def columns() -> list[Tensor]:
+        return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+
+    def score_so_far() -> Evaluation:
+        losses, _, predicted, labels = columns()
+        return replace(score(labels, predicted, float(losses.double().mean())), cut_short=len(labels) < len(rows))
+
+    for batch in rows.split(batch_size):
+        pixels, labels = loader.batch(batch)
         with autocast(loader.device, dtype):
             logits = classifier(augment(pixels, "none")).float()
         parts.append((F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels))
-    losses, confidence, predicted, labels = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+        done += len(batch)
+        if is_enough is not None and is_enough(done, score_so_far):
+            break
 
-    evaluation = score(labels, predicted, float(losses.double().mean()))
+    evaluation = score_so_far()
     if not detailed:
         return evaluation
+    _, confidence, predicted, labels = columns()
     pairs, counts = torch.stack([labels, predicted], dim=1).unique(dim=0, return_counts=True)
     wrong = (labels != predicted).nonzero().flatten()
     worst = wrong[confidence[wrong].argsort(descending=True, stable=True)][:_MISTAKES_KEPT]
@@ -61,7 +85,7 @@ def evaluate(
             "label": int(labels[i]),
             "predicted": int(predicted[i]),
             "probability": float(confidence[i]),
-            "png": _thumbnail(loader, int(loader.images.splits[split][i])),
+            "png": _thumbnail(loader, int(rows[i])),
         }
         for i in worst.tolist()
     ]

@@ -17,6 +17,7 @@ from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from hpo.core.hyperparameter import Config
+from hpo.core.trial import AUTO
 from hpo.models.architectures import TIMM_PREFIX
 from hpo.models.pretrained import backbone_layers
 from hpo.vision.training.device import has_bf16
@@ -25,6 +26,7 @@ Tensors = list[Tensor]
 ParamGroup = Mapping[str, Any]
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
+_AUTO_WARMUP_STEPS = 50
 _LR_SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
@@ -185,6 +187,10 @@ def lr_factor(config: Config, step: int, steps_per_epoch: int) -> float:
 
     The factor depends only on the arguments, so a checkpoint needs no scheduler state.
     """
+    if config["epochs"] == AUTO:  # There is no end to decay towards. Weight averaging takes the place of the decay.
+        given = config["warmup_epochs"]
+        warmup: int = min(steps_per_epoch, _AUTO_WARMUP_STEPS) if given is None else round(given * steps_per_epoch)
+        return (step + 1) / warmup if step < warmup else 1.0
     epochs: int = config["epochs"]
     # Warm-up is set in epochs so that searching batch_size does not change the fraction of training that it takes.
     warmup_epochs: float = epochs / 10 if config["warmup_epochs"] is None else config["warmup_epochs"]

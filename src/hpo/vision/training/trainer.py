@@ -1,33 +1,35 @@
-"""Trains one network, an epoch at a time."""
+"""Trains one network, a step at a time."""
 
 import gc
 import math
-import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
-from hpo.core.trial import Evaluation, Result
+from hpo.core.trial import AUTO, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.augment import augment, mix
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import Normalise, build_network
+from hpo.vision.training.averaging import WeightAverage
 from hpo.vision.training.device import autocast, compute_dtype
-from hpo.vision.training.evaluation import evaluate
+from hpo.vision.training.evaluation import IsEnough, evaluate
 from hpo.vision.training.optimizer import Optimizer, lr_factor
+from hpo.vision.training.random_state import get_random_state, seed_everything, set_random_state
 
 T = TypeVar("T")
 Targets = list[tuple[Tensor, float]]
 """A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
 _GPU_STEPS_PER_LOSS_CHECK = 100
 """Reading the loss makes the host wait for a GPU. A CPU is checked at every step."""
+_BATCH_NORM_IMAGES = 1024
 
 
 class DivergedError(Exception):
@@ -37,12 +39,13 @@ class DivergedError(Exception):
 class Trainer:
     """Trains one trial's network.
 
-    Each epoch's randomness follows from the seed and the epoch's number, so a resume repeats it exactly.
+    Each epoch's order of images and its randomness follow from the seed and the epoch's number. A state from inside
+    an epoch also holds the generators, so a resume from any step repeats an uninterrupted run exactly.
     """
 
     def __init__(self, card: ModelCard, assets: ModelAssets, loader: BatchLoader, seed: int) -> None:
         self.config, self.loader, self.seed = card.config, loader, seed
-        _seed_everything(seed)
+        seed_everything(seed)
         self.network = build_network(card, assets).to(loader.device)
         self.normalise = Normalise(card).to(loader.device)
         self.optimizer = Optimizer(self.network, self.config)
@@ -53,54 +56,128 @@ class Trainer:
         if self.config["class_weights"] == "balanced":
             counts = loader.images.counts("train")
             self.class_weights = torch.tensor(counts.mean() / counts, dtype=torch.float32, device=loader.device)
+        averages = self.config["weight_averaging"]
+        averages = self.config["epochs"] == AUTO if averages is None else averages
+        self.average = WeightAverage(self.network) if averages else None
+        self.steps_per_epoch = len(_chunks(loader.rows("train"), self.config["batch_size"]))
+        self.step = 0
+        """The steps taken so far, over all epochs."""
+        self._started: float | None = None
+        self._batches: list[Tensor] = []
+        self._restored_random_state: dict[str, Tensor] = {}
+        self._begin_next_result()
+
+    @property
+    def epoch(self) -> float:
+        """The epochs trained so far. Between two epochs it is an int."""
+        whole, steps = divmod(self.step, self.steps_per_epoch)
+        return self.step / self.steps_per_epoch if steps else whole
+
+    @property
+    def seconds(self) -> float:
+        """Training time since the last result."""
+        return self._earlier_seconds + (0 if self._started is None else time.perf_counter() - self._started)
+
+    @property
+    def loss(self) -> float:
+        """The mean training loss since the last result."""
+        return float(self._loss_sum) * (len(self.loader.images.splits["train"]) / self.images)
 
     def run_epoch(self, epoch: int) -> Result:
         """Trains and validates epoch `epoch`, counted from 1."""
-        started = time.perf_counter()
-        train_loss = self._require_finite(float(self.train_pass(epoch)), "training", epoch)
-        trained = time.perf_counter()
-        val = self.evaluate("val", self.dtype)
-        metrics = {
-            "train_loss": train_loss,
-            **{f"val_{name}": value for name, value in val.metrics.items()},
-            "images_per_second": len(self.loader.images.splits["train"]) / (trained - started),
-        }
-        self._require_finite(metrics["val_loss"], "validation", epoch)
-        return Result(epoch, metrics, seconds=time.perf_counter() - started, finished_at=time.time())
+        self.train_pass(epoch)
+        with self.validation() as validate:
+            return validate(None, False)
 
     def train_pass(self, epoch: int) -> Tensor:
         """Trains one epoch without validating, and returns its mean loss."""
-        _seed_everything(derive_seed(self.seed, epoch))
-        self._enter_training_mode()
-        rows = self.loader.rows("train", shuffle=True)
-        batches = _chunks(rows, self.config["batch_size"])
-        check_every = 1 if self.loader.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK
-        total = torch.zeros((), device=self.loader.device)
-        for index, batch in enumerate(batches):
-            loss = self._retry_if_out_of_memory(partial(self._backward, *self._prepare(batch)))
-            self._update(lr_factor(self.config, (epoch - 1) * len(batches) + index, len(batches)))
-            total.add_(loss, alpha=len(batch) / len(rows))
-            if (index + 1) % check_every == 0:
-                self._require_finite(float(total), "training", epoch)
-        return total
+        self.step = (epoch - 1) * self.steps_per_epoch
+        self._begin_next_result()
+        for _ in range(self.steps_per_epoch):
+            self.train_step()
+        return self._loss_sum
 
-    def evaluate(self, split: str, dtype: torch.dtype, *, detailed: bool = False) -> Evaluation:
+    def train_step(self) -> None:
+        if self._started is None:
+            self._started = time.perf_counter()
+            self._enter_training_mode()
+        finished_epochs, index = divmod(self.step, self.steps_per_epoch)
+        if index == 0 or not self._batches:
+            seed_everything(derive_seed(self.seed, finished_epochs + 1))
+            self._batches = _chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
+            if index:
+                set_random_state(self._restored_random_state, self.loader.device)
+        batch = self._batches[index]
+        loss = self._retry_if_out_of_memory(partial(self._backward, *self._prepare(batch)))
+        self._update(lr_factor(self.config, self.step, self.steps_per_epoch))
+        self.step += 1
+        self.images += len(batch)
+        self._loss_sum.add_(loss, alpha=len(batch) / len(self.loader.images.splits["train"]))
+        if self.average:
+            self.average.update(self.step)
+        if (index + 1) % (1 if self.loader.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK) == 0:
+            self._require_finite(float(self._loss_sum), "training")
+
+    @contextmanager
+    def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:
+        """Yields a function that validates, and takes `evaluate`'s `is_enough` and `shuffle`.
+
+        Inside the block, `network` has the weights that are scored, which may be the averaged ones. Afterwards training
+        goes on as if there had been no validation.
+        """
+        train_loss = self._require_finite(self.loss, "training")  # Waits for a GPU, so it precedes the timing.
+        training_seconds, started = self.seconds, time.perf_counter()
+
+        def validate(is_enough: IsEnough | None, shuffle: bool) -> Result:
+            val = self.evaluate("val", self.dtype, is_enough=is_enough, shuffle=shuffle)
+            self._require_finite(val.metrics["loss"], "validation")
+            metrics = {
+                "train_loss": train_loss,
+                **{f"val_{name}": value for name, value in val.metrics.items()},
+                "images_per_second": self.images / training_seconds,
+                **({"val_images": val.samples} if val.cut_short else {}),
+            }
+            seconds = time.perf_counter() - started
+            return Result(self.epoch, metrics, training_seconds + seconds, time.time(), validation_seconds=seconds)
+
+        random_state = get_random_state(self.loader.device)
+        with self.average.applied(self._batch_norm_pass) if self.average else nullcontext():
+            yield validate
+        set_random_state(random_state, self.loader.device)
+        self._begin_next_result()
+
+    def evaluate(
+        self,
+        split: str,
+        dtype: torch.dtype,
+        *,
+        detailed: bool = False,
+        is_enough: IsEnough | None = None,
+        shuffle: bool = False,
+    ) -> Evaluation:
         classifier = nn.Sequential(self.normalise, self.network)
-        return self._retry_if_out_of_memory(
-            lambda: evaluate(
-                classifier, self.loader, split, batch_size=self.micro_batch_size, dtype=dtype, detailed=detailed
-            )
-        )
+        run = partial(evaluate, classifier, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
+        return self._retry_if_out_of_memory(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
 
     def state(self) -> dict[str, Tensor]:
         parts = {
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": {name: torch.tensor(value) for name, value in self.scaler.state_dict().items()},
+            "average": self.average.weights if self.average else {},
+            "random": get_random_state(self.loader.device) if self.step % self.steps_per_epoch else {},
+            "progress": {
+                "step": torch.tensor(self.step),
+                "images": torch.tensor(self.images),
+                "seconds": torch.tensor(self.seconds),
+                "loss_sum": self._loss_sum,
+            },
         }
         return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """A state of format 1 does not say how far training had come. Set `step` before restoring one."""
+
         def part(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
@@ -108,6 +185,30 @@ class Trainer:
         self.optimizer.load_state_dict(part("optimizer/"))
         if scaler := part("scaler/"):
             self.scaler.load_state_dict({name: tensor.item() for name, tensor in scaler.items()})
+        if self.average:
+            self.average.load(part("average/"))
+        self._batches, self._restored_random_state = [], part("random/")
+        self._begin_next_result()
+        if progress := part("progress/"):
+            self.step, self.images = int(progress["step"]), int(progress["images"])
+            self._earlier_seconds = float(progress["seconds"])
+            self._loss_sum.copy_(progress["loss_sum"])
+
+    def _begin_next_result(self) -> None:
+        self.images = 0
+        """The images trained on since the last result."""
+        self._loss_sum = torch.zeros((), device=self.loader.device)
+        """The batches' losses since then, each weighted by its share of an epoch."""
+        self._earlier_seconds = 0.0
+        self._started = None
+
+    def _batch_norm_pass(self) -> None:
+        """Runs the network on some training images: up to 1,024, and an eighth of those since the last result."""
+        count = min(_BATCH_NORM_IMAGES, max(self.config["batch_size"], self.images // 8))
+        rows = torch.cat(self._batches[: math.ceil(count / self.config["batch_size"])])[:count]
+        for batch in _chunks(rows, self.micro_batch_size):
+            with autocast(self.loader.device, self.dtype):
+                self.network(self.normalise(augment(self.loader.batch(batch)[0], "none")))
 
     def _enter_training_mode(self) -> None:
         self.network.train()
@@ -164,8 +265,9 @@ class Trainer:
             self.network.zero_grad()
             free_memory()
 
-    def _require_finite(self, loss: float, kind: str, epoch: int) -> float:
+    def _require_finite(self, loss: float, kind: str) -> float:
         if not math.isfinite(loss):
+            epoch = math.ceil(self.epoch)
             raise DivergedError(f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}.")
         return loss
 
@@ -179,9 +281,3 @@ def free_memory() -> None:
 def _chunks(tensor: Tensor, size: int) -> list[Tensor]:
     """Splits along the first axis. A last chunk of one would break BatchNorm, and joins the one before."""
     return list(tensor.tensor_split(list(range(size, len(tensor) - 1, size))))
-
-
-def _seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)  # Users' models may draw from these two.
-    np.random.seed(seed)

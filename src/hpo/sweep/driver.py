@@ -1,0 +1,117 @@
+"""Stands between the engine and the controller while trials run."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from hpo.core.errors import Interrupted, StorageError
+from hpo.core.job import Job, JobResult
+from hpo.engine.interface import Engine
+from hpo.storage.transfer import Heartbeats
+from hpo.sweep.budget_advice import advice_from_estimates, advice_from_results
+from hpo.sweep.controller import Controller
+from hpo.sweep.plan import Plan
+from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.signals import SignalHandler
+from hpo.tracking.process import MirrorProcess
+
+_POLL_SECONDS = 0.25
+"""A poll may write to the ledger, which waits for the disk."""
+_TRIALS_TO_JUDGE_BUDGET = 3
+
+
+@dataclass
+class Driver:
+    """The engine's Dispatcher. It hands on the controller's jobs, and serves the mirror, display and signals."""
+
+    controller: Controller
+    plan: Plan
+    mirror: MirrorProcess | None
+    reporter: ProgressReporter
+    signals: SignalHandler
+    _workers: int = 1
+    _expects_gpu: bool = False
+    _polled_at: float = 0.0
+    _has_judged_budget: bool = False
+
+    def train(self, engine: Engine) -> None:
+        ledger = self.controller.ledger
+        self.reporter.phase("Starting Ray")
+        try:
+            engine.run(self, self.plan.task, ledger.checkpoints, ledger.folder)
+        except BaseException as error:
+            with suppress(StorageError):  # The next run does the same from the files.
+                self.controller.suspend()
+            # Ray's own handler of SIGTERM exits, and a signal to the whole group breaks Ray under us.
+            if self.signals.received or isinstance(error, SystemExit):
+                self.signals.received = True
+                raise Interrupted from None
+            raise
+
+    def engine_started(self) -> None:
+        self.signals.listen()
+        self.signals.check()
+
+    def workers_found(self, description: str, *, cpus: float, gpus: float) -> None:
+        self._expects_gpu = bool(gpus)
+        self.reporter.note(f"Trials: {description}")
+        self._advise(advice_from_estimates(self.plan.settings, self.plan.space, self.plan.task, cpus, gpus))
+        self.reporter.phase("Starting the workers")
+
+    def next_job(self, workers: int) -> Job | None:
+        self._workers = workers
+        return self.controller.next_job(workers)
+
+    def should_continue(self, job: Job) -> bool:
+        return self.controller.should_continue(job)
+
+    def job_ended(self, job: Job, result: JobResult) -> None:
+        self.controller.job_ended(job, result)
+        if self._expects_gpu and self.controller.ledger.trials[job.trial].device == "cpu":
+            self._expects_gpu = False
+            self.reporter.warn("Trials are given a GPU, but torch cannot use it, so they train on the CPU.")
+        trials = self.controller.ledger.trials
+        if not self._has_judged_budget and self._can_judge_budget():
+            self._advise(advice_from_results(self.plan.settings, self.plan.space, trials))
+            self._has_judged_budget = True
+
+    def overdue_jobs(self) -> list[tuple[Job, JobResult]]:
+        return self.controller.overdue_jobs()
+
+    def poll(self, heartbeats: Heartbeats) -> None:
+        self.signals.check()
+        self.controller.hear(heartbeats)
+        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+            return
+        self._polled_at = time.monotonic()
+        self.controller.poll()
+        self._record_run_ids()
+        controller = self.controller
+        self.reporter.show(controller.ledger, controller.watchdog.heartbeats, controller.clock.seconds, self._workers)
+
+    def close_mirror(self) -> None:
+        if self.mirror is not None:
+            # A run that trains nothing is not charged, so it gives MLflow all the time that it needs to catch up.
+            deadline = self.controller.clock.deadline() if self.controller.clock.has_trained else None
+            self.mirror.close(hurry=lambda: self.signals.received, exit_at=deadline.exit_at if deadline else math.inf)
+        with suppress(StorageError):  # The mirror reports them again on the next run.
+            self._record_run_ids()
+
+    def _can_judge_budget(self) -> bool:
+        """Once a few trials have been timed, or any has and a quarter of the time is gone."""
+        timed = sum(bool(trial.history) for trial in self.controller.ledger.trials)
+        is_late = self.controller.clock.seconds > (self.plan.settings.budget.time or math.inf) / 4
+        return timed >= (1 if is_late else _TRIALS_TO_JUDGE_BUDGET)
+
+    def _advise(self, advice: str | None) -> None:
+        if advice is not None:
+            self.reporter.warn(advice)
+            self._has_judged_budget = True
+
+    def _record_run_ids(self) -> None:
+        ledger, run_ids = self.controller.ledger, self.mirror.take_run_ids() if self.mirror else {}
+        parent = run_ids.pop(None, ledger.sweep.mlflow_run_id)
+        trials = [replace(t, mlflow_run_id=run_ids[t.number]) for t in ledger.trials if run_ids and t.number in run_ids]
+        if trials or parent != ledger.sweep.mlflow_run_id:
+            ledger.write(*trials, sweep=replace(ledger.sweep, mlflow_run_id=parent))

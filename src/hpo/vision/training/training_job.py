@@ -1,0 +1,162 @@
+"""One training job: takes steps until a limit is reached, and validates and saves on the way."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median_low
+
+import safetensors.torch
+import torch
+
+from hpo.core.auto_epochs import has_plateaued, next_result_seconds
+from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
+from hpo.core.trial import AUTO, Evaluation, SavedFile, Timings
+from hpo.models.card import CARD_KEY, ModelCard
+from hpo.models.weights import serialise
+from hpo.vision.training.evaluation import IsEnough
+from hpo.vision.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+SNAPSHOT_SECONDS = 120.0
+"""The most training that goes unsaved. With the step and the write in flight, a kill costs under five minutes."""
+_FEWEST_STEPS, _LONGEST_EXTENSION = 8, 4
+"""A trial's first job outlasts `until_seconds`, by up to this factor, to take this many steps. Fewer tell nothing."""
+_LONGEST_SECONDS_BETWEEN_RESULTS, _TRAINING_PER_VALIDATION = 300, 20
+"""An `auto` trial is validated at least every five minutes, unless that would take over a twentieth of its time."""
+_FEWEST_SCREENING_IMAGES = 1000
+_TIMED_STEPS = 15
+_EVALUATION_COST, _FP32_COST = 0.4, 3
+"""The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
+
+
+class TrainingJob:
+    def __init__(
+        self, job: Job, trainer: Trainer, card: ModelCard, checkpoints: CheckpointIO, progress: Progress
+    ) -> None:
+        """`progress` has the job's history, with the measurements and the device that each save is to record."""
+        self._job, self._trainer, self._card, self._checkpoints = job, trainer, card, checkpoints
+        self._progress = progress
+        self._metric = job.objectives[0]
+        self._is_auto = job.config["epochs"] == AUTO
+        self._split_sizes = {name: len(rows) for name, rows in trainer.loader.images.splits.items()}
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._seconds_per_validated_image: float | None = None
+        self._seconds_at_last_result = sum(result.training_seconds for result in job.history)
+
+    def run(self) -> None:
+        trainer, checkpoints = self._trainer, self._checkpoints
+        self._restore()
+        saved_at = time.monotonic()
+        while True:
+            if trainer.step % trainer.steps_per_epoch == 0:
+                self._log(trainer.epoch + 1, "begun")
+            began = time.perf_counter()
+            trainer.train_step()
+            self._step_seconds.append(time.perf_counter() - began)
+            checkpoints.heartbeat(self._heartbeat)
+            ends = self._has_reached_a_limit()
+            if ends or self._is_result_due():
+                self._save_result()
+                if ends or self._progress.done or self._has_reached_a_limit():
+                    return
+                saved_at = time.monotonic()
+            elif time.monotonic() - saved_at >= SNAPSHOT_SECONDS:
+                checkpoints.begin_snapshot(serialise(trainer.state()))
+                saved_at = time.monotonic()
+
+    def _restore(self) -> None:
+        last = self._job.history[-1] if self._job.history else None
+        state = self._checkpoints.read_snapshot()
+        if last is not None and last.state is not None:
+            self._trainer.step = round(last.epoch * self._trainer.steps_per_epoch)
+            state = state or self._checkpoints.read(last.state.name)
+        if state is not None:
+            self._trainer.restore(safetensors.torch.load(state))
+
+    def _has_reached_a_limit(self) -> bool:
+        job, trainer, now = self._job, self._trainer, time.time()
+        assert job.until_epoch is not None
+        if trainer.epoch >= job.until_epoch or (job.pause_at is not None and now >= job.pause_at):
+            return True
+        if job.until_seconds is not None:
+            extension = _LONGEST_EXTENSION if trainer.step < _FEWEST_STEPS else 1
+            if self._seconds_at_last_result + trainer.seconds >= extension * job.until_seconds:
+                return True
+        if job.deadline is None:
+            return False
+        # One more step must leave time to validate, and then to test whichever trial wins.
+        timings = self._timings()
+        return now + timings.step + timings.validation >= min(job.deadline.results_at, job.deadline.at - timings.test)
+
+    def _is_result_due(self) -> bool:
+        if not self._is_auto:
+            return self._trainer.step % self._trainer.steps_per_epoch == 0
+        seconds = self._trainer.seconds
+        return self._seconds_at_last_result + seconds >= next_result_seconds(self._seconds_at_last_result) or (
+            seconds >= _LONGEST_SECONDS_BETWEEN_RESULTS
+            and seconds >= _TRAINING_PER_VALIDATION * self._timings().validation
+        )
+
+    def _save_result(self) -> None:
+        trainer, history = self._trainer, self._progress.history
+        state, weights = (SavedFile(f"{kind}-{len(history) + 1:04d}.safetensors") for kind in ("state", "weights"))
+        files = {}
+        with trainer.validation() as validate:
+            result = validate(self._is_enough_validation(), self._job.deadline is not None)
+            if is_best := self._metric.best_result([*history, result]) is result:
+                files[weights.name] = serialise(trainer.network.state_dict(), {CARD_KEY: self._card.to_json()})
+        self._log(result.epoch, "trained")
+        files[state.name] = serialise(trainer.state())
+        validated = result.metrics.get("val_images", self._split_sizes["val"])
+        self._seconds_per_validated_image = result.validation_seconds / validated
+        # The previous result's checkpoint was being written while this one was trained.
+        history = (
+            *self._checkpoints.finish_saving(),
+            replace(result, state=state, weights=weights if is_best else None),
+        )
+        done = self._is_auto and has_plateaued(history, self._metric)
+        self._progress = replace(self._progress, history=history, done=done, timings=self._timings())
+        self._seconds_at_last_result = sum(each.training_seconds for each in history)
+        self._checkpoints.begin_saving(self._progress, files)
+
+    def _is_enough_validation(self) -> IsEnough:
+        """Ends a validation when time is up, or when a sample shows that an `auto` trial sets no record.
+
+        The sample has half as many images as were trained since the last result, so that short rungs stay cheap.
+        A result that could win the sweep is validated on every image.
+        """
+        job, metric = self._job, self._metric
+        own_losses = (metric.loss(result.metrics[metric.name]) for result in self._progress.history)
+        loss_to_beat = min([*own_losses, math.inf if job.loss_to_beat is None else job.loss_to_beat])
+        sample_size = max(_FEWEST_SCREENING_IMAGES, self._trainer.images // 2) if self._is_auto else math.inf
+        validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
+
+        def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
+            nonlocal sample_size
+            self._checkpoints.heartbeat(lambda: validating)
+            if images >= sample_size:
+                sample_size = math.inf
+                if metric.loss(score().metrics[metric.name.removeprefix("val_")]) > loss_to_beat:
+                    return True
+            return job.deadline is not None and time.time() >= job.deadline.validation_cut_at
+
+        return is_enough
+
+    def _timings(self) -> Timings:
+        # The median leaves out a slow first step, which also allocates memory and chooses kernels.
+        step = median_low(self._step_seconds)
+        images_per_step = self._split_sizes["train"] / self._trainer.steps_per_epoch
+        per_image = self._seconds_per_validated_image or _EVALUATION_COST * step / images_per_step
+        fp32_cost = 1 if self._trainer.dtype == torch.float32 else _FP32_COST  # The test is run in fp32.
+        return Timings(step, per_image * self._split_sizes["val"], fp32_cost * per_image * self._split_sizes["test"])
+
+    def _heartbeat(self) -> Heartbeat:
+        trainer = self._trainer
+        return Heartbeat(Phase.TRAINING, trainer.epoch, trainer.loss, trainer.images / trainer.seconds)
+
+    def _log(self, epoch: float, event: str) -> None:
+        logger.info("trial %d epoch %s %s", self._job.trial, epoch, event)

@@ -22,6 +22,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folde
 
 import hpo
 from experiments.audit import Audit
+from hpo.storage.ledger import Ledger
+from hpo.sweep.plan import make_plan, read_sweep
+from hpo.sweep.reporter import ProgressReporter
 
 TRIALS_PER_KILL = 3
 BLOWS = {
@@ -48,7 +51,8 @@ def sweep_file(home: Path, trials: int, function: bool) -> Path:
     else:
         parameters |= {
             "model": f"{Path(__file__).with_name('witness.py')}:build",
-            "step_seconds": 0.02,
+            "step_seconds": 0.04,
+            "snapshot_seconds": 0.1,
             "batch_size": 512,
         }
         task = {"data": {"dataset": "fashion_mnist_sample"}}
@@ -75,6 +79,24 @@ def await_moment(driver: subprocess.Popen, audit: Audit, folder: Path, rng: rand
     return "training"
 
 
+def altered_trials(file: Path, folder: Path) -> list[str]:
+    """Trains each image trial again without a stop, and names those whose losses differ in any bit."""
+    from hpo.vision.data.batch_loader import BatchLoader
+    from hpo.vision.training.device import set_up_device
+    from hpo.vision.training.trainer import Trainer
+
+    plan = make_plan(*read_sweep(file, ()), ProgressReporter())
+    factory, altered = plan.task._factory, []
+    loader = BatchLoader(factory.images, set_up_device(cpus=1, gpus=0))
+    for trial in Ledger(folder).trials:
+        config = plan.space.complete(trial.config) | {"step_seconds": 0, "ballast": 0}
+        trainer = Trainer(factory.card(config), factory.assets, loader, trial.seed)
+        pairs = [(result.metrics, trainer.run_epoch(result.epoch).metrics) for result in trial.history]
+        if any(kept[name] != again[name] for kept, again in pairs for name in ("train_loss", "val_loss")):
+            altered.append(f"trial {trial.number} differs from an uninterrupted run")
+    return altered
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50, help="of kill -9; a tenth as many signals come on top")
@@ -90,6 +112,7 @@ def main() -> None:
         audit, folder = Audit(home / "evidence.jsonl"), home / "runs" / "chaos"
         command = [sys.executable, "-m", "hpo", "run", sweep_file(home, 0, options.function), "--output", folder.parent]
         landed, stop_seconds, trials = Counter[str](), [], TRIALS_PER_KILL * options.kills
+        snapshots = set()
         while blows:
             sweep_file(home, trials, options.function)
             driver = subprocess.Popen(
@@ -108,6 +131,7 @@ def main() -> None:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             audit.note_stop(folder)
+            snapshots |= set(folder.glob("trials/*/snapshot-*"))
             landed[moment if "-9" in blow else blow] += 1
             print(
                 f"{len(blows):3} to go: {blow} during {moment}, exit {driver.returncode}", file=sys.stderr, flush=True
@@ -115,6 +139,9 @@ def main() -> None:
 
         subprocess.run(command, check=True, capture_output=True)
         sweep, faults = hpo.open_sweep(folder), audit.faults(folder)
+        if not options.function:
+            faults["altered"] = altered_trials(home / "chaos.yaml", folder)
+            print(f"Resumed from inside an epoch: {len(snapshots)} times.")
         print(f"Stops: {dict(landed)}. The slowest stop on a signal took {max(stop_seconds, default=0):.1f} s.")
         print(
             f"{sweep.state}: {len(sweep.trials)} of {trials} trials, {sum(len(t.history) for t in sweep.trials)} epochs"

@@ -39,10 +39,13 @@ def batches(dataset: TensorDataset, size: int, *, shuffle: bool = False) -> Data
     return DataLoader(dataset, batch_size=None, sampler=BatchSampler(order, size, drop_last=False))
 
 
-def model_for(config: dict, *, image_size: int, channels: int, classes: int) -> nn.Module:
+def model_for(config: dict, *, image_size: int, channels: int, classes: int, fused: bool = True) -> nn.Module:
+    """Without `fused`, timm computes attention as plain matrix products, which is faster in bf16 on a CPU."""
     if config["model"] == "vit":
+        from timm.layers import set_fused_attn
         from timm.models.vision_transformer import VisionTransformer
 
+        set_fused_attn(fused)
         return VisionTransformer(
             img_size=image_size,
             in_chans=channels,
@@ -99,6 +102,7 @@ def train_epoch(
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, loader: DataLoader) -> float:
+def accuracy(model: nn.Module, loader: DataLoader, *, bf16: bool = False) -> float:
     model.eval()
-    return sum((model(images).argmax(1) == labels).sum().item() for images, labels in loader) / len(loader.dataset)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        return sum((model(images).argmax(1) == labels).sum().item() for images, labels in loader) / len(loader.dataset)

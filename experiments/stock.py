@@ -23,18 +23,20 @@ def train_vit(config: dict, arrays: dict, weights: str) -> None:
     import torch
 
     from experiments import peers
+    from hpo.vision.training.device import has_bf16
 
     torch.set_num_threads(1)
     _, side, _, channels = arrays["train_pixels"].shape
-    model = peers.model_for(config, image_size=side, channels=channels, classes=10)
+    bf16 = has_bf16(torch.device("cpu"))  # Where the hardware has it, bf16 with plain attention is timm's fastest.
+    model = peers.model_for(config, image_size=side, channels=channels, classes=10, fused=not bf16)
     loader = peers.batches(peers.normalised(arrays, "train"), config["batch_size"], shuffle=True)
     val, epochs = peers.batches(peers.normalised(arrays, "val"), 256), config["epochs"]
     optimizer = peers.adamw(model, config["lr"], config["weight_decay"])
     schedule = peers.warm_cosine(optimizer, epochs * len(loader))
     best = 0.0
     for epoch in range(1, epochs + 1):
-        loss = peers.train_epoch(model, loader, optimizer, schedule, bf16=False)  # fp32 is its faster precision.
-        accuracy = peers.accuracy(model, val)
+        loss = peers.train_epoch(model, loader, optimizer, schedule, bf16=bf16)
+        accuracy = peers.accuracy(model, val, bf16=bf16)
         if accuracy > best:
             best = accuracy
             torch.save(model.state_dict(), Path(weights) / f"{tune.get_context().get_trial_id()}-{epoch}.pt")

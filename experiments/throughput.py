@@ -83,7 +83,8 @@ def peer_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str
         pin_memory=on_gpu,
     )
     layout = torch.channels_last if "channels last" in side else torch.preserve_format
-    model = peers.model_for(card.config, image_size=card.image_size, channels=card.channels, classes=len(card.classes))
+    shape = {"image_size": card.image_size, "channels": card.channels, "classes": len(card.classes)}
+    model = peers.model_for(card.config, **shape, fused="plain attention" not in side)
     optimizer = torch.optim.AdamW(model.to(device, memory_format=layout).parameters(), fused=True)
     return lambda epoch: peers.train_epoch(model, loader, optimizer, bf16="bf16" in side, layout=layout)
 
@@ -132,8 +133,7 @@ def compare(device: torch.device, case: str, peak: float) -> float:
     if device.type == "cpu" or not precisions:
         precisions.append("fp32")
     names = ["hpo", *precisions]
-    if not case.startswith("vit"):
-        names.append(f"{precisions[0]} channels last")
+    names.append(f"{precisions[0]} {'plain attention' if case.startswith('vit') else 'channels last'}")
     sides = racing = [Side(name, device, case) for name in names]
     for _ in range(PASSES):  # In turns, so that the machine's moods touch all sides alike.
         for side in racing:

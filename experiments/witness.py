@@ -8,6 +8,8 @@ import time
 import torch
 from torch import nn
 
+from hpo.vision.training import training_job
+
 
 class _Recorder(logging.Handler):
     def __init__(self, path: str, lr: float) -> None:
@@ -42,9 +44,15 @@ def build(
     evidence: str,
     ballast: int = 0,
     step_seconds: float = 0,
+    snapshot_seconds: float = 0,
 ) -> nn.Module:
-    """`ballast` bytes make checkpoints slow enough to be hit while they are written."""
-    logger = logging.getLogger("hpo.vision.training.training_job")
+    """`ballast` bytes make checkpoints slow enough to be hit while they are written.
+
+    `snapshot_seconds` replaces the two minutes between snapshots, so that a short epoch has some too.
+    """
+    if snapshot_seconds:
+        training_job.SNAPSHOT_SECONDS = snapshot_seconds
+    logger = training_job.logger
     logger.handlers, logger.propagate = [_Recorder(evidence, lr)], False
     logger.setLevel(logging.INFO)
     return _Net(channels * image_size**2, num_classes, ballast, step_seconds)

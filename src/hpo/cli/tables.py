@@ -124,6 +124,9 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         "Parameters": show_config(best.params),
         "Validation" if sweep._record.task.kind == VISION else "Score": f"{sweep.metric} {show_score(best.value)}",
     }
+    result = sweep._record.metric.best_result(sweep._trials[best.number].history)
+    if "Validation" in lines and result and "val_images" in result.metrics:
+        lines["Validation"] += f", on a sample of {result.metrics['val_images']:,} images"
     if (target := sweep._record.settings.budget.target) is not None:
         loss = sweep._record.metric.loss
         lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"

@@ -42,4 +42,4 @@ def show_score(value: float | None) -> str:
 
 def show_epochs(done: float, full: float) -> str:
     """`3/9`, or just `3` for a trial with no fixed length."""
-    return f"{round(done, 2):g}" + (f"/{full:g}" if math.isfinite(full) else "")
+    return (f"{done:.1g}" if done < 0.01 else f"{round(done, 2):g}") + (f"/{full:g}" if math.isfinite(full) else "")

@@ -15,20 +15,29 @@ from hpo.core.trial import Evaluation, Result, Timings
 class Deadline:
     """The end of a sweep's time budget, as Unix times.
 
-    Training, validation and the test are planned to end with the budget. The report and MLflow follow within the
-    `allowance`. Work that takes longer than planned is cut off at a fraction of the allowance.
+    Training and validation are planned to end with the budget. The last part of the test, the report and MLflow follow
+    within the `allowance`. Work that takes longer than planned is cut off at a fraction of the allowance.
     """
 
     at: float
-    allowance: float
-    """The seconds by which the command may outlast the budget."""
+    budget_seconds: float
     test_seconds: float = 0.0
     """The time that is reserved for testing the sweep's leader."""
+
+    @property
+    def allowance(self) -> float:
+        """The seconds by which the command may outlast the budget."""
+        return max(15.0, 0.05 * self.budget_seconds)
 
     @property
     def results_at(self) -> float:
         """When jobs are to have saved their last results."""
         return self.at - self.test_seconds
+
+    @property
+    def test_allowance(self) -> float:
+        """The seconds of the test that are planned for after the budget."""
+        return 0.25 * self.allowance
 
     @property
     def validation_cut_at(self) -> float:

@@ -66,6 +66,7 @@ class Timings:
     step: float = 0.0
     validation: float = 0.0
     test: float = 0.0
+    """Only the part of it that does not fit in the allowance after the budget."""
 
 
 @dataclass(frozen=True)

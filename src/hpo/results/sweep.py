@@ -137,7 +137,7 @@ class Sweep:
         if winner.state is not TrialState.PAUSED or (target and metric.trial_loss(winner) <= metric.loss(target)):
             return None
         if not winner.has_auto_epochs:
-            rest = (winner.epochs / winner.epochs_done - 1) * winner.seconds
+            rest = (winner.epochs / winner.epochs_done - 1) * winner.training_seconds
             needs = f", and needs about {duration(rest)} more" if rest < math.inf else ""
             return f"the winner has trained {show_epochs(winner.epochs_done, winner.epochs)} epochs{needs}"
         best = metric.best_result(winner.history)

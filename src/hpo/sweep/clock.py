@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from hpo.core.job import Deadline
 
-_ALLOWANCE_FRACTION, _SHORTEST_ALLOWANCE_SECONDS = 0.05, 15.0
-
 
 class Clock:
     def __init__(self, budget: float | None, earlier_seconds: float, stopwatch: Callable[[], float]) -> None:
@@ -31,5 +29,4 @@ class Clock:
     def deadline(self, test_seconds: float = 0.0) -> Deadline | None:
         if self._budget is None:
             return None
-        allowance = max(_SHORTEST_ALLOWANCE_SECONDS, _ALLOWANCE_FRACTION * self._budget)
-        return Deadline(time.time() + self._budget - self.seconds, allowance, test_seconds)
+        return Deadline(time.time() + self._budget - self.seconds, self._budget, test_seconds)

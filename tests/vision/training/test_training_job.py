@@ -35,16 +35,17 @@ def test_a_kill_in_a_long_epoch_costs_under_five_minutes_and_changes_no_bit(dama
     assert not snapshot.exists()
 
 
-def test_only_a_result_that_sets_no_record_is_validated_on_a_sample(clock, tmp_path):
+@pytest.mark.parametrize("seconds", [20, 200])
+def test_validation_uses_a_sample_except_for_a_record_that_is_cheap_to_check(seconds, clock, tmp_path):
+    """A full validation takes 1.1 s."""
     parameters = {"epochs": "auto", "step_seconds": 0.05, "batch_size": 128}
     data = {"dataset": "fashion_mnist_sample", "val_fraction": 0.4}
-    done = run_here(witnessed_sweep(tmp_path, parameters, data=data, budget={"time": 20}), tmp_path)
+    done = run_here(witnessed_sweep(tmp_path, parameters, data=data, budget={"time": seconds, "trials": 6}), tmp_path)
     results = sorted((r for trial in done.trials for r in trial.history), key=lambda result: result["finished_at"])
-    assert any("val_images" in result for result in results)
-    best = 0
-    for result in results:
-        assert "val_images" not in result or result["val_accuracy"] < best
-        best = max(best, result["val_accuracy"])
+    records = [r for i, r in enumerate(results) if all(r["val_accuracy"] > e["val_accuracy"] for e in results[:i])]
+    assert ("val_images" in records[0]) == (seconds == 20)
+    assert seconds == 20 or not any("val_images" in record for record in records)
+    assert min(result.get("val_images", 2800) for result in results) == 512
 
 
 def test_without_a_time_budget_results_come_at_whole_epochs_and_nothing_is_averaged(tmp_path):

@@ -143,7 +143,11 @@ def full_seconds(trial: Trial) -> float | None:
     """How long the trial takes in all, at its pace so far. None without a result, or without a known length."""
     if trial.state is TrialState.COMPLETED:
         return trial.seconds
-    return trial.seconds / trial.epochs_done * trial.epochs if trial.history and trial.epochs < math.inf else None
+    if not trial.history or trial.epochs == math.inf:
+        return None
+    # An epoch has one validation, however many results the trial has inside its epochs.
+    epoch_seconds = trial.training_seconds / trial.epochs_done + trial.history[-1].validation_seconds
+    return trial.seconds + epoch_seconds * (trial.epochs - trial.epochs_done)
 
 
 class Position(NamedTuple):

@@ -37,7 +37,7 @@ class TimeLeft:
         timings = [trial.timings for trial in trials if trial.history]
         if not timings:
             return self.seconds > 0
-        usual = median(each.step + each.validation + each.test for each in timings)
+        usual = median(each.step + each.validation for each in timings)
         return _SHORTEST_JOB_SECONDS + 2 * usual < self.for_training
 
 

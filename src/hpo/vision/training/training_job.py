@@ -11,7 +11,7 @@ from statistics import median_low
 import safetensors.torch
 import torch
 
-from hpo.core.auto_epochs import has_plateaued, next_result_seconds
+from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_seconds
 from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import AUTO, Evaluation, SavedFile, Timings
 from hpo.models.card import CARD_KEY, ModelCard
@@ -26,10 +26,12 @@ SNAPSHOT_SECONDS = 120.0
 _FEWEST_STEPS, _LONGEST_EXTENSION = 8, 4
 """A trial's first job outlasts `until_seconds`, by up to this factor, to take this many steps. Fewer tell nothing."""
 _LONGEST_SECONDS_BETWEEN_RESULTS, _TRAINING_PER_VALIDATION = 300, 20
-"""An `auto` trial is validated at least every five minutes, unless that would take over a twentieth of its time."""
-_FEWEST_SCREENING_IMAGES = 1000
+"""Between rungs, an `auto` trial is validated at least every five minutes, unless that takes over 5% of its time."""
+_FEWEST_VALIDATED_IMAGES, _TRAINED_PER_VALIDATED_IMAGE = 500, 8
+"""The validation sample of an `auto` trial grows with its training, so that short rungs stay cheap."""
+_CHEAP_VALIDATION_OF_BUDGET = 1 / 100
 _TIMED_STEPS = 15
-_EVALUATION_COST, _FP32_COST = 0.4, 3
+_EVALUATION_COST, _FP32_COST = 0.4, 2
 """The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
 
 
@@ -95,11 +97,10 @@ class TrainingJob:
     def _is_result_due(self) -> bool:
         if not self._is_auto:
             return self._trainer.step % self._trainer.steps_per_epoch == 0
-        seconds = self._trainer.seconds
-        return self._seconds_at_last_result + seconds >= next_result_seconds(self._seconds_at_last_result) or (
-            seconds >= _LONGEST_SECONDS_BETWEEN_RESULTS
-            and seconds >= _TRAINING_PER_VALIDATION * self._timings().validation
-        )
+        earlier, seconds = self._seconds_at_last_result, self._trainer.seconds
+        is_wanted = earlier + seconds >= next_result_seconds(earlier) or seconds >= _LONGEST_SECONDS_BETWEEN_RESULTS
+        is_at_a_rung = earlier + seconds >= next_rung_seconds(earlier)
+        return is_wanted and (is_at_a_rung or seconds >= _TRAINING_PER_VALIDATION * self._timings().validation)
 
     def _save_result(self) -> None:
         trainer, history = self._trainer, self._progress.history
@@ -124,15 +125,14 @@ class TrainingJob:
         self._checkpoints.begin_saving(self._progress, files)
 
     def _is_enough_validation(self) -> IsEnough:
-        """Ends a validation when time is up, or when a sample shows that an `auto` trial sets no record.
+        """Ends a validation when time is up or, for an `auto` trial, after a sample.
 
-        The sample has half as many images as were trained since the last result, so that short rungs stay cheap.
-        A result that could win the sweep is validated on every image.
+        A sample that sets a record may do so by luck, so it is followed by the other images if the budget allows.
         """
         job, metric = self._job, self._metric
         own_losses = (metric.loss(result.metrics[metric.name]) for result in self._progress.history)
         loss_to_beat = min([*own_losses, math.inf if job.loss_to_beat is None else job.loss_to_beat])
-        sample_size = max(_FEWEST_SCREENING_IMAGES, self._trainer.images // 2) if self._is_auto else math.inf
+        sample_size, began = self._sample_size(), time.perf_counter()
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
         def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
@@ -140,11 +140,20 @@ class TrainingJob:
             self._checkpoints.heartbeat(lambda: validating)
             if images >= sample_size:
                 sample_size = math.inf
-                if metric.loss(score().metrics[metric.name.removeprefix("val_")]) > loss_to_beat:
+                is_record = metric.loss(score().metrics[metric.name.removeprefix("val_")]) <= loss_to_beat
+                if not (is_record and self._can_validate_in_full((time.perf_counter() - began) / images)):
                     return True
             return job.deadline is not None and time.time() >= job.deadline.validation_cut_at
 
         return is_enough
+
+    def _sample_size(self) -> float:
+        trained = self._trainer.epoch * self._split_sizes["train"]
+        return max(_FEWEST_VALIDATED_IMAGES, trained / _TRAINED_PER_VALIDATED_IMAGE) if self._is_auto else math.inf
+
+    def _can_validate_in_full(self, seconds_per_image: float) -> bool:
+        budget = math.inf if self._job.deadline is None else self._job.deadline.budget_seconds
+        return seconds_per_image * self._split_sizes["val"] <= _CHEAP_VALIDATION_OF_BUDGET * budget
 
     def _timings(self) -> Timings:
         # The median leaves out a slow first step, which also allocates memory and chooses kernels.
@@ -152,7 +161,12 @@ class TrainingJob:
         images_per_step = self._split_sizes["train"] / self._trainer.steps_per_epoch
         per_image = self._seconds_per_validated_image or _EVALUATION_COST * step / images_per_step
         fp32_cost = 1 if self._trainer.dtype == torch.float32 else _FP32_COST  # The test is run in fp32.
-        return Timings(step, per_image * self._split_sizes["val"], fp32_cost * per_image * self._split_sizes["test"])
+        validated = min(
+            self._split_sizes["val"], math.inf if self._can_validate_in_full(per_image) else self._sample_size()
+        )
+        test = fp32_cost * per_image * self._split_sizes["test"]
+        spare = self._job.deadline.test_allowance if self._job.deadline else 0
+        return Timings(step, per_image * validated, max(0, test - spare))
 
     def _heartbeat(self) -> Heartbeat:
         trainer = self._trainer

@@ -45,7 +45,9 @@ def test_validation_uses_a_sample_except_for_a_record_that_is_cheap_to_check(sec
     records = [r for i, r in enumerate(results) if all(r["val_accuracy"] > e["val_accuracy"] for e in results[:i])]
     assert ("val_images" in records[0]) == (seconds == 20)
     assert seconds == 20 or not any("val_images" in record for record in records)
-    assert min(result.get("val_images", 2800) for result in results) == 512
+    samples = [(result["val_images"], 4200 * result["epoch"] / 8) for result in results if "val_images" in result]
+    assert samples
+    assert all(0 <= images - max(500, eighth_of_trained) < 129 for images, eighth_of_trained in samples)
 
 
 def test_without_a_time_budget_results_come_at_whole_epochs_and_nothing_is_averaged(tmp_path):

@@ -161,9 +161,8 @@ class TrainingJob:
         images_per_step = self._split_sizes["train"] / self._trainer.steps_per_epoch
         per_image = self._seconds_per_validated_image or _EVALUATION_COST * step / images_per_step
         fp32_cost = 1 if self._trainer.dtype == torch.float32 else _FP32_COST  # The test is run in fp32.
-        validated = min(
-            self._split_sizes["val"], math.inf if self._can_validate_in_full(per_image) else self._sample_size()
-        )
+        sample_size = math.inf if self._can_validate_in_full(per_image) else self._sample_size()
+        validated = min(self._split_sizes["val"], sample_size)
         test = fp32_cost * per_image * self._split_sizes["test"]
         spare = self._job.deadline.test_allowance if self._job.deadline else 0
         return Timings(step, per_image * validated, max(0, test - spare))

@@ -1,6 +1,6 @@
 # A small Vision Transformer on the bundled Fashion-MNIST sample. Needs no GPU and no network.
 #   python -m hpo run search_spaces/vit.yaml
-# One run on two 2 GHz Xeon cores without bf16 took 168 s and 3.1 GB. Its winner scored 85.3% on the test split.
+# One run on two AMD EPYC cores with bf16 took 81 s. Its winner scored 84.3% on the test split.
 data:
   dataset: fashion_mnist_sample
 budget:

@@ -87,4 +87,4 @@ def test_a_trial_that_hangs_is_stopped_and_named_and_the_sweep_goes_on(tmp_path,
     endings = [(trial.params["fault"], trial.state, len(trial.history)) for trial in done.trials]
     assert endings == [("hangs", "failed", 0), ("hangs_later", "stopped", 1), ("none", "completed", 3)]
     assert done.best.test_accuracy is not None
-    assert "trial 1 was stopped. It made no progress for 10s while" in capfd.readouterr().err
+    assert "trial 1 was stopped, and keeps its score. It made no progress for 10s while" in capfd.readouterr().err

@@ -38,6 +38,10 @@ def faulty(
             (home / ("died" if fault == "dies_once" else "doomed")).touch()
             time.sleep(0.3)  # The first epoch's checkpoint is on its way.
             os.kill(os.getpid(), signal.SIGKILL)
+        if in_second_epoch and fault.endswith("_later"):
+            if fault == "nan_later":
+                return logits * float("nan")
+            raise (torch.OutOfMemoryError if fault == "hungry_later" else RuntimeError)("It broke in the second epoch.")
         if fault == "insatiable" or (fault == "hungry" and len(logits) > 5):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return logits * float("nan") if fault == "nan" or (fault == "unstable" and lr > 3e-3) else logits

@@ -46,6 +46,30 @@ def test_the_summary_asks_for_more_time_and_a_larger_budget_continues(epochs, cl
     assert more.best.test_accuracy is not None
 
 
+@pytest.mark.parametrize("epochs", [12, "auto"])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("nan_later", "loss was nan"), ("hungry_later", "It broke"), ("raises_later", "It broke")]
+)
+def test_the_best_validated_weights_win_though_their_trial_broke_afterwards(fault, cause, epochs, tmp_path):
+    parameters, notes = {"epochs": epochs, "step_seconds": 1, "fault": fault}, Notes()
+    done = run_here(witnessed_sweep(tmp_path, parameters, budget={"time": 60, "trials": 1}), tmp_path, notes=notes)
+    assert (done.state, done.best.state) == ("finished", "stopped")
+    assert done.best.test_accuracy is not None
+    assert cause in done.best.error
+    assert "was stopped, and keeps its score" in notes
+    assert hpo.load_model(done.folder).classes == ["bag", "sandal", "trouser"]
+
+
+def test_only_the_leader_keeps_its_score_when_it_diverges(tmp_path):
+    parameters = {"step_seconds": 1, "fault": "nan_later"}
+    sections = {"budget": {"time": 600, "trials": 6}, "metric": "val_loss", "search": {"early_stopping": "none"}}
+    trials = run_here(witnessed_sweep(tmp_path, parameters, **sections), tmp_path).trials
+    losses = [trial.history[0]["val_loss"] for trial in trials]
+    led = [loss == min(losses[: index + 1]) for index, loss in enumerate(losses)]
+    assert [trial.state for trial in trials] == ["stopped" if has_led else "diverged" for has_led in led]
+    assert not all(led)
+
+
 def test_a_winner_that_was_trained_in_full_asks_for_no_more_time(tmp_path, capsys):
     print_summary(run_here(timed(tmp_path, 60, 0.1, 2, budget={"time": 60, "trials": 2}), tmp_path))
     assert "More time" not in capsys.readouterr().out

@@ -152,11 +152,11 @@ class Controller:
         elif result.status is JobStatus.OUT_OF_TIME:
             if result.error:
                 self._reporter.warn(f"trial {trial.number} was stopped when the time budget ended. {result.error}")
-        elif result.status is JobStatus.STALLED and trial.history:
+        elif trial.history and (result.status is JobStatus.STALLED or self._leads_under_time_budget(trial)):
             # Its validated weights are as good as before, so it keeps its score.
             state = TrialState.COMPLETED if trial.state is TrialState.COMPLETED else TrialState.STOPPED
             trial = replace(trial, state=state, error=result.error)
-            self._reporter.warn(f"trial {trial.number} was stopped. {result.error}")
+            self._reporter.warn(f"trial {trial.number} was stopped, and keeps its score. {result.error}")
         else:
             trial = replace(trial, state=_STATES.get(result.status, TrialState.FAILED), error=result.error)
             failing = failing if trial.state is TrialState.DIVERGED else [*failing, trial.number]
@@ -221,6 +221,13 @@ class Controller:
         trial = replace(trial, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds)
         # A test score from an earlier run was that of weights which may now be replaced.
         return replace(trial, state=TrialState.RUNNING, test=None)
+
+    def _leads_under_time_budget(self, trial: Trial) -> bool:
+        """Whether the trial has the best validated weights, which win even if its training breaks afterwards."""
+        if self._settings.budget.time is None or not self._task.saves_every_result:
+            return False
+        trials = [trial if other.number == trial.number else other for other in self.ledger.trials]
+        return trial in self.ledger.sweep.rank(trials).scored[:1]
 
     def _may_retry(self, trial: Trial) -> bool:
         saved = (trial.number, trial.checkpoint_epoch, *self.ledger.checkpoints.snapshots(trial.number))

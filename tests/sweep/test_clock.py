@@ -35,10 +35,10 @@ def test_the_summary_asks_for_more_time_and_a_larger_budget_continues(epochs, cl
     first = run_here(timed(tmp_path, 60, 1, epochs), tmp_path)
     print_summary(first)
     assert "would help: the winner" in capsys.readouterr().out
-    before = [trial.history for trial in first.trials]
+    before, ended_at = [trial.history for trial in first.trials], clock.seconds
 
     run_here(timed(tmp_path, 60, 1, epochs), tmp_path)
-    assert clock.seconds < 61
+    assert clock.seconds - ended_at < 1  # Not one step, which takes a second.
     more = run_here(timed(tmp_path, 400, 1, epochs), tmp_path)
     assert 380 < clock.seconds < 420
     assert [trial.history[: len(earlier)] for trial, earlier in zip(more.trials, before, strict=False)] == before

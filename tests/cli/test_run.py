@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import hpo
-from tests.support.sweeps import run_here, small_sweep, witnessed_sweep, write_sweep
+from tests.support.sweeps import run_here, small_sweep
 
 VIT = Path(__file__).parents[2] / "search_spaces" / "vit.yaml"
 HEAD = "data: {dataset: fashion_mnist_sample}\n"
@@ -29,14 +28,6 @@ def test_bad_input_stops_with_its_place_and_writes_nothing(text, said, tmp_path)
     assert [words for words in said if words not in done.stderr] == [], done.stderr
     assert "Traceback" not in done.stderr and done.stdout == ""
     assert list(tmp_path.iterdir()) == [file]
-
-
-def test_when_every_trial_fails_it_shows_the_error_once_and_exits_1(tmp_path):
-    sweep = witnessed_sweep(tmp_path, {"fault": "raises"}, budget={"trials": 50}, resources={"max_concurrent": 1})
-    file, path = write_sweep(tmp_path / "sweep.yaml", sweep), os.pathsep.join(sys.path)
-    done = hpo("run", file, "--output", tmp_path, code=1, env={"PYTHONPATH": path})
-    assert done.stderr.count("RuntimeError: the builder is broken") == 1
-    assert "3 trial(s) in a row failed" in done.stderr
 
 
 def test_check_shows_the_data_sample_trials_and_the_plan():

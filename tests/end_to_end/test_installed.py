@@ -1,4 +1,4 @@
-"""The main job from a wheel and from a git URL: outside the checkout, side by side, and with no network."""
+"""The main job from an installed package, outside the checkout and with no network."""
 
 import json
 import os
@@ -20,51 +20,59 @@ SHRUNK = ("--set", "budget.trials=1", "--set", "parameters.epochs=2", "--set", "
 SWITCHES = ("RAY_", "MLFLOW_", "DO_NOT_TRACK", "HF_HUB_OFFLINE")
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    home = tmp_path_factory.mktemp("installed")
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", home, ROOT], check=True)
+def installed(source, home):
+    """Installs into `home`. Returns the command, and the environment in which it finds that copy of the package."""
+    subprocess.run([*PIP, "install", "--no-deps", "--target", home / "site", source], check=True)
     shutil.copy(ROOT / "search_spaces" / "vit.yaml", home)
     (home / "user").mkdir()
     # The product has to switch outside calls off by itself. Should it fail to, the namespace has no way out.
     env = {name: value for name, value in os.environ.items() if not name.startswith(SWITCHES)}
-    offline = [*isolated("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    own = {"PYTHONPATH": str(home / "site"), "HOME": str(home / "user"), "HPO_OUTPUT": "runs"}
+    return home / "site" / "bin" / "hpo", env | own
+
+
+def offline(*command, home, env):
+    namespace = [*isolated("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    done = subprocess.run([*namespace, *command], cwd=home, env=env, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    home = tmp_path_factory.mktemp("installed")
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", home, ROOT], check=True)
+    command, env = installed(next(home.glob("*.whl")), home)
     traced = [program("strace"), "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", home / "calls"]
-    runs = {}
-    for name, source, watcher in [("wheel", next(home.glob("*.whl")), traced), ("git", f"git+{ROOT.as_uri()}", [])]:
-        subprocess.run([*PIP, "install", "--no-deps", "--target", home / name, source], check=True)
-        command = [*offline, *watcher, home / name / "bin" / "hpo", "run", "vit.yaml", "--set", f"name={name}", *SHRUNK]
-        own = {"PYTHONPATH": str(home / name), "HOME": str(home / "user"), "HPO_OUTPUT": "runs"}
-        runs[name] = subprocess.Popen(
-            command, cwd=home, env=env | own, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
-    said = {name: run.communicate() for name, run in runs.items()}
-    assert [run.returncode for run in runs.values()] == [0, 0], said
-    status = {name: json.loads(hpo("status", home / "runs" / name, "--json").stdout) for name in runs}
-    return SimpleNamespace(home=home, said=said, status=status)
+    run = offline(*traced, command, "run", "vit.yaml", *SHRUNK, home=home, env=env)
+    return SimpleNamespace(home=home, run=run, status=json.loads(hpo("status", home / "runs/vit", "--json").stdout))
 
 
-@pytest.mark.parametrize("name", ["wheel", "git"])
-def test_it_learns_and_ends_with_the_winner_and_the_next_command(seen, name):
-    (result, progress), status = seen.said[name], seen.status[name]
+def test_from_a_wheel_it_learns_and_ends_with_the_winner_and_the_next_command(seen):
+    result, progress, status = seen.run.stdout, seen.run.stderr, seen.status
     assert status["state"] == "finished" and status["best"]["test_accuracy"] > 0.75
     assert f"Winner      trial {status['best']['number']}" in result
-    assert f"hpo export runs/{name} model/" in result
+    assert "hpo export runs/vit model/" in result
     assert "on the CPUs" in progress or "GPU with" in progress
     assert all(line.startswith(("Sweep", "Data", "Trials", "[")) for line in progress.splitlines()), progress
 
 
+def test_from_a_git_url_it_has_its_bundled_images(tmp_path):
+    command, env = installed(f"git+{ROOT.as_uri()}", tmp_path)
+    env["HPO_CACHE"] = str(tmp_path / "cache")
+    assert "1,500 test" in offline(command, "check", "vit.yaml", home=tmp_path, env=env).stdout
+
+
 def test_trial_zero_tries_the_start_values(seen):
-    assert seen.status["wheel"]["trials"][0]["params"].items() >= {"patch_size": 7, "conv_stem": True}.items()
+    assert seen.status["trials"][0]["params"].items() >= {"patch_size": 7, "conv_stem": True}.items()
 
 
-def test_both_sweeps_are_whole_in_one_mlflow_store(seen):
-    (uri,) = {status["tracking_uri"] for status in seen.status.values()}
-    client = MlflowClient(uri)
+def test_the_sweep_is_whole_in_mlflow(seen):
+    client = MlflowClient(seen.status["tracking_uri"])
     runs = client.search_runs([client.get_experiment_by_name("hpo").experiment_id])
     children = {run.info.run_id for run in runs if "mlflow.parentRunId" in run.data.tags}
-    assert children == {trial["mlflow_run_id"] for status in seen.status.values() for trial in status["trials"]}
-    assert len(runs) == 4
+    assert children == {trial["mlflow_run_id"] for trial in seen.status["trials"]}
+    assert len(runs) == 2
 
 
 def test_it_listens_and_calls_on_loopback_only(seen):

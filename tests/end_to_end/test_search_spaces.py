@@ -11,11 +11,12 @@ EXAMPLES = SPACES.with_name("examples")
 
 @pytest.mark.parametrize("name", ["vit", "resnet", "vgg", "architectures", "vit_cifar10"])
 def test_a_shipped_space_finds_a_winner_on_a_few_images(name, tmp_path):
+    trials = 1 if name == "vit_cifar10" else 2  # Its networks are meant for a GPU.
     sweep = YAML(typ="safe").load(SPACES / f"{name}.yaml")
-    sweep |= {"name": name, "data": {"path": str(small_folder()), "image_size": 28}, "budget": {"trials": 2}}
+    sweep |= {"name": name, "data": {"path": str(small_folder()), "image_size": 28}, "budget": {"trials": trials}}
     sweep["parameters"]["epochs"] = 1
     done = run_here(sweep, tmp_path)
-    assert [trial.state for trial in done.trials] == ["completed"] * 2
+    assert [trial.state for trial in done.trials] == ["completed"] * trials
     assert done.best.test_accuracy is not None
 
 

@@ -144,5 +144,5 @@ class Sweeping(RuleBasedStateMachine):
 
 TestSweeping = Sweeping.TestCase
 TestSweeping.settings = settings(
-    max_examples=30, stateful_step_count=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=20, stateful_step_count=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -8,8 +8,9 @@ from tests.support.sweeps import Notes, run_here, witnessed_sweep
 def test_failing_trials_halt_the_sweep_and_use_no_budget_once_mended(tmp_path):
     sweep, notes = witnessed_sweep(tmp_path, budget={"trials": 6}), Notes()
     (tmp_path / "broken").touch()
-    with pytest.raises(NoResultError, match=r"3 trial.* in a row failed"):
+    with pytest.raises(NoResultError, match=r"3 trial.* in a row failed") as error:
         run_here(sweep, tmp_path, notes=notes)
+    assert error.value.exit_code == 1
     assert sum("RuntimeError: the builder is broken" in line for line in notes.lines) == 1
     halted = open_sweep(tmp_path / "small")
     assert (halted.state, [(t.state, t.value) for t in halted.trials]) == ("failed", [("failed", None)] * 3)

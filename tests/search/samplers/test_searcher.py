@@ -32,7 +32,7 @@ def test_proposals_obey_cases_rules_and_constraints(sampler):
         "dim": [30, 64, 48],
         "heads": [3, 4],
     }
-    count = 8 if sampler == "gp" else 24
+    count = {"gp": 8, "cmaes": 14}.get(sampler, 24)  # These two take a second for a proposal here.
     scheduler = scheduler_for(
         parameters, budget={"trials": count}, search={"sampler": sampler}, constraints="depth < 4"
     )

@@ -35,7 +35,7 @@ def test_a_kill_in_a_long_epoch_costs_under_five_minutes_and_changes_no_bit(dama
     assert not snapshot.exists()
 
 
-@pytest.mark.parametrize("seconds", [20, 200])
+@pytest.mark.parametrize("seconds", [20, 120])
 def test_validation_uses_a_sample_except_for_a_record_that_is_cheap_to_check(seconds, clock, tmp_path):
     """A full validation takes 1.1 s."""
     parameters = {"epochs": "auto", "step_seconds": 0.05, "batch_size": 128}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpo.core.errors import InputError
+from hpo.core.errors import InputError, StorageError
 from hpo.storage.ledger import FORMAT, Ledger
 from tests.support.processes import hpo
 from tests.support.sweeps import run_here, small_sweep, write_sweep
@@ -28,6 +28,13 @@ def test_a_write_is_all_or_nothing(folder):
     with pytest.raises(AssertionError):
         ledger.write(replace(ledger.trials[0], error=object()), sweep=replace(ledger.sweep, error="half"))
     assert Ledger(folder).sweep.error is None
+
+
+def test_a_full_disk_is_named_in_the_same_words_as_for_a_checkpoint(folder):
+    with pytest.raises(StorageError, match="No space left"), Ledger(folder)._transaction("BEGIN") as database:
+        database.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on a full disk.
+        database.execute("UPDATE sweep SET record = zeroblob(1000000)")
+    assert len(Ledger(folder).trials) == 2
 
 
 def test_it_holds_no_path_of_its_own_folder(folder):

@@ -1,6 +1,8 @@
 """The ledger: the SQLite file that records a sweep. The driver writes it, in transactions. Anyone may read it."""
 
+import errno
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -113,6 +115,7 @@ class Ledger:
                 yield database
                 database.execute("COMMIT")
         except sqlite3.OperationalError as error:
-            raise StorageError.at(path, error) from None
+            is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+            raise StorageError.at(path, os.strerror(errno.ENOSPC) if is_full else error) from None
         except sqlite3.DatabaseError as error:
             raise InputError(f"{path} is damaged: {error}. Restore it from a backup, or use another name.") from None

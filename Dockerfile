@@ -9,7 +9,7 @@ COPY docker/versions.txt /opt/hpo/versions.txt
 RUN pip install --requirement /opt/hpo/versions.txt
 COPY pyproject.toml README.md /opt/hpo/
 COPY src /opt/hpo/src
-RUN pip install --constraint /opt/hpo/versions.txt '/opt/hpo[cluster,server,timm]'
+RUN pip install --constraint /opt/hpo/versions.txt '/opt/hpo[cluster,server]'
 
 # A new volume takes its owner from the folder that it covers.
 RUN useradd --create-home --uid 1000 hpo \

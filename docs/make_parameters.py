@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpo.core.hyperparameter import Declarations, Hyperparameter
+from hpo.core.hyperparameter import UNSET, Declarations, Hyperparameter
 from hpo.models.architectures import FAMILIES, MODELS, TIMM
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
@@ -19,7 +19,7 @@ One that is left out has its default. A trial has those of training, of its opti
 
 
 def literal(value: Any) -> str:
-    return "unset" if value is None else "`" + json.dumps(value).replace('"', "") + "`"
+    return "unset" if value is None or value is UNSET else "`" + json.dumps(value).replace('"', "") + "`"
 
 
 def values(declared: Hyperparameter) -> str:
@@ -72,9 +72,10 @@ def page() -> str:
         "## Optimizers",
         *optimizers(),
         *(block for name in FAMILIES for block in family(name)),
-        "## `model: timm/NAME`",
+        "## `model: timm/NAME` and `model: hf/OWNER/NAME`",
         parameters(TIMM),
-        "[Your own models](own-models.md) explains these, and builders, whose parameters are their arguments.",
+        "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. [Backbones](backbones.md) explains "
+        "these parameters. Those of a [builder](own-models.md#builders) are its arguments.",
     ]
     return "\n\n".join(blocks) + "\n"
 

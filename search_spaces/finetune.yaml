@@ -1,4 +1,4 @@
-# Fine-tunes an ImageNet ResNet-18 on the bundled Fashion-MNIST sample. Needs the timm extra and one 47 MB download.
+# Fine-tunes an ImageNet ResNet-18 on the bundled Fashion-MNIST sample. Needs one 47 MB download.
 #   python -m hpo run search_spaces/finetune.yaml
 # Costs about 3 minutes of one CPU core (AMD EPYC with bf16): 10 epochs in all, of up to 17 s each.
 # Reaches about 86% test accuracy: 85.9% in one run with one trial at a time, with a 95% interval of 84.1% to 87.6%.

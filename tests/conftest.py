@@ -60,3 +60,10 @@ def clock(monkeypatch):
         monkeypatch.setattr(time, name, partial(read, getattr(time, name)()))
     monkeypatch.setattr(time, "sleep", sleep)
     return clock
+
+
+@pytest.fixture
+def no_hub(tmp_path, monkeypatch):
+    """No network, and an empty cache."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no hub"))

@@ -1,4 +1,4 @@
-"""From a messy folder to a model in use, with the four commands and one real sweep."""
+"""From a messy folder to a model in use, with three commands and one real sweep."""
 
 import json
 import shutil
@@ -18,8 +18,19 @@ CHANGES = (
     "resources.max_concurrent=1",
     "search={sampler: grid, early_stopping: none}",
     "tracking.register=garments",
-    "parameters.model=[resnet, 'nets.py:build']",
-    *(f"parameters.{change}" for change in ("epochs=3", "lr=0.01", "weight_decay=0", "width=8", "augmentation=crop")),
+    "parameters.model=[resnet, '../../nets.py:build']",
+    *(
+        f"parameters.{change}"
+        for change in (
+            "epochs=3",
+            "lr=0.01",
+            "weight_decay=0",
+            "width=8",
+            "augmentation=crop",
+            "hflip=no",
+            "optimizer=adamw",
+        )
+    ),
 )
 IN_A_FRESH_PROCESS = """
 import json, pathlib, sys
@@ -35,7 +46,7 @@ import hpo
 
 print(json.dumps({
     "mlflow": table.to_dict("records"),
-    "sweep": [vars(prediction) for prediction in hpo.load_model("runs/sweep").predict(files)],
+    "sweep": [vars(prediction) for prediction in hpo.load_model("runs/photos").predict(files)],
     "inputs": served.metadata.get_input_schema().input_names(),
     "run": mlflow.MlflowClient().get_model_version_by_alias("garments", "best").run_id,
     "package": hpo.__file__,
@@ -45,22 +56,25 @@ print(json.dumps({
 
 
 def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
-    here = {"cwd": tmp_path, "env": {"HPO_OUTPUT": "runs"}}
+    here = {"cwd": tmp_path, "env": {"HPO_OUTPUT": "runs", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}}
     messy_folder(tmp_path / "photos")
     (tmp_path / "nets.py").write_text(NETS)
 
-    (tmp_path / "sweep.yaml").write_text(hpo("init", "photos/", **here).stdout)
-    ran = hpo("run", "sweep.yaml", *(f"--set={change}" for change in CHANGES), **here)
-    assert ran.stderr.count("cut short.jpg") == 1
-    sweep = open_sweep(tmp_path / "runs/sweep")
+    ran = hpo("run", "photos/", "--time", "1h", *(f"--set={change}" for change in CHANGES), **here)
+    assert ran.stderr.count("cut short.jpg") == ran.stderr.count("this sweep trains from scratch") == 1
+    assert "budget: {time: 60m}" in (tmp_path / "runs/photos/sweep.yaml").read_text()
+    sweep = open_sweep(tmp_path / "runs/photos")
     assert sweep.classes == sorted(MESSY_CLASSES)
-    assert {t.params["model"]: t.state for t in sweep.trials} == {"resnet": "completed", "nets.py:build": "completed"}
+    assert {t.params["model"]: t.state for t in sweep.trials} == {
+        "resnet": "completed",
+        "../../nets.py:build": "completed",
+    }
     assert sweep.best.test_accuracy > 0.7
 
     (tmp_path / "nets.py").unlink()
     shutil.move(tmp_path / "photos/TEST", tmp_path / "new")
     files = sorted((tmp_path / "new").glob("*/*"))
-    hpo("export", "sweep", "model/", **here)
+    hpo("export", "photos", "model/", **here)
     predicted = json.loads(hpo("predict", "model/", *files, "--json", **here).stdout)
     right = [row["label"] == file.parent.name for row, file in zip(predicted, files, strict=True)]
     assert sum(right) / len(right) == sweep.best.test_accuracy

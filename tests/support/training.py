@@ -7,7 +7,7 @@ import torch
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
-from hpo.models.architectures import MODELS, declarations_of
+from hpo.models.architectures import declarations_of, is_builder
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.loading import load
@@ -33,7 +33,7 @@ def sample(train=192):
 
 def card(model="vit", *, image_size=28, channels=1, classes=10, **settings):
     config = {**defaults_of(TRAINING), "model": model, "batch_size": 32, "epochs": 3, **settings}
-    own = defaults_of(declarations_of(model)) | SMALLEST.get(model, {}) if model in MODELS else {}
+    own = {} if is_builder(model) else defaults_of(declarations_of(model)) | SMALLEST.get(model, {})
     config = defaults_of(OPTIMIZERS[config["optimizer"]]) | own | config
     return ModelCard(config, list(map(str, range(classes))), image_size, channels, [0.3] * channels, [0.35] * channels)
 

@@ -16,9 +16,8 @@ from hpo.core.errors import InputError
 
 _EXAMPLE = """\b
 Example, from a folder of photos to predictions:
-  hpo init photos/ > sweep.yaml
-  hpo run sweep.yaml
-  hpo export sweep model/
+  hpo run photos/ --time 10m
+  hpo export photos model/
   hpo predict model/ new.jpg
 """
 
@@ -40,6 +39,10 @@ Output = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting, such as budget.trials=40.")
 ]
+Time = Annotated[
+    str | None,
+    typer.Option("--time", metavar="TIME", help="The time budget, such as 90s, 10m or 2h. [for images: 10m]"),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -56,6 +59,20 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _parse_time(text: str | None) -> float | None:
+    if text is None:
+        return None
+    from hpo.config.settings import parse_seconds
+
+    try:
+        seconds = float(parse_seconds(text))
+    except ValueError as error:
+        raise InputError(f"--time: {error}") from None
+    if not 0 < seconds < float("inf"):
+        raise InputError(f"--time is {text}. Give a duration above 0, such as 10m.")
+    return seconds
+
+
 @app.callback()
 def _options(
     version: Annotated[
@@ -69,25 +86,27 @@ def _options(
 @app.command()
 def init(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
+    budget: Time = None,
 ) -> None:
     """Print a starter sweep file for your images, or from a W&B sweep."""
     from hpo.cli.live import progress_reporter
     from hpo.vision.starter import starter_file
 
     with progress_reporter() as reporter:
-        text = starter_file(path, reporter.track, reporter.warn)
+        text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget))
     print(text, end="")
 
 
 @app.command()
 def check(file: File, overrides: Overrides = None) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_preview
+    from hpo.cli.check import print_preview, refuse_slips
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
+        refuse_slips(plan)
         previewed = preview(plan)
     print_preview(plan, previewed)
     if previewed.budget_advice:
@@ -96,22 +115,28 @@ def check(file: File, overrides: Overrides = None) -> None:
 
 @app.command()
 def run(
-    file: File,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, an image folder, or a CSV of images.")],
+    budget: Time = None,
     output: Output = None,
     overrides: Overrides = None,
     address: Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")] = None,
 ) -> None:
-    """Start a sweep, or continue it."""
+    """Start a sweep, or continue it. Given images, write a starter sweep file first."""
     began, submitted = time.monotonic(), SUBMITTED_TO in os.environ
     try:
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary
         from hpo.engine.ray_engine import RayEngine
         from hpo.sweep.runner import run_sweep
+        from hpo.sweep.starter import is_image_path, sweep_file_for
 
+        changes = [*([f"budget.time={_parse_time(budget)}"] if budget is not None else []), *(overrides or ())]
         with progress_reporter() as reporter:
+            if is_image_path(path):
+                path, downloading = sweep_file_for(path, output, changes, reporter)
+                began += downloading
             sweep = run_sweep(
-                file, output, engine=RayEngine(address), reporter=reporter, overrides=overrides or (), began=began
+                path, output, engine=RayEngine(address), reporter=reporter, overrides=changes, began=began
             )
     except KeyboardInterrupt:
         from hpo.core.secrets import redact

@@ -52,6 +52,9 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
         [show_score(ranking.metric.score(trial)) for trial in trials],
         [show_epochs(trial.epochs_done, trial.epochs) for trial in trials],
     ]
+    if ranking.metric.name == "val_loss" and any(accuracies := [_val_accuracy(ranking, trial) for trial in trials]):
+        headers.insert(3, "val_accuracy")
+        cells.insert(3, accuracies)
     sizes = [trial.measurements.get("num_parameters") for trial in trials]
     quantities = [("size", sizes)] if any(sizes) else []
     for name in (objective.name for objective in ranking.objectives[1:]):
@@ -154,6 +157,13 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
     if sweep.state == "finished" and (sweep.folder / REPORT).exists():
         lines["Report"] = _short(sweep.folder / REPORT)
     return [f"{label:11} {text}" for label, text in lines.items()]
+
+
+def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
+    """That of the trial's best result, for a sweep that ranks by loss. Empty if the trial reports none."""
+    best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
+    accuracy = best.metrics.get("val_accuracy") if best else None
+    return show_score(accuracy) if isinstance(accuracy, float) else ""
 
 
 def _state(trial: Trial) -> str:

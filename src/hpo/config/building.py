@@ -11,16 +11,17 @@ from typing import Any
 from hpo.config.document import Document
 from hpo.config.domains import Choice
 from hpo.config.expressions import Expression
-from hpo.config.parameters import Parameter, ParameterReader
+from hpo.config.parameters import NO_START, Case, Parameter, ParameterReader
 from hpo.config.settings import Settings
 from hpo.config.space import COMMON, Point, Space
 from hpo.core.errors import suggest
-from hpo.core.hyperparameter import REQUIRED, Hyperparameter, declare, defaults_of
+from hpo.core.hyperparameter import REQUIRED, Hyperparameter, as_number, declare, defaults_of
 from hpo.core.task import ParameterSchema
 
 ENUMERABLE = 50_000
 """A space up to this size is searched point by point where random draws find nothing."""
 DRAWS = 2_000
+_DRAWS_FOR_A_LISTED_POINT = 20
 
 
 def possible_values(document: Document, settings: Settings, declared: Hyperparameter) -> list[Any]:
@@ -81,6 +82,29 @@ def candidates(space: Space, rng: random.Random) -> Iterator[Point]:
 def start_candidates(space: Space, rng: random.Random) -> Iterator[Point]:
     """Points with every `start` value, and random values for the other parameters."""
     return (space.sample(rng, start=True) for _ in range(int(min(DRAWS, 20 * space.size))))
+
+
+def listed_points(space: Space, settings: Settings) -> list[Point | None]:
+    """The points of `search.points_to_evaluate`, with None for each that is not in the space.
+
+    A parameter that a point leaves out has its `start` value, or else a random one that is the same in every run.
+    """
+
+    def complete(written: dict[str, Any], rng: random.Random) -> Point | None:
+        def choose(name: str, case: Case) -> Any:
+            if name not in written:
+                return case.domain.sample(rng) if case.start is NO_START else case.start
+            if isinstance(case.domain, Choice):
+                return next((value for value in case.domain if value == written[name]), written[name])
+            value = as_number(written[name])
+            return (int if case.domain.integer else float)(value) if value in case.domain else value
+
+        for point in (space.draw(choose) for _ in range(_DRAWS_FOR_A_LISTED_POINT)):
+            if written.keys() <= point.params.keys() and space.contains(point.config):
+                return point
+        return None
+
+    return [complete(written, random.Random(index)) for index, written in enumerate(settings.search.points_to_evaluate)]
 
 
 def _integers(names: Iterable[str]) -> dict[str, Hyperparameter]:

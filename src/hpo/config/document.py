@@ -42,6 +42,10 @@ class Document:
         place = self.places.get(next(known, ()), self.origin)
         return LocatedError(f"{place}: {'.'.join(map(str, key))}: {message}" if key else f"{place}: {message}")
 
+    def is_overridden(self, key: Key) -> bool:
+        """Whether `--set` gave exactly this key."""
+        return self.places.get(key, "").startswith("--set ")
+
     def value_at(self, key: Key) -> Any:
         value: Any = self.data
         for step in key:

@@ -43,7 +43,7 @@ def _number(value: Any) -> Any:
     return as_number(value)
 
 
-def _seconds(value: Any) -> Any:
+def parse_seconds(value: Any) -> Any:
     if not isinstance(value := _number(value), str):
         return value
     if _SPAN.sub("", text := value.strip().lower()) or not text:
@@ -127,7 +127,7 @@ def _dump_metrics(metrics: tuple[MetricSetting, ...]) -> Any:
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Fraction = Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.45)]
 
 
@@ -153,6 +153,8 @@ class Data(Section):
     path: str | None = None
     columns: Columns = Columns()
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
+    resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None
+    """Unset is `crop`, with a warning if that cuts off much."""
     channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     val_fraction: Fraction = HELD_OUT_FRACTION
     test_fraction: Fraction = HELD_OUT_FRACTION
@@ -187,6 +189,7 @@ class Search(Section):
     early_stopping: Annotated[str, _one_of("auto", "asha", "none")] = "auto"
     seed: Seed = 0
     max_paused: Count = 32
+    points_to_evaluate: list[dict[str, Any]] = []
     warm_start: Annotated[str, Field(min_length=1)] | None = None
 
 

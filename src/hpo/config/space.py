@@ -138,6 +138,6 @@ class Space:
             if case.when is None:
                 return case
             with self.document.blame(*case.key, "when"):
-                if case.when.holds({**self.complete(params), **self.schema.constants}):
+                if case.when.holds({**self.schema.constants, **self.complete(params)}):
                     return case
         return None

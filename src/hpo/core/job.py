@@ -77,6 +77,8 @@ class Job:
     deadline: Deadline | None = None
     loss_to_beat: float | None = None
     """The sweep's best score so far, as `Metric.loss` gives it."""
+    idle_workers: int = 0
+    """The workers that have nothing to do while this job runs. Where they share its machine, it may use their cores."""
 
 
 class JobStatus(StrEnum):
@@ -101,6 +103,8 @@ class JobResult:
     status: JobStatus
     error: str | None = None
     test: Evaluation | None = None
+    timings: Timings | None = None
+    """Given by a job that ended without a result, because the time left was too short for one."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,10 @@ class Metric:
         return -value if self.maximize else value
 
     def best_result(self, history: Iterable[Result]) -> Result | None:
-        """The earliest result with the best value."""
+        """The earliest result with the best value or, of a single-pass trial, the latest."""
+        history = tuple(history)
+        if history and history[-1].single_pass:
+            return history[-1]
         return min(history, key=lambda result: self.loss(result.metrics[self.name]), default=None)
 
     def best_checkpoint(self, history: Iterable[Result]) -> Result | None:

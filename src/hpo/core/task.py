@@ -29,6 +29,8 @@ class TaskRecord:
     """A digest of the user's source files. If it changes, the sweep continues with a warning."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON that the task needs in order to show its results, such as the names of the classes."""
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """Digests of what only some trials depend on, such as pretrained weights. A sweep may gain one, not change one."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ParameterSchema:
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The values that a free-text parameter takes in this sweep. A condition that names another is a typo."""
     constants: Mapping[str, int] = field(default_factory=dict)
-    """Further names that conditions and constraints may use, such as `image_size`."""
+    """Further names that conditions and constraints may use. A trial's own value goes before the one here."""
     measures: Mapping[str, Callable[[Config], int]] = field(default_factory=dict)
     """Quantities that constraints may use and that take work to find, such as `flops`."""
     replaces: Mapping[str, str] = field(default_factory=dict)
@@ -94,8 +96,8 @@ class Task(Protocol):
     saves_every_result: bool
     """Whether every result comes with a checkpoint, so that a trial can always be paused at a rung."""
 
-    def prepare(self) -> None:
-        """Does what `run` needs and `check` does not, such as downloading pretrained weights."""
+    def prepare(self, note: Callable[[str], None]) -> None:
+        """Does what `run` needs and `check` does not, such as downloading pretrained weights. `note` tells the user."""
 
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Files to copy into the sweep's folder, by relative path, such as the user's source files."""

@@ -53,6 +53,9 @@ class Result:
     """The checkpoint to keep if this is the trial's best result. It may be the same as `state`."""
     validation_seconds: float = 0.0
     """The part of `seconds` that was spent on validation, where the task can tell."""
+    single_pass: bool = False
+    """Whether the trial ends after one epoch, and this result is a new fit to all its data so far. Such a result
+    replaces the earlier ones as the trial's best, since one of those could only be ahead by chance."""
 
     @property
     def training_seconds(self) -> float:
@@ -96,7 +99,7 @@ class Trial:
     """The training time at which the latest job was to end, if that came before `target_epoch`."""
     history: tuple[Result, ...] = ()
     done: bool = False
-    """Whether training has ended by itself: a user's function has returned, or an `auto` trial has plateaued."""
+    """Whether training has ended by itself: a user's function has returned, or a trial can improve no further."""
     attempt: int = 0
     """How many jobs the trial has had. A late message from an earlier job is recognised by it."""
     in_space: bool = True
@@ -133,6 +136,10 @@ class Trial:
     @property
     def has_auto_epochs(self) -> bool:
         return self.config.get("epochs") == AUTO
+
+    @property
+    def is_single_pass(self) -> bool:
+        return bool(self.history) and self.history[-1].single_pass
 
     @property
     def is_short_of_target(self) -> bool:

@@ -67,7 +67,7 @@ class FunctionTask:
         # Read now, since the engine sets this variable for itself.
         self._changes_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
 
-    def prepare(self) -> None:
+    def prepare(self, note: Callable[[str], None]) -> None:
         """A function fetches what it needs itself."""
 
     def files_to_keep(self) -> Mapping[str, bytes]:

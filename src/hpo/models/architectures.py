@@ -11,7 +11,7 @@ from hpo.core.hyperparameter import Config, Declarations, declare
 from hpo.core.hyperparameter import Hyperparameter as H
 
 ImageSize = int | tuple[int, int]
-TIMM_PREFIX = "timm/"
+TIMM_PREFIX, HF_PREFIX = "timm/", "hf/"
 VIT_STEM_CHANNELS = 16
 VGG_LISTED_WIDTH = 64
 """A VGG's `layers` lists its channel counts at this `width`. Other widths scale them in proportion."""
@@ -66,12 +66,19 @@ FAMILIES: dict[str, Declarations] = {
     ),
 }
 
-TIMM = declare(
-    H("pretrained", bool, False, "Start from published weights, with their own normalisation."),
+_PRETRAINED = H("pretrained", bool, False, "Start from published weights, with their own normalisation.")
+_FINE_TUNING = (
     H("freeze", float, 0.0, "Fraction of the backbone's layers left untrained, from the input on.", low=0, high=1),
     H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
+    H("layer_decay", float, 1.0, "Each block's learning rate over that of the block after it.", low=0, high=1),
+    H("fit_head", bool, False, "First fit the head to the backbone's features, by logistic regression."),
+    _rate("drop_path", 0.0, "Stochastic depth of the last block; earlier blocks get less."),
     _HEAD_DROPOUT,
 )
+TIMM = declare(
+    _PRETRAINED, H("weights", str, None, "A local file or folder of weights to start from instead."), *_FINE_TUNING
+)
+HF = declare(replace(_PRETRAINED, default=True), *_FINE_TUNING)
 
 
 @dataclass(frozen=True)
@@ -110,13 +117,25 @@ MODELS: dict[str, Preset] = {
 
 def is_builder(model: str) -> bool:
     """Whether `model` names a builder: a user's function that returns a network, such as `nets.py:build`."""
-    return ":" in model and not model.startswith(TIMM_PREFIX)
+    return ":" in model and not is_backbone(model)
+
+
+def is_backbone(model: str) -> bool:
+    """Whether `model` is one of timm's or of the Hugging Face hub's."""
+    return model.startswith((TIMM_PREFIX, HF_PREFIX))
+
+
+def weights_key(config: Config) -> tuple[str, str | None] | None:
+    """The `model` and `weights` that identify a trial's pretrained weights. None if it starts from scratch."""
+    if is_backbone(config["model"]) and (config["pretrained"] or config.get("weights")):
+        return config["model"], config.get("weights")
+    return None
 
 
 def declarations_of(model: str) -> Declarations:
-    """The hyperparameters of a built-in or timm model, with that model's defaults."""
-    if model.startswith(TIMM_PREFIX):
-        return TIMM
+    """The hyperparameters of a built-in model or an outside backbone, with that model's defaults."""
+    if is_backbone(model):
+        return TIMM if model.startswith(TIMM_PREFIX) else HF
     if model not in MODELS:
         raise InputError(f"There is no model '{model}'. {suggest(model, MODELS)}")
     preset = MODELS[model]
@@ -124,6 +143,16 @@ def declarations_of(model: str) -> Declarations:
         name: replace(declared, default=preset.defaults.get(name, declared.default))
         for name, declared in FAMILIES[preset.family].items()
     }
+
+
+def published_model(model: str) -> str | None:
+    """The timm model that has pretrained weights for the same architecture, or None for a bare family like `vit`."""
+    if model.startswith(TIMM_PREFIX):
+        return model
+    if model in FAMILIES:
+        return None
+    ending = {"vit": "_patch16_224", "vgg": "_bn", "resnet": ""}[MODELS[model].family]
+    return f"{TIMM_PREFIX}{model}{ending}"
 
 
 def sides(image_size: ImageSize) -> tuple[int, int]:

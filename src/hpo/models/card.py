@@ -1,8 +1,9 @@
 """What is needed, besides trained weights, to rebuild a classifier and preprocess its input. Imports no torch."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from pathlib import PurePath
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from pathlib import Path, PurePath
+from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
@@ -11,8 +12,8 @@ from hpo.models.architectures import is_builder
 
 CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""
-FORMAT = 1
-"""The version of a model card's JSON."""
+FORMAT = 2
+"""The version of a model card's JSON. Format 1 had only the fields that have no default."""
 
 
 @dataclass(frozen=True)
@@ -26,31 +27,52 @@ class ModelCard:
     mean: list[float]
     """Per channel, for pixels scaled to 0..1. With three values, grey images are broadcast to three channels."""
     std: list[float]
+    resize: str = "crop"
+    """How an image is made square: `crop`, `squash` or `pad`."""
+    decoded_size: int | None = None
+    """The side of that square, if it is scaled to `image_size` in a second step."""
+    architecture: dict[str, Any] | None = None
+    """The config.json of an `hf/` backbone."""
+    base_weights: str | None = None
+    """The SHA-256 of the pretrained weights, if the file holds only the tensors that differ from them."""
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+        defaults = {each.name: each.default for each in fields(self)}
+        written = {name: value for name, value in asdict(self).items() if value != defaults[name]}
+        is_format_1 = all(defaults[name] is MISSING for name in written)
+        return json.dumps({"format": 1 if is_format_1 else FORMAT, **written}, indent=2)
 
     @classmethod
     def from_json(cls, text: str) -> "ModelCard":
-        fields = json.loads(text)
-        if (found := fields.pop("format")) > FORMAT:
+        written = json.loads(text)
+        if (found := written.pop("format")) > FORMAT:
             raise InputError(f"This model has format {found}, and this hpo reads up to {FORMAT}. Upgrade hpo.")
-        return cls(**fields)
+        return cls(**written)
+
+
+@dataclass(frozen=True)
+class PretrainedWeights:
+    content: bytes | Path
+    """In the safetensors format. A path serves only workers on the driver's machine."""
+    sha256: str
+
+    def read(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
 
 
 @dataclass(frozen=True)
 class ModelAssets:
     """The code and pretrained weights that building a network may need.
 
-    They are sent to Ray workers as bytes, so a worker needs neither the user's files nor the internet.
+    They are sent to Ray workers, so a worker needs neither the user's files nor the internet.
     """
 
     sources: dict[str, bytes] = field(default_factory=dict)
     """The content of each file that defines a user's model, such as `nets.py`, by file name."""
     search_path: tuple[str, ...] = ()
     """Folders in which to look for the modules that `sources` import, on machines where the folders exist."""
-    pretrained: dict[str, bytes] = field(default_factory=dict)
-    """Pretrained weights in the safetensors format, by model name."""
+    pretrained: dict[tuple[str, str | None], PretrainedWeights] = field(default_factory=dict)
+    """By `weights_key`."""
 
 
 def builder_file(model: str) -> PurePath | None:

@@ -1,6 +1,7 @@
-"""Serialises a state dict to the safetensors format, in memory."""
+"""Turns state dicts into the safetensors format and back."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -14,3 +15,7 @@ def serialise(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = N
         for name, tensor in tensors.items()
     }
     return safetensors.torch.save(copies, metadata)
+
+
+def deserialise(content: bytes | Path) -> dict[str, Tensor]:
+    return safetensors.torch.load(content) if isinstance(content, bytes) else safetensors.torch.load_file(content)

@@ -13,6 +13,8 @@ from hpo.core.errors import InputError, suggest
 
 LEDGER = "ledger.sqlite"
 BUILDERS = "builders"
+BACKBONES = "backbones"
+STARTER = "sweep.yaml"
 LOG = "ray.log"
 REPORT = "report.html"
 _LOCK = "lock"

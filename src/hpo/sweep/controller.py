@@ -78,7 +78,10 @@ class Controller:
             # A replica's score counts whether or not it is a record, so only its own earlier ones are to be beaten.
             loss_to_beat = best if trial.replica_of is None else None
             job = replace(job, deadline=self.clock.deadline(test_seconds(ranking)), loss_to_beat=loss_to_beat)
-        if not isinstance(decision, Evaluate):
+        if isinstance(decision, Evaluate):
+            is_last_job = not self._jobs and self._settings.confirm is None
+            job = replace(job, idle_workers=workers - 1 if is_last_job else 0)
+        else:
             job = replace(
                 job,
                 until_epoch=decision.until_epoch,
@@ -135,7 +138,7 @@ class Controller:
             trial = trial.paused_or_completed()
         failing = self.ledger.sweep.failing
         if result.status is JobStatus.DONE:
-            trial, failing = replace(trial, test=result.test), []
+            trial, failing = replace(trial, test=result.test, timings=result.timings or trial.timings), []
             if job.until_epoch is not None and trial.checkpoint_epoch == trial.epochs_done:
                 trial = replace(trial, target_epoch=job.until_epoch)  # `should_continue` may have raised it.
         elif result.status is JobStatus.NOT_SAVED:

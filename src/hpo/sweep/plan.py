@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hpo.config.building import build_space
+from hpo.config.building import build_space, listed_points
 from hpo.config.document import Document, document_of, read_document
 from hpo.config.settings import Settings, parse_settings
 from hpo.config.space import Point, Space
@@ -91,6 +91,10 @@ def make_plan(
     """`track` takes the place of the reporter's."""
     task = create_task(document, settings, track or reporter.track, reporter.warn)
     space = build_space(document, settings, task.parameters)
+    for index, point in enumerate(listed_points(space, settings)):
+        if point is None:  # No error, so that `--set` can narrow the space of a file that lists points.
+            message = "This is not a valid point of `parameters`, so it is skipped."
+            reporter.warn(str(document.error(("search", "points_to_evaluate", index), message)))
     Searcher(settings, space)  # Refuses a sampler of the user's that cannot be loaded.
     return Plan(settings, space, task, _read_warm_start(document, settings, space, output))
 

@@ -48,7 +48,8 @@ def open_ledger(
 
     kept = {name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")}
     changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
-    ledger.write(*changed, sweep=replace(wanted, defaults=space.defaults, **kept))
+    task = replace(wanted.task, inputs={**before.task.inputs, **wanted.task.inputs})
+    ledger.write(*changed, sweep=replace(wanted, task=task, defaults=space.defaults, **kept))
     checkpoints.trim(ledger.checkpoints.trials_on_disk())
     return space, len(retried)
 
@@ -83,6 +84,9 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
         for key, old, new in _differences(*task_keys):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
         raise refusal("data", f"The images or their labels have changed (they were {before.task.description})")
+    for name, digest in after.task.inputs.items():
+        if before.task.inputs.get(name, digest) != digest:
+            raise refusal("parameters.model", f"The {name} have changed")
     if before.metric.name != after.metric.name:
         raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
     if before.metric != after.metric:

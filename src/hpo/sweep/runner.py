@@ -79,7 +79,7 @@ def run_sweep(
     reporter.phase("Loading Ray")
     engine.reserve(settings.resources, document)
     reporter.phase("Preparing the models")
-    plan.task.prepare()
+    plan.task.prepare(reporter.note)
 
     with hold(folder), SignalHandler() as signals:
         reporter.note(f"Sweep '{settings.name}' in {folder}")

@@ -1,6 +1,6 @@
 """The hyperparameters of training: those of every trial, and those of each optimizer."""
 
-from hpo.core.hyperparameter import Declarations, declare
+from hpo.core.hyperparameter import UNSET, Declarations, declare
 from hpo.core.hyperparameter import Hyperparameter as H
 from hpo.core.trial import AUTO
 
@@ -28,7 +28,8 @@ OPTIMIZERS: dict[str, Declarations] = {
 }
 
 TRAINING = declare(
-    H("model", str, "vit", "A built-in model, `timm/NAME`, or a builder such as `nets.py:build`."),
+    H("model", str, "vit", "A built-in model, `timm/NAME`, `hf/OWNER/NAME`, or a builder such as `nets.py:build`."),
+    H("image_size", int, UNSET, "Side of the network's input; `data.image_size` if unset.", low=4, high=2048),
     H("optimizer", str, "adamw", "The update rule.", choices=tuple(OPTIMIZERS)),
     H(
         "epochs",
@@ -69,6 +70,18 @@ TRAINING = declare(
         "`crop` shifts by up to an eighth; `strong` flips, warps, changes colours and erases a box.",
         choices=("none", "crop", "crop_flip", "strong"),
     ),
+    H(
+        "crop_scale",
+        float,
+        1.0,
+        "Smallest area of a random resized crop of the whole picture; 1 is off.",
+        low=0.01,
+        high=1,
+    ),
+    H("hflip", bool, False, "Mirror half of the images from left to right."),
+    H("vflip", bool, False, "Mirror half of the images from top to bottom."),
+    H("rot90", bool, False, "Turn each image by 0, 1, 2 or 3 quarter turns."),
+    H("color_jitter", float, 0.0, "Largest relative change of brightness, contrast and saturation.", low=0, high=1),
     H("mixup", float, 0.0, "Alpha of mixup's Beta distribution; 0 is off.", low=0),
     H("cutmix", float, 0.0, "Alpha of cutmix's Beta distribution; 0 is off.", low=0),
     H(

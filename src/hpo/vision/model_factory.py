@@ -6,9 +6,11 @@ from pathlib import Path
 
 from hpo.config.space import identity
 from hpo.core.errors import InputError
-from hpo.core.hyperparameter import Config, Declarations
+from hpo.core.hyperparameter import Config, Declarations, defaults_of
 from hpo.core.user_code import read_source
-from hpo.models.architectures import MODELS, TIMM_PREFIX, declarations_of, is_builder
+from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
+from hpo.models.backbones import published
+from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
 from hpo.models.card import ModelAssets, ModelCard, builder_file
 from hpo.models.sizes import size_of
 from hpo.vision.data.image_set import ImageSet
@@ -20,9 +22,11 @@ class ModelFactory:
 
     images: ImageSet
     assets: ModelAssets
-    _normalisations: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)
-    """The mean and standard deviation that each timm model's published weights expect."""
+    folder: Path = Path()
+    """The sweep file's, from which the paths of local weights start."""
+    _backbones: dict[tuple[str, str | None], published.Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
+    _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
 
     def describe(self, model: str) -> Declarations:
         """The hyperparameters of a model of any kind."""
@@ -30,17 +34,36 @@ class ModelFactory:
             from hpo.vision import builders
 
             return builders.declarations_of(model, self.assets)
-        if model.startswith(TIMM_PREFIX):
-            from hpo.models import pretrained
+        if is_backbone(model):
+            self.backbone(model)
+        elif model not in MODELS:
+            from hpo.models.backbones import timm_models
 
-            self._normalisations[model] = pretrained.normalisation(model)
+            if timm_models.is_model(name := model.lower()):
+                raise InputError(f"'{model}' is one of timm's models. Write `model: timm/{name}`.")
+            if "/" in model:
+                raise InputError(f"There is no model '{model}'. For one on the Hugging Face hub, write `hf/{model}`.")
         return declarations_of(model)
 
+    def backbone(self, model: str, weights: str | None = None) -> published.Backbone:
+        if (model, weights) not in self._backbones:
+            self._backbones[model, weights] = published.describe(model, weights, self.folder)
+        return self._backbones[model, weights]
+
     def card(self, config: Config) -> ModelCard:
-        images = self.images
-        published = self._normalisations.get(config["model"]) if config.get("pretrained") else None
-        mean, std = published or (images.mean, images.std)
-        return ModelCard(dict(config), images.classes, images.image_size, images.channels, mean, std)
+        images, model = self.images, config["model"]
+        size = config.get("image_size", images.image_size)
+        card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
+        card = replace(card, decoded_size=None if size == images.image_size else images.image_size)
+        if not is_backbone(model):
+            return card
+        key, backbone = weights_key(config), self.backbone(model, config.get("weights"))
+        if key or backbone.architecture:
+            card = replace(card, mean=backbone.mean, std=backbone.std, architecture=backbone.architecture)
+        # Other timm trials save all their tensors, as they always have, so their files can be used anywhere.
+        if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
+            card = replace(card, base_weights=self.assets.pretrained[key].sha256)
+        return card
 
     def measure(self, config: Config, quantity: str) -> int:
         """The network's `num_parameters` or `flops`."""
@@ -56,13 +79,22 @@ class ModelFactory:
                 raise InputError(f"{model} could not be built to find its {quantity}: {error!r}") from error
         return self._sizes[key]
 
-    def fetch_pretrained(self) -> None:
-        """Downloads the timm models' weights once, so that trials neither race to download nor need the internet."""
-        if self._normalisations:
-            from hpo.models.pretrained import fetch
+    def backbone_fault(self, model: str, image_size: int, *, drop_path: bool = False) -> str | None:
+        """Why an outside backbone cannot be built, or cannot take images of this size. None if it can."""
+        if model in CATALOGUE and image_size >= DINOV2_PATCH_SIZE:
+            return None
+        from hpo.vision.network import input_error
 
-            weights = {model: fetch(model, self.images.image_size) for model in self._normalisations}
-            self.assets = replace(self.assets, pretrained=weights)
+        key = model, image_size, drop_path
+        if key not in self._faults:
+            changes = {"model": model, "image_size": image_size, "pretrained": True, "drop_path": 0.1 * drop_path}
+            error = input_error(self.card(defaults_of(declarations_of(model)) | changes))
+            self._faults[key] = None if error is None else " ".join(str(error).split()).rstrip(".")[:200] or repr(error)
+        return self._faults[key]
+
+    def fetch_pretrained(self, keys: Iterable[tuple[str, str | None]], note: published.Note) -> None:
+        """Downloads the weights once, so that trials neither race to download nor need the internet."""
+        self.assets = replace(self.assets, pretrained={key: published.fetch(self.backbone(*key), note) for key in keys})
 
 
 def read_builders(models: Iterable[str], folder: Path) -> ModelAssets:

@@ -1,14 +1,16 @@
-"""Builds the network that a model card describes (built-in, timm or a user's own), and normalises its input."""
+"""Builds the network that a model card describes (built-in, a backbone or a user's own), and normalises its input."""
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from hpo.models import pretrained
-from hpo.models.architectures import TIMM_PREFIX, declarations_of, is_builder
-from hpo.models.card import ModelAssets, ModelCard
+from hpo.core.hyperparameter import defaults_of
+from hpo.models.architectures import declarations_of, is_backbone, is_builder, weights_key
+from hpo.models.backbones import hf_models, layers, timm_models
+from hpo.models.card import ModelAssets, ModelCard, PretrainedWeights
 from hpo.models.registry import build
+from hpo.models.weights import deserialise
 from hpo.vision import builders
 
 
@@ -27,10 +29,35 @@ def _construct(card: ModelCard, assets: ModelAssets) -> nn.Module:
     shape = {"image_size": card.image_size, "channels": len(card.mean), "num_classes": len(card.classes)}
     if is_builder(model):
         return builders.build(model, assets, {**config, **shape})
-    if model.startswith(TIMM_PREFIX):
-        weights = assets.pretrained.get(model) if config["pretrained"] else None
-        return pretrained.build(config, weights=weights, **shape)
-    return build(model, **shape, **{name: config[name] for name in declarations_of(model) if name in config})
+    if not is_backbone(model):
+        return build(model, **shape, **{name: config[name] for name in declarations_of(model) if name in config})
+    config = defaults_of(declarations_of(model)) | dict(config)  # A stored card may be older than a hyperparameter.
+    pretrained = pretrained_weights(card, assets)
+    weights = deserialise(pretrained.content) if pretrained else None
+    if card.architecture is None:
+        network = timm_models.build(config, weights=weights, **shape)
+    else:
+        network = hf_models.build(config, card.architecture, weights=weights, **shape)
+    layers.freeze(network, config["freeze"])
+    return network
+
+
+def pretrained_weights(card: ModelCard, assets: ModelAssets) -> PretrainedWeights | None:
+    key = weights_key(card.config)
+    return assets.pretrained.get(key) if key else None
+
+
+def input_error(card: ModelCard) -> Exception | None:
+    """What the card's network raises when it is built and given an image, if anything."""
+    for device in ("meta", "cpu"):  # The meta device is quick, but lacks some operations.
+        try:
+            with torch.device(device), torch.no_grad():
+                build_network(card, ModelAssets()).eval()(torch.zeros(1, len(card.mean), *[card.image_size] * 2))
+        except Exception as error:
+            failure = error
+        else:
+            return None
+    return failure
 
 
 def count_parameters(network: nn.Module) -> int:

@@ -39,6 +39,8 @@ def _libraries(model: StoredModel) -> list[str]:
     """The libraries of every model, and the installed ones that this model's code comes from or imports."""
     name = model.card.config["model"]
     modules = ["timm"] if name.startswith(TIMM_PREFIX) else []
+    if model.card.architecture is not None and model.card.architecture.get("model_type") != "dinov2":
+        modules.append("transformers")
     if model.builder is not None:
         for node in ast.walk(ast.parse(model.builder.read_bytes())):
             if isinstance(node, ast.Import):

@@ -13,14 +13,18 @@ from hpo.config.settings import Data, Settings
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
-from hpo.models.architectures import TIMM, TIMM_PREFIX
+from hpo.models.architectures import is_backbone
+from hpo.models.backbones.catalogue import CATALOGUE
 from hpo.storage.folder import BUILDERS
+from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
+from hpo.vision.data.feature_cache import limit_bytes
 from hpo.vision.data.image_set import ImageSet, MappedPixels
 from hpo.vision.data.loading import load
 from hpo.vision.data.source import ProgressCallback, Source
 from hpo.vision.hyperparameters import TRAINING
+from hpo.vision.inference.model_folder import base_weights_name
 from hpo.vision.model_factory import ModelFactory, read_builders
-from hpo.vision.schema import parameter_schema
+from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
 _FRACTION_OF_OBJECT_STORE = 0.5
 _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
@@ -36,49 +40,84 @@ class VisionTask:
     ) -> None:
         """Loads the images, and reads the hyperparameters of every model that the sweep may use."""
         assert settings.data is not None
-        self._document, self._settings = document, settings
+        self._document, self._warn = document, warn
+        limit_bytes()  # Refuses a bad value here, and not in every trial.
+        sizes = extreme_values(document, settings, TRAINING["image_size"])
+        crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
         source = _source(settings.data, document.folder)
+        source = replace(source, largest_trial_size=max(sizes, default=0), keep_uncropped=crops)
         with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
             self.images = images = load(source, progress)
         with document.blame("parameters", "model"):
-            self._models = possible_values(document, settings, TRAINING["model"])
-            self._factory = factory = ModelFactory(images, read_builders(self._models, document.folder))
+            models = possible_values(document, settings, TRAINING["model"])
+            self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
         self.parameters = parameter_schema(
-            document, settings, describe=factory.describe, image_size=images.image_size, measure=factory.measure
+            document,
+            settings,
+            describe=factory.describe,
+            image_size=images.image_size,
+            measure=factory.measure,
+            backbone_fault=factory.backbone_fault,
         )
+        self._pretrained = pretrained_keys(document, settings, models)
+        with document.blame("parameters", "weights"):
+            for key in self._pretrained:
+                factory.backbone(*key)
+        may_default = not sizes or "when" in str(settings.parameters["image_size"])
+        for model in filter(is_backbone, models):
+            require_usable(document, settings, factory, model, sizes + [images.image_size] * may_default)
+        if unused := self.parameters.conditional["model"].get(OTHER_MODELS):
+            warn(f"--set has replaced the file's models, so no trial has {', '.join(unused)}.")
+        self.slips = slips(document, settings, models)
+        """`check` refuses these. `run` only warns, since it has always accepted them."""
         self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details={"classes": images.classes})
         for warning in images.warnings:
             warn(warning)
 
-    def prepare(self) -> None:
-        uses_timm = any(model.startswith(TIMM_PREFIX) for model in self._models)
-        if uses_timm and True in possible_values(self._document, self._settings, TIMM["pretrained"]):
-            with self._document.blame("parameters", "pretrained"):
-                self._factory.fetch_pretrained()
+    def prepare(self, note: Callable[[str], None]) -> None:
+        for slip in self.slips:
+            self._warn(str(slip))
+        with self._document.blame("parameters", "model"):
+            self._factory.fetch_pretrained(self._pretrained, note)
+        digests = {
+            f"pretrained weights of {model}" + (f" in {weights}" if weights else ""): pretrained.sha256
+            for (model, weights), pretrained in self._factory.assets.pretrained.items()
+        }
+        self.record = replace(self.record, inputs=digests)
 
     def files_to_keep(self) -> Mapping[str, bytes]:
-        """A copy of the user's builder files makes the sweep's models loadable wherever its folder goes."""
-        return {f"{BUILDERS}/{name}": source for name, source in self._factory.assets.sources.items()}
+        """Copies of the builder files and pretrained weights make the sweep's models loadable wherever it goes."""
+        assets = self._factory.assets
+        builders = {f"{BUILDERS}/{name}": source for name, source in assets.sources.items()}
+        return builders | {base_weights_name(each.sha256): each.read() for each in assets.pretrained.values()}
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
+        entry = CATALOGUE.get(config["model"])  # Its formula saves importing torch.
         try:
-            flops = self._factory.measure(config, "flops")
+            flops = (
+                entry.flops(self._factory.card(config).image_size) if entry else self._factory.measure(config, "flops")
+            )
         except InputError:
             return None
         flops_per_second = gpus * _GPU_FLOPS_PER_SECOND if gpus else max(1, int(cpus)) * _CORE_FLOPS_PER_SECOND
-        # A backward pass costs twice the forward pass.
-        return (3 * len(self.images.splits["train"]) + len(self.images.splits["val"])) * flops / flops_per_second
+        # A backward pass costs twice the forward pass, and does not reach the frozen layers.
+        passes: float = 3 - 2 * (config["freeze"] if is_backbone(config["model"]) else 0)
+        return (passes * len(self.images.splits["train"]) + len(self.images.splits["val"])) * flops / flops_per_second
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
-        images = self.images if cluster is None else _for_cluster(self.images, cluster)
-        return partial(_create_runner, replace(self._factory, images=images))
+        factory = self._factory
+        if cluster is not None:
+            sent = {key: replace(each, content=each.read()) for key, each in factory.assets.pretrained.items()}
+            images, assets = _for_cluster(self.images, cluster), replace(factory.assets, pretrained=sent)
+            factory = replace(factory, images=images, assets=assets)
+        return partial(_create_runner, factory, cluster is None)
 
 
-def _create_runner(factory: ModelFactory, resources: WorkerResources) -> JobRunner:
+def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources) -> JobRunner:
     # Imported here, in the worker, so that the driver does without torch.
     from hpo.vision.training.jobs import VisionRunner
 
-    return VisionRunner(factory, resources)
+    return VisionRunner(factory, resources, is_local)
 
 
 def _source(data: Data, folder: Path) -> Source:
@@ -90,11 +129,14 @@ def _for_cluster(images: ImageSet, cluster: Cluster) -> ImageSet:
     """Pixels that fit travel in Ray's object store. Larger ones must be at the same path on every node."""
     if not isinstance(pixels := images.pixels, MappedPixels):
         return images
-    if pixels.nbytes <= _FRACTION_OF_OBJECT_STORE * cluster.object_store_bytes():
-        return replace(images, pixels=pixels[np.arange(pixels.shape[0])])
+    size = pixels.versions * pixels.nbytes
+    if size <= _FRACTION_OF_OBJECT_STORE * cluster.object_store_bytes():
+        rows = np.arange(pixels.shape[0])
+        uncropped = images.uncropped and replace(images.uncropped, pixels=images.uncropped.pixels[rows])
+        return replace(images, pixels=pixels[rows], uncropped=uncropped)
     if node := cluster.node_without(pixels.path):
         raise InputError(
-            f"The node {node} has no {pixels.path}. At {pixels.nbytes / 1e6:,.0f} MB the images do not fit Ray's "
+            f"The node {node} has no {pixels.path}. At {size / 1e6:,.0f} MB the images do not fit Ray's "
             "object store, so set HPO_CACHE to a folder that all nodes share, or start the nodes with more "
             "--object-store-memory."
         )

@@ -78,3 +78,18 @@ def test_the_default_sampler_does_not_load_torch():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert done.stdout.strip() == "set()", done.stderr
+
+
+@pytest.mark.parametrize("sampler", ["auto", "cmaes"])
+def test_points_to_evaluate_come_first_and_once_however_often_the_sweep_restarts(sampler):
+    def scheduler():
+        points = [{"depth": 3, "lr": "1e-3"}, {"depth": 99}, {"momentum": 0.5}, {"pool": "mean", "dropout": 0}]
+        depth = {"min": 1, "max": 10, "start": 7}
+        return scheduler_for(
+            {"depth": depth}, budget={"trials": 5}, search={"sampler": sampler, "points_to_evaluate": points}
+        )
+
+    first, second, *others = (trial.params for trial in search(scheduler(), restart=scheduler))
+    assert first.items() >= {"depth": 3, "lr": 0.001}.items()
+    assert second.items() >= {"depth": 7, "pool": "mean", "dropout": 0.0}.items()
+    assert len(others) == 3 and all(params["dropout"] > 0 and params["lr"] != 0.001 for params in others)

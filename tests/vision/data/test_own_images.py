@@ -114,3 +114,39 @@ def test_a_table_whose_files_are_elsewhere_says_where_it_looked(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(8)))
     with pytest.raises(InputError, match=f"None of the 8 .* {tmp_path}/0.png cannot be read.* its own folder"):
         load(Source(path=tmp_path / "labels.csv"))
+
+
+@pytest.fixture
+def spectrograms(tmp_path):
+    """160 by 32 px, and white only at one end."""
+    for number in range(12):
+        (folder := tmp_path / "sounds" / ("early", "late")[number % 2]).mkdir(parents=True, exist_ok=True)
+        picture = Image.new("L", (160, 32), number + 1)
+        picture.paste(255, (140, 0, 160, 32) if number % 2 else (0, 0, 20, 32))
+        picture.save(folder / f"{number}.png")
+    return tmp_path / "sounds"
+
+
+def test_a_crop_that_loses_most_of_the_image_is_warned_of_unless_it_was_asked_for(spectrograms):
+    unasked, asked = load(Source(path=spectrograms)), load(Source(path=spectrograms, resize="crop"))
+    assert "The centre crop cuts off 80% of a usual image" in unasked.warnings[0]
+    assert (asked.warnings, asked.fingerprint) == ((), unasked.fingerprint)
+
+
+@pytest.mark.parametrize(("resize", "size", "top_left"), [("squash", 64, 255), ("pad", 160, 0)])
+def test_squash_and_pad_keep_the_whole_image(resize, size, top_left, spectrograms):
+    images = load(Source(path=spectrograms, resize=resize))
+    (early,) = images.pixels[np.array([0])][..., 0]
+    assert (images.image_size, early[0, 0], early[size // 2, 0], early[size // 2, -1]) == (size, top_left, 255, 1)
+    assert images.fingerprint != load(Source(path=spectrograms, image_size=size)).fingerprint
+
+
+def test_one_decoding_serves_every_trial_size_and_random_crops_of_the_whole_picture(spectrograms):
+    images, _ = load_watched(spectrograms, keep_uncropped=True, largest_trial_size=16)
+    assert not load_watched(spectrograms, keep_uncropped=True, largest_trial_size=128)[1]
+    row = np.array([7])
+    assert (images.pixels[row].max() < 20, images.uncropped.pixels[row].max(), images.uncropped.aspect_ratios[7]) == (
+        True,
+        255,
+        5,
+    )

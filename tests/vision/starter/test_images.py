@@ -1,16 +1,24 @@
-import re
+import random
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from hpo.config.building import listed_points
 from hpo.core.errors import InputError
+from hpo.models.backbones.catalogue import DINOV2_SMALL, RESNET18
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.vision.data.source import no_progress
 from hpo.vision.starter import starter_file
+from hpo.vision.starter.hardware import Hardware
+from hpo.vision.training.fine_tuning import is_linear_probe
+from tests.support.backbones import download
 from tests.support.pictures import class_folders
 from tests.support.sweeps import Notes
+
+pytestmark = pytest.mark.usefixtures("no_hub")
 
 
 def plan_of(text, folder):
@@ -20,7 +28,7 @@ def plan_of(text, folder):
 
 
 def start(path):
-    return starter_file(path, no_progress, pytest.fail)
+    return starter_file(path, print, print)
 
 
 @pytest.mark.parametrize("name", ["photos", "my: photos #2", 'it\'s "é" [1]', "two\nlines", "old.yaml"])
@@ -46,19 +54,62 @@ def test_imbalanced_classes_get_a_balanced_metric_and_weights(tmp_path):
 
 
 @pytest.mark.parametrize(("side", "size"), [(28, 28), (40, 40), (41, 41), (500, 96)])
-def test_the_size_suits_the_images_and_the_networks_suit_a_cpu(side, size, tmp_path):
-    plan = plan_of(start(class_folders(tmp_path / "photos", {"cat": 3, "dog": 3}, side)), tmp_path)
-    assert (plan.task.images.image_size, plan.task.images.channels) == (size, 1)
-    parameters = plan.settings.parameters
-    widest = {**parameters, "width": max(parameters["width"]["values"])}
-    assert plan.task.parameters.measures["flops"](plan.space.complete(widest)) < 120e6
+def test_without_weights_it_says_so_and_its_networks_suit_a_cpu(side, size, tmp_path):
+    warnings = []
+    plan = plan_of(
+        starter_file(class_folders(tmp_path / "a", {"cat": 3, "dog": 3}, side), warnings.append, print), tmp_path
+    )
+    assert len(warnings) == 1 and "So this sweep trains from scratch" in warnings[0]
+    config = plan.space.sample(random.Random(0)).config
+    assert (config["model"], config["image_size"], config["epochs"], plan.task.images.channels) == (
+        "resnet",
+        size,
+        "auto",
+        1,
+    )
+    widest = {**config, "width": max(plan.settings.parameters["width"]["values"])}
+    assert plan.task.parameters.measures["flops"](widest) < 120e6
 
 
-def test_the_advice_on_fine_tuning_can_be_followed_to_the_letter(tmp_path):
-    lines = start(class_folders(tmp_path / "photos", {"cat": 3, "dog": 3})).splitlines()
-    advice = next(number for number, line in enumerate(lines) if "Photos usually" in line)
-    changed = [*lines[: advice - 4], *(re.sub("# ", "", line) for line in lines[-4:])]
-    assert list(plan_of("\n".join(changed), tmp_path).space.schema.conditional["model"]) == ["timm/resnet18.a1_in1k"]
+@pytest.mark.parametrize(
+    ("shapes", "resize"), [([(60, 40), (40, 53)], "crop"), ([(160, 32)], "squash"), ([(60, 30), (30, 200)], "pad")]
+)
+def test_the_shapes_decide_how_images_are_made_square(shapes, resize, tmp_path):
+    for file, shape in zip(class_folders(tmp_path / "a", {"cat": 4, "dog": 4}).glob("*/*"), cycle(shapes)):
+        Image.open(file).resize(shape).save(file)
+    assert plan_of(start(tmp_path / "a"), tmp_path).task.images.resize == resize
+
+
+@pytest.fixture
+def photo_starter(tmp_path, monkeypatch):
+    """That of a machine which can afford DINOv2-small and ResNet-18, and fine-tune them."""
+    monkeypatch.undo()
+    list(map(download, (DINOV2_SMALL, RESNET18)))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("hpo.vision.starter.images.detect_hardware", lambda: Hardware(1, 1, False, 1e9))
+    monkeypatch.setattr("hpo.vision.starter.candidates._DINOV2_SIZES", {DINOV2_SMALL: (84, 112)})
+    return starter_file(class_folders(tmp_path / "photos", {"cat": 5, "dog": 5}, 200), pytest.fail, print, 1800)
+
+
+def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_starter, tmp_path):
+    assert f"# {DINOV2_SMALL}: 88 MB from huggingface.co, under apache-2.0" in photo_starter
+    plan = plan_of(photo_starter, tmp_path)
+    *probes, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
+    assert {(each["model"], is_linear_probe(each)) for each in probes} == {(DINOV2_SMALL, True), (RESNET18, True)}
+    assert (tuned["freeze"] < 1, tuned["fit_head"], scratch["model"]) == (True, True, "resnet")
+    assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip", "crop_scale"} <= set(plan.space.varied)
+    draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]
+    assert all(map(plan.space.contains, draws))
+    assert all(each in probes for each in draws if each.get("freeze") == 1), "no two probes differ only in vain"
+
+
+@pytest.mark.parametrize("model", ["resnet", DINOV2_SMALL, "vit"])
+def test_the_starter_can_be_narrowed_to_one_model_from_the_command_line(model, photo_starter, tmp_path):
+    (tmp_path / "sweep.yaml").write_text(photo_starter)
+    plan = make_plan(*read_sweep(tmp_path / "sweep.yaml", [f"parameters.model={model}"]), notes := Notes())
+    config = plan.space.sample(random.Random(0)).config
+    assert (config["model"], "freeze" in config, "width" in config) == (model, model == DINOV2_SMALL, model == "resnet")
+    assert "is not a valid point" in notes and "so no trial has" in notes
 
 
 def test_what_a_run_would_refuse_is_refused_now(tmp_path):

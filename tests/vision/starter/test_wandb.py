@@ -5,7 +5,6 @@ from ruamel.yaml import YAML
 
 from hpo.core.errors import InputError
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.vision.data.source import no_progress
 from hpo.vision.starter import starter_file
 from tests.support.processes import hpo
 from tests.support.sweeps import Notes
@@ -40,7 +39,7 @@ parameters:
 def convert(tmp_path):
     def converted(text, warn=lambda message: None):
         (tmp_path / "wandb.yaml").write_text(text)
-        printed = starter_file(tmp_path / "wandb.yaml", no_progress, warn)
+        printed = starter_file(tmp_path / "wandb.yaml", warn, print)
         remarks = "\n".join(line for line in printed.splitlines() if line.startswith("#"))
         return YAML(typ="safe").load(printed), remarks
 

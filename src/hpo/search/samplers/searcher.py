@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hpo.config.building import candidates, start_candidates
+from hpo.config.building import candidates, listed_points, start_candidates
 from hpo.config.settings import Settings
 from hpo.config.space import Point, Space, identity
 from hpo.core.hashing import derive_seed
@@ -25,12 +25,16 @@ _WARM_START_TRIALS_RUN = 3
 
 
 class Searcher:
-    """Takes the first valid, untried point from: the `start` values, a warm start's best, the sampler, random draws."""
+    """Takes the first valid, untried point from these sources.
+
+    They are `points_to_evaluate` or else the `start` values, a warm start's best, the sampler, and random draws.
+    """
 
     def __init__(self, settings: Settings, space: Space, warm_start_trials: Sequence[WarmStartTrial] = ()) -> None:
         self.space, self._sampler, self._seed = space, settings.search.sampler, settings.search.seed
         rng = random.Random(derive_seed(self._seed, "warm start"))
         self._warm_start = [(nearest_point(each.params, space, rng), each.percentile) for each in warm_start_trials]
+        self._listed = [point for point in listed_points(space, settings) if point is not None]
         self._identities: list[str] = []
         self._exhausted = False
         self._ask_tell: AskTellStudy | None = None
@@ -47,10 +51,18 @@ class Searcher:
         """A valid point that no trial has had, or None if there is none left."""
         if self._exhausted:
             return None
-        self._identities += [identity(self.space.complete(trial.config)) for trial in trials[len(self._identities) :]]
+        self._note_tried(trials)
         point = self._suggest_in_turn(self._ask_tell, trials, rungs) if self._ask_tell else self._choose(trials, rungs)
         self._exhausted = point is None
         return point
+
+    def has_points_to_evaluate(self, trials: Sequence[Trial]) -> bool:
+        """Whether one of the sweep file's `points_to_evaluate` has yet to be started."""
+        self._note_tried(trials)
+        return any(identity(point.config) not in self._identities for point in self._listed)
+
+    def _note_tried(self, trials: Sequence[Trial]) -> None:
+        self._identities += [identity(self.space.complete(trial.config)) for trial in trials[len(self._identities) :]]
 
     def _suggest_in_turn(self, study: "AskTellStudy", trials: Sequence[Trial], rungs: Rungs) -> Point | None:
         """Asks the study exactly once for each trial. After a restart, that repeats the asks of all earlier trials."""
@@ -79,9 +91,11 @@ class Searcher:
         # A seeded sampler repeats its draws in each new process, so each trial has a seed of its own.
         seed = derive_seed(self._seed, "proposal", len(earlier))
         rng = random.Random(seed)
+        yield from self._listed
         if self.space.has_start and not any(trial.uses_budget for trial in earlier):
             yield from start_candidates(self.space, rng)
-        if sum(t.in_space and t.uses_budget for t in earlier) < _WARM_START_TRIALS_RUN + self.space.has_start:
+        given = len(self._listed) or self.space.has_start
+        if sum(t.in_space and t.uses_budget for t in earlier) < _WARM_START_TRIALS_RUN + given:
             yield from (point for point, _ in self._warm_start)
         if self._ask_tell:
             yield from self._ask_tell.points()

@@ -2,6 +2,9 @@
 
 Rungs are seconds of training, each twice the one before. While there is time to explore, a third of the trials at each
 rung go on to the next, and any other free worker starts a new trial. Then the best trials get the workers.
+
+Two things go before all that: the sweep file's `points_to_evaluate` and, while a single-pass trial leads, finishing the
+most promising trial of that kind.
 """
 
 import math
@@ -14,6 +17,7 @@ from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Start
 from hpo.search.schedulers.rungs import Rungs
+from hpo.search.schedulers.single_pass import most_promising
 from hpo.search.schedulers.time_budget import TimeLeft
 
 _CATCH_UP = 0.7
@@ -32,6 +36,7 @@ def decide(
     workers: int,
     first_rung_seconds: float | None,
     suggest: Callable[[], Point | None],
+    has_points_to_evaluate: bool,
 ) -> Start | Continue | None:
     """The next job. `first_rung_seconds` is None without early stopping, and `suggest` gives a new configuration."""
 
@@ -52,21 +57,29 @@ def decide(
     def is_contender(training_seconds: float) -> bool:
         return training_seconds + time.for_training >= _CATCH_UP * longest
 
+    if has_points_to_evaluate and (started := start()):
+        return started
+    promising = most_promising(ranking, time)
+    if promising and promising.number in paused and ranking.scored[0].is_single_pass:
+        return extend(promising)
+    outdone = {number for number, trial in paused.items() if trial.is_single_pass and trial is not promising}
+
     quick_learners, unjudged = _slow_trials_to_extend(ranking)
     if is_contender(0) and time.for_training > _reserve(ranking, time):
         interrupted = (trial for trial in paused.values() if trial.is_short_of_target)
         for trial in (*interrupted, *rungs.promotable(no_new_trials=False), *quick_learners, *unjudged):
-            if trial.number in paused:
+            if trial.number in paused.keys() - outdone:
                 return extend(trial)
         if started := start():
             return started
 
     percentiles = rungs.percentiles() | {trial.number: 0.0 for trial in quick_learners}
 
-    def priority(trial: Trial) -> tuple[bool, bool, float]:
+    def priority(trial: Trial) -> tuple[bool, bool, bool, float]:
         # With several workers, one stays with the best trial so far, whatever the ranks of shorter trials promise.
         keeps_a_worker = trial is improving and workers > 1
-        return not keeps_a_worker, not is_contender(trial.training_seconds), percentiles.get(trial.number, 1.0)
+        is_behind = not is_contender(trial.training_seconds)
+        return trial.number in outdone, not keeps_a_worker, is_behind, percentiles.get(trial.number, 1.0)
 
     return extend(min(paused.values(), key=priority)) if paused else start()
 

@@ -152,7 +152,8 @@ class Scheduler:
         self, ranking: Ranking, rungs: Rungs, time: TimeLeft, workers: int, policy: TimeHalvingPolicy
     ) -> Start | Continue | None:
         suggest = partial(self._suggest, ranking, rungs)
-        decision = auto_epochs.decide(ranking, rungs, time, workers, policy.first_rung_seconds, suggest)
+        has_points = self.searcher.has_points_to_evaluate(ranking.trials)
+        decision = auto_epochs.decide(ranking, rungs, time, workers, policy.first_rung_seconds, suggest, has_points)
         # Each second that a finalist trains for makes its confirmation longer too.
         longest = time.for_training / (1 + ranking.confirm_seeds) if ranking.confirm_top else math.inf
         return decision and replace(decision, pause_after=min(longest, _LONGEST_AUTO_JOB_SECONDS))

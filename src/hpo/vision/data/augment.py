@@ -7,6 +7,68 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from hpo.core.hyperparameter import Config
+
+_CROP_ASPECT_RATIO = 4 / 3
+"""A random resized crop is up to this many times as wide as it is high, or as high as it is wide."""
+
+
+def changes_images(config: Config) -> bool:
+    """Whether a trial sees an image differently from one epoch to the next."""
+    switches = ("hflip", "vflip", "rot90", "color_jitter", "mixup", "cutmix")
+    return config["augmentation"] != "none" or config["crop_scale"] < 1 or any(config[name] for name in switches)
+
+
+def resized(pixels: Tensor, size: int) -> Tensor:
+    """Scales uint8 (batch, height, width, channel) to a side of `size`, with the bicubic filter that Pillow has."""
+    if pixels.shape[1] == size:
+        return pixels
+    images = rearrange(pixels, "b h w c -> b c h w")
+    if images.is_cpu:  # Only a CPU has a kernel for uint8, and it is the faster one.
+        images = F.interpolate(images, (size, size), mode="bicubic", antialias=True)
+    else:
+        images = _to_uint8(F.interpolate(images.float(), (size, size), mode="bicubic", antialias=True))
+    return rearrange(images, "b c h w -> b h w c").contiguous()
+
+
+def random_resized_crop(pixels: Tensor, aspect_ratios: Tensor, size: int, smallest_area: float) -> Tensor:
+    """Takes a random rectangle from each picture, with at least `smallest_area` of its area, and scales it to `size`.
+
+    `pixels` has the pictures squashed to squares, as uint8 (batch, height, width, channel), and `aspect_ratios` their
+    true widths over their heights. A rectangle that would reach beyond its picture is cut to fit.
+    """
+    # Sampling skips pixels instead of averaging them, so large pictures are first reduced.
+    pixels = resized(pixels, min(pixels.shape[1], round(1.5 * size)))
+    images = rearrange(pixels, "b h w c -> b c h w").float()
+    area = _uniform(images, smallest_area, 1)
+    ratio = _CROP_ASPECT_RATIO ** _uniform(images, -1, 1) / aspect_ratios
+    width, height = (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1)
+    x, y, zero = (1 - width) * _uniform(images, -1, 1), (1 - height) * _uniform(images, -1, 1), torch.zeros_like(area)
+    matrices = torch.stack([width, zero, x, zero, height, y], dim=1).view(-1, 2, 3)
+    grid = F.affine_grid(matrices, [*images.shape[:2], size, size], align_corners=False)
+    crops = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return rearrange(_to_uint8(crops), "b c h w -> b h w c").contiguous()
+
+
+def flip_turn_and_jitter(images: Tensor, config: Config) -> Tensor:
+    """Applies `hflip`, `vflip`, `rot90` and `color_jitter` to (batch, channel, height, width) in 0..255."""
+
+    def for_half(changed: Tensor) -> Tensor:
+        return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, changed, images)
+
+    if config["hflip"]:
+        images = for_half(images.flip(3))
+    if config["vflip"]:
+        images = for_half(images.flip(2))
+    if config["rot90"]:
+        images = for_half(images.rot90(1, (2, 3)))
+        images = for_half(images.rot90(2, (2, 3)))
+    return _colour_jitter(images.float(), config["color_jitter"]) if config["color_jitter"] else images
+
+
+def _to_uint8(images: Tensor) -> Tensor:
+    return images.round().clamp(0, 255).to(torch.uint8)
+
 
 def augment(pixels: Tensor, kind: str) -> Tensor:
     """Applies the augmentation `kind` (`none`, `crop`, `crop_flip` or `strong`), drawn separately for each image.
@@ -17,7 +79,7 @@ def augment(pixels: Tensor, kind: str) -> Tensor:
         pixels = _random_crop(pixels, flip=kind == "crop_flip")
     images = rearrange(pixels, "b h w c -> b c h w")
     if kind == "strong":
-        images = _random_erase(_colour_jitter(_random_affine(images.float())))
+        images = _random_erase(_colour_jitter(_random_affine(images.float()), 0.3))
     return images
 
 
@@ -51,8 +113,10 @@ def _random_affine(images: Tensor) -> Tensor:
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-def _colour_jitter(images: Tensor) -> Tensor:
-    saturation, contrast, brightness = (_uniform(images, 0.7, 1.3).view(-1, 1, 1, 1) for _ in range(3))
+def _colour_jitter(images: Tensor, strength: float) -> Tensor:
+    saturation, contrast, brightness = (
+        _uniform(images, 1 - strength, 1 + strength).view(-1, 1, 1, 1) for _ in range(3)
+    )
     images = images.mean(dim=1, keepdim=True).lerp(images, saturation)
     images = images.mean(dim=(1, 2, 3), keepdim=True).lerp(images, contrast)
     return images.mul_(brightness).clamp_(0, 255)

@@ -40,12 +40,26 @@ class BatchLoader:
             rows = rows[torch.randperm(len(rows))]
         return rows if self._resident is None else rows.to(self.device)
 
+    def as_rows(self, indices: list[int]) -> Tensor:
+        return torch.tensor(indices, device=None if self._resident is None else self.device)
+
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The images at `rows` as uint8 (batch, height, width, channel), and their labels."""
         if self._resident is not None:
             return self._resident.index_select(0, rows), self.labels[rows]
         pixels = torch.from_numpy(self.images.pixels[rows.numpy()])
-        return pixels.to(self.device, non_blocking=True), self.labels[rows.to(self.device, non_blocking=True)]
+        return pixels.to(self.device, non_blocking=True), self.labels_of(rows)
+
+    def uncropped_batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole pictures at `rows`, each squashed to a square, and their true widths over their heights."""
+        if (uncropped := self.images.uncropped) is None:
+            return self.batch(rows)[0], torch.ones(len(rows), device=self.device)
+        indices = rows.cpu().numpy()
+        pixels, aspect_ratios = map(torch.from_numpy, (uncropped.pixels[indices], uncropped.aspect_ratios[indices]))
+        return pixels.to(self.device, non_blocking=True), aspect_ratios.to(self.device, non_blocking=True)
+
+    def labels_of(self, rows: Tensor) -> Tensor:
+        return self.labels[rows.to(self.device, non_blocking=True)]
 
     def _upload(self) -> Tensor:
         pixels = self.images.pixels

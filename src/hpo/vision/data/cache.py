@@ -57,8 +57,8 @@ def _read_entry(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Inde
         index, size = json.loads(index_file.read_bytes()), pixels_file.stat().st_size
     except (FileNotFoundError, ValueError):
         return None
-    pixels = MappedPixels(pixels_file, tuple(index["shape"]))
-    return (pixels, index) if size == pixels.nbytes else None
+    pixels = MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1))
+    return (pixels, index) if size == pixels.versions * pixels.nbytes else None
 
 
 def _write_entry(
@@ -74,7 +74,7 @@ def _write_entry(
     except BaseException:
         shutil.rmtree(pixels_file.parent)
         raise
-    return MappedPixels(pixels_file, tuple(index["shape"])), index
+    return MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
 
 
 def _drop_unused(source_folder: Path, keep: str) -> None:

@@ -57,12 +57,17 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in _GREY_MODES
 
 
-def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
+def to_pixels(image: Image.Image, size: int, channels: int, resize: str = "crop") -> Pixels:
     """Converts an image to a uint8 array of shape (size, size, channels).
 
-    Applies the EXIF rotation, reduces the depth to 8 bits, puts transparent parts on white, scales the shorter side
-    to `size`, and crops the centre.
+    Applies the EXIF rotation, reduces the depth to 8 bits, and puts transparent parts on white. Then `resize` makes
+    the image square: `crop` keeps its centre, `squash` scales each side on its own, and `pad` adds black borders.
     """
+    return to_square(upright(image, size, channels), size, resize)
+
+
+def upright(image: Image.Image, size: int, channels: int) -> Image.Image:
+    """The decoded image in 8-bit grey or RGB, with enough detail for a square of side `size`."""
     image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
@@ -73,8 +78,21 @@ def to_pixels(image: Image.Image, size: int, channels: int) -> Pixels:
         image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size), Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(size, size, channels)
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def to_square(image: Image.Image, size: int, resize: str) -> Pixels:
+    if resize == "crop":
+        square = ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
+    elif resize == "squash":
+        square = image.resize((size, size), Image.Resampling.BICUBIC)
+    else:  # `ImageOps.pad` fails on an image so thin that it would round to no pixels.
+        width, height = (max(1, round(size * side / max(image.size))) for side in image.size)
+        square = Image.new(image.mode, (size, size))
+        square.paste(
+            image.resize((width, height), Image.Resampling.BICUBIC), ((size - width) // 2, (size - height) // 2)
+        )
+    return np.asarray(square).reshape(size, size, -1)
 
 
 def from_array(pixels: Pixels) -> Image.Image:

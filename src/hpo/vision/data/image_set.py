@@ -20,25 +20,29 @@ _ROWS_PER_RELEASE = 32
 
 
 class MappedPixels:
-    """A read-only, memory-mapped array of images that all trials share. Pickling it copies only path and shape."""
+    """A read-only, memory-mapped array of images that all trials share. Pickling it copies no pixels.
 
-    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
+    The file may hold `versions` of each image, one after another. This array is then that of `version`.
+    """
+
+    def __init__(self, path: Path, shape: tuple[int, ...], versions: int = 1, version: int = 0) -> None:
         self.path = path
         self.shape = shape
+        self.versions, self._version = versions, version
         self.nbytes = int(np.prod(shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedPixels, (self.path, self.shape)
+        return MappedPixels, (self.path, self.shape, self.versions, self._version)
 
     @cached_property
     def _map(self) -> mmap.mmap:
         with self.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), self.nbytes, access=mmap.ACCESS_READ)
+            mapped = mmap.mmap(file.fileno(), self.versions * self.nbytes, access=mmap.ACCESS_READ)
         mapped.madvise(mmap.MADV_RANDOM)
         return mapped
 
     def __getitem__(self, rows: Rows) -> Pixels:
-        whole = np.frombuffer(self._map, np.uint8).reshape(self.shape)
+        whole = np.frombuffer(self._map, np.uint8).reshape(-1, self.versions, *self.shape[1:])[:, self._version]
         taken = np.empty((len(rows), *self.shape[1:]), np.uint8)
         for start in range(0, len(rows), _ROWS_PER_RELEASE):
             part = slice(start, start + _ROWS_PER_RELEASE)
@@ -47,6 +51,15 @@ class MappedPixels:
             # the dataset. Released pages stay in the system's page cache for as long as there is room.
             self._map.madvise(mmap.MADV_DONTNEED)
         return taken
+
+
+@dataclass(frozen=True)
+class Uncropped:
+    """Each picture as a whole, squashed to a square, for a dataset whose `pixels` hold only the centres."""
+
+    pixels: Pixels | MappedPixels
+    aspect_ratios: NDArray[np.float32]
+    """Each picture's width over its height."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,10 @@ class ImageSet:
     fingerprint: str
     """A hash that changes with any image, label or split, but not when the files are moved."""
     warnings: tuple[str, ...] = ()
+    resize: str = "crop"
+    pixels_digest: str = ""
+    """A hash of what decides `pixels`, which does not depend on the labels or the splits."""
+    uncropped: Uncropped | None = None
 
     @property
     def image_size(self) -> int:

@@ -1,6 +1,7 @@
 """Loads the dataset that a sweep file's `data` section describes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,19 +25,17 @@ def load(source: Source, progress: ProgressCallback = no_progress) -> ImageSet:
     labels, classes = decoded.annotations.labels, decoded.annotations.classes
     splits = complete_splits(decoded.annotations, source)
     mean, std = _mean_and_std(decoded, splits["train"])
-    fingerprint = digest(
-        decoded.content_digest,
-        [int(size) for size in decoded.pixels.shape],
-        classes,
-        labels.tolist(),
-        [splits[split].tolist() for split in SPLITS],
-    )
+    resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
+    # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
+    preprocessing = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
+    fingerprint = digest(*preprocessing, classes, labels.tolist(), [splits[split].tolist() for split in SPLITS])
     warnings = (
         *decoded.warnings,
         *_leakage_warnings(decoded, splits),
         *_missing_class_warnings(labels, classes, splits),
     )
-    return ImageSet(name, decoded.pixels, labels, splits, classes, mean, std, fingerprint, warnings)
+    images = ImageSet(name, decoded.pixels, labels, splits, classes, mean, std, fingerprint, warnings, resize)
+    return replace(images, pixels_digest=digest(*preprocessing), uncropped=decoded.uncropped)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:

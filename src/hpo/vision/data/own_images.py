@@ -1,28 +1,35 @@
 """Reads the user's own images, from a folder or a CSV file, and decodes them into the cache on first use."""
 
+import math
 import os
 import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cached_pixels
-from hpo.vision.data.decoding import UnreadableImageError, is_grey, opened, to_pixels
+from hpo.vision.data.decoding import MAX_PIXELS, UnreadableImageError, is_grey, opened, to_square, upright
 from hpo.vision.data.folders import list_folder
+from hpo.vision.data.image_set import MappedPixels, Uncropped
 from hpo.vision.data.manifest import Manifest, annotate, clean
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.data.tables import list_table
 
 T = TypeVar("T")
-_SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
+_SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 4, 224
+_MOST_ELONGATION_WITHOUT_WARNING = 1.8
+"""A 16:9 photo is just within this."""
+_INDEX_FORMAT = 2
 _FILES_IN_FLIGHT = 256
 
 
@@ -42,14 +49,18 @@ def read_own_images(path: Path, source: Source, progress: ProgressCallback) -> D
     files = manifest.files()
     # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
     complete_splits(annotate(path, manifest.entries), source)
+    resize = source.resize or "crop"
     pixels, index = cached_pixels(
-        digest(str(path.resolve()), source.image_size, source.channels),
-        digest(files, list(map(_size_and_times, files))),
+        digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, resize),
+        digest(files, list(map(_size_and_times, files)), _needs_uncropped(source), _INDEX_FORMAT),
         lambda pixels_file: _decode_all(files, source, pixels_file, progress),
     )
     unreadable = dict(index["unreadable"])
     entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
-    annotations = annotate(path, entries)
+    annotations, uncropped = annotate(path, entries), None
+    if pixels.versions > 1:
+        whole = MappedPixels(pixels.path, pixels.shape, pixels.versions, version=1)
+        uncropped = Uncropped(whole, np.array(index["aspect_ratios"], dtype=np.float32))
     return DecodedImages(
         pixels,
         annotations,
@@ -58,16 +69,36 @@ def read_own_images(path: Path, source: Source, progress: ProgressCallback) -> D
             *manifest.warnings,
             *(f"{reason} It is left out." for reason in unreadable.values()),
             *_similar_class_warnings(annotations.classes),
+            *_lost_detail_warnings(index, source),
         ],
-        duplicates=[{row: entries[row].path for row in rows} for rows in index["twins"]],
+        duplicates=[{row: entries[row].path for row in rows} for rows in index["duplicates"]],
+        uncropped=uncropped,
     )
 
 
-def natural_shape(files: Sequence[str], progress: ProgressCallback) -> tuple[int, int]:
-    """The default (image size, channels) for `files`, read from their headers.
+@dataclass(frozen=True)
+class ImageShapes:
+    """What the headers of a dataset's files say."""
 
-    The size is about the median shorter side, at most 224. There is one channel only if every image is grey.
-    """
+    sizes: list[tuple[int, int]]
+    """The shorter and the longer side of each image."""
+    is_grey: bool
+
+    @property
+    def elongation(self) -> float:
+        """The median of the longer side over the shorter."""
+        return statistics.median(longer / shorter for shorter, longer in self.sizes)
+
+    def natural_size(self, resize: str, largest: int = LARGEST_DEFAULT_SIZE) -> int:
+        """The side of the square that keeps a usual image's detail, up to `largest`."""
+        sides = [{"crop": short, "pad": long, "squash": math.isqrt(short * long)}[resize] for short, long in self.sizes]
+        size = statistics.median_low(sides)
+        if len(set(sides)) > 1 or (resize == "squash" and self.elongation > 1):
+            size = max(16, size // 16 * 16)  # So that the usual patch sizes divide the size.
+        return int(min(max(size, _SMALLEST_SIZE), largest))
+
+
+def read_shapes(files: Sequence[str], progress: ProgressCallback) -> ImageShapes:
     results = list(progress(_in_parallel(_header, files), len(files), "Reading headers"))
     headers = [header for header in results if not isinstance(header, UnreadableImageError)]
     if not headers:
@@ -75,46 +106,72 @@ def natural_shape(files: Sequence[str], progress: ProgressCallback) -> tuple[int
             f"None of the {len(files)} images can be read. The first: {results[0]} "
             "A CSV's paths start from its own folder."
         )
-    sides = [side for side, _ in headers]
-    size = statistics.median_low(sides)
-    if len(set(sides)) > 1:
-        size = max(16, size // 16 * 16)  # So that the usual patch sizes divide the size.
-    return min(max(size, _SMALLEST_SIZE), _LARGEST_DEFAULT_SIZE), 1 if all(grey for _, grey in headers) else 3
+    return ImageShapes([sides for sides, _ in headers], all(grey for _, grey in headers))
 
 
 def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progress: ProgressCallback) -> Index:
     """Writes the pixels of every readable file to `pixels_file`, and returns the cache entry's index."""
-    natural_size, natural_channels = natural_shape(files, progress)
-    size, channels = source.image_size or natural_size, source.channels or natural_channels
+    shapes, resize = read_shapes(files, progress), source.resize or "crop"
+    size = source.image_size or shapes.natural_size(resize, _largest_size(source))
+    channels = source.channels or (1 if shapes.is_grey else 3)
+    keeps_uncropped = _needs_uncropped(source) and any(shorter < longer for shorter, longer in shapes.sizes)
+    versions = [resize, "squash"] if keeps_uncropped else [resize]
 
-    def decode(file: str) -> tuple[str, bytes]:
-        with opened(file) as image:
-            return digest(Path(file).read_bytes()), to_pixels(image, size, channels).tobytes()
+    def decode(file: str) -> tuple[str, float, list[bytes]]:
+        with opened(file) as encoded:
+            image = upright(encoded, size, channels)
+            squares = [to_square(image, size, version).tobytes() for version in versions]
+            return digest(Path(file).read_bytes()), image.width / image.height, squares
 
     file_digests: list[str] = []
-    unreadable = []
+    unreadable, aspect_ratios = [], []
     rows_by_pixel_digest: dict[str, list[int]] = defaultdict(list)
     for position, decoded in enumerate(progress(_in_parallel(decode, files), len(files), "Decoding images")):
         if isinstance(decoded, UnreadableImageError):
             unreadable.append((position, str(decoded)))
         else:
-            file_digest, pixels = decoded
-            rows_by_pixel_digest[digest(pixels)].append(len(file_digests))
+            file_digest, aspect_ratio, squares = decoded
+            rows_by_pixel_digest[digest(squares[0])].append(len(file_digests))
             file_digests.append(file_digest)
-            pixels_file.write(pixels)
+            aspect_ratios += [round(aspect_ratio, 3)] * keeps_uncropped
+            pixels_file.writelines(squares)
     return {
         "shape": [len(file_digests), size, size, channels],
+        "versions": len(versions),
         "digest": digest(file_digests),
         "unreadable": unreadable,
-        # Groups of identical images. Existing caches store them under this key.
-        "twins": [rows for rows in rows_by_pixel_digest.values() if len(rows) > 1],
+        "duplicates": [rows for rows in rows_by_pixel_digest.values() if len(rows) > 1],
+        "aspect_ratios": aspect_ratios,
+        "elongation": shapes.elongation,
+        "natural_size": shapes.natural_size(resize, MAX_PIXELS),
     }
 
 
-def _header(file: str) -> tuple[int, bool]:
-    """An image's shorter side, and whether the image is grey."""
+def _largest_size(source: Source) -> int:
+    return source.image_size or max(LARGEST_DEFAULT_SIZE, source.largest_trial_size)
+
+
+def _needs_uncropped(source: Source) -> bool:
+    return source.keep_uncropped and source.resize in (None, "crop")
+
+
+def _lost_detail_warnings(index: Index, source: Source) -> Iterator[str]:
+    if source.resize is None and index["elongation"] > _MOST_ELONGATION_WITHOUT_WARNING:
+        yield (
+            f"The centre crop cuts off {1 - 1 / index['elongation']:.0%} of a usual image. Set data.resize to `squash` "
+            "or `pad` to keep all of it, or to `crop` if the centre is enough."
+        )
+    if source.image_size and source.image_size < min(source.largest_trial_size, index["natural_size"]):
+        yield (
+            f"Images are decoded at data.image_size ({source.image_size} px), so a trial at "
+            f"{source.largest_trial_size} px sees no more detail than that. Raise data.image_size, or remove it."
+        )
+
+
+def _header(file: str) -> tuple[tuple[int, int], bool]:
+    """An image's shorter and longer side, and whether the image is grey."""
     with opened(file) as image:
-        return min(image.size), is_grey(image)
+        return (min(image.size), max(image.size)), is_grey(image)
 
 
 def _in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator[T | UnreadableImageError]:

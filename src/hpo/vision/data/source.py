@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpo.config.datasets import HELD_OUT_FRACTION
-from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
+from hpo.vision.data.image_set import MappedPixels, Pixels, Rows, Uncropped
 
 TORCHVISION = {
     "mnist": "MNIST",
@@ -33,10 +33,15 @@ class Source:
     path: Path | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     image_size: int | None = None
+    resize: str | None = None
     channels: int | None = None
     val_fraction: float = HELD_OUT_FRACTION
     test_fraction: float = HELD_OUT_FRACTION
     seed: int = 0
+    largest_trial_size: int = 0
+    """The largest `image_size` among the sweep's parameters."""
+    keep_uncropped: bool = False
+    """Whether trials take random crops from the whole picture."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +65,4 @@ class DecodedImages:
     warnings: Sequence[str] = ()
     duplicates: Sequence[Mapping[int, str]] = ()
     """Groups of identical images. Each maps row indices to file names."""
+    uncropped: Uncropped | None = None

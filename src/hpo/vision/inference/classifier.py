@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hpo.storage.folder import StrPath
-from hpo.vision.data.augment import augment
+from hpo.vision.data.augment import augment, resized
 from hpo.vision.data.decoding import opened, to_pixels
 from hpo.vision.data.image_set import Pixels
 from hpo.vision.inference.model_folder import StoredModel, found_model
@@ -41,7 +41,7 @@ class Classifier:
 
     Attributes:
         classes: The class names, in the order of the logits.
-        image_size: The side, in pixels, of the square to which images are scaled and cropped.
+        image_size: The side, in pixels, of the square to which images are scaled.
         channels: 1 for grey input, 3 for colour.
         module: The network in eval mode, with input normalisation.
 
@@ -54,7 +54,8 @@ class Classifier:
     def __init__(self, stored: StoredModel) -> None:
         card = stored.card
         network = build_network(card, stored.assets())
-        network.load_state_dict(safetensors.torch.load_file(stored.weights))
+        network.load_state_dict(safetensors.torch.load_file(stored.weights), strict=stored.base_weights is None)
+        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
@@ -81,7 +82,7 @@ class Classifier:
         device = next(self.module.buffers()).device
         rows = [torch.empty(0, len(self.classes))]
         while batch := [self._pixels(image) for image in islice(waiting, _BATCH_SIZE)]:
-            pixels = torch.from_numpy(np.stack(batch)).to(device)
+            pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
             rows.append(self.module(augment(pixels, "none")).softmax(dim=1).cpu())
         return torch.cat(rows)
 
@@ -107,9 +108,9 @@ class Classifier:
     def _pixels(self, image: Picture) -> Pixels:
         if isinstance(image, Image.Image):
             # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
-            return to_pixels(image.copy(), self.image_size, self.channels)
+            return to_pixels(image.copy(), *self._decoding)
         with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
-            return to_pixels(file, self.image_size, self.channels)
+            return to_pixels(file, *self._decoding)
 
 
 def load_model(place: StrPath) -> Classifier:

@@ -4,24 +4,31 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import safetensors.numpy
 
 from hpo.core.errors import InputError
 from hpo.core.files import read_header
 from hpo.core.secrets import redact
 from hpo.core.task import VISION
-from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, builder_file
-from hpo.storage.folder import BUILDERS, StrPath, find_sweep
+from hpo.models.architectures import weights_key
+from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, PretrainedWeights, builder_file
+from hpo.storage.folder import BACKBONES, BUILDERS, StrPath, find_sweep
 
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
 ONNX = "model.onnx"
 _PREPROCESSING = (
-    "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, scale the shorter side to "
-    "`image_size` (bicubic) and crop the centre. The network then takes (pixel / 255 - mean) / std. model.onnx "
-    "does that last step itself."
+    "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, {}. The network then takes "
+    "(pixel / 255 - mean) / std. model.onnx does that last step itself."
 )
+_RESIZING = {
+    "crop": "scale the shorter side to `{}` (bicubic) and crop the centre",
+    "squash": "scale both sides to `{}` (bicubic)",
+    "pad": "scale the longer side to `{}` (bicubic) and centre the image on a black square",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class StoredModel:
     weights: Path
     card: ModelCard
     builder: Path | None
+    base_weights: Path | None = None
+    """The sweep's copy of the pretrained weights, if `weights` holds only the tensors that differ from them."""
 
     @classmethod
     def at(cls, weights: Path) -> "StoredModel":
@@ -39,6 +48,14 @@ class StoredModel:
         if CARD_KEY not in header:
             raise InputError(f"{weights} is damaged, or is not a model that hpo wrote. Export it again.")
         card = ModelCard.from_json(header[CARD_KEY])
+        if card.base_weights is not None:
+            base = weights.resolve().parent.parent.parent / base_weights_name(card.base_weights)
+            if read_header(base) is None:
+                raise InputError(
+                    f"{weights} holds only the trained layers, and the pretrained ones in {base} are missing or "
+                    "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
+                )
+            return cls(weights, card, None, base)
         if (file := builder_file(card.config["model"])) is None:
             return cls(weights, card, None)
         for folder in (weights.parent, weights.parent.parent.parent / BUILDERS):
@@ -47,17 +64,31 @@ class StoredModel:
         raise InputError(f"{weights} was built by {file.name}, which is missing. Put that file beside it.")
 
     def assets(self) -> ModelAssets:
+        if self.base_weights and (key := weights_key(self.card.config)):
+            return ModelAssets(pretrained={key: PretrainedWeights(self.base_weights, str(self.card.base_weights))})
         if self.builder is None:
             return ModelAssets()
         return ModelAssets({self.builder.name: self.builder.read_bytes()}, search_path=(str(self.builder.parent),))
 
     def copy_to(self, folder: Path) -> None:
-        shutil.copyfile(self.weights, folder / WEIGHTS)
-        readable = {**json.loads(self.card.to_json()), "preprocessing": _PREPROCESSING}
+        card = replace(self.card, base_weights=None)
+        if self.base_weights is None:
+            shutil.copyfile(self.weights, folder / WEIGHTS)
+        else:
+            tensors = safetensors.numpy.load_file(self.base_weights) | safetensors.numpy.load_file(self.weights)
+            (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {CARD_KEY: card.to_json()}))
+        resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
+        resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
+        readable = {**json.loads(card.to_json()), "preprocessing": _PREPROCESSING.format(resizing)}
         text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
         (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
         if self.builder is not None:
             shutil.copyfile(self.builder, folder / self.builder.name)
+
+
+def base_weights_name(sha256: str) -> str:
+    """The path of a sweep's copy of some pretrained weights, relative to its folder."""
+    return f"{BACKBONES}/{sha256[:16]}.safetensors"
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hpo.models.architectures import FAMILIES, MODELS, TIMM, TIMM_PREFIX
+from hpo.models.architectures import FAMILIES, MODELS, TIMM
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
 DATA_KEYS = ("dataset", "image_size")
@@ -85,16 +85,6 @@ def parameter_name(path: str) -> str | None:
 def value_of(name: str, value: Any) -> Any:
     """hpo's spelling of a value of the parameter `name`. An unknown value is returned unchanged."""
     return _VALUES.get(name, {}).get(plain(value), value)
-
-
-def published_model(model: str) -> str | None:
-    """The timm model that has pretrained weights for the same architecture, or None for a bare family like `vit`."""
-    if model.startswith(TIMM_PREFIX):
-        return model
-    if model in FAMILIES:
-        return None
-    ending = {"vit": "_patch16_224", "vgg": "_bn", "resnet": ""}[MODELS[model].family]
-    return f"{TIMM_PREFIX}{model}{ending}"
 
 
 def metric_name(name: object) -> str | None:

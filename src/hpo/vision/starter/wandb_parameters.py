@@ -13,9 +13,9 @@ from hpo.config.datasets import DATASETS
 from hpo.core.errors import suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import Hyperparameter, as_number, declare
-from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of
+from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of, published_model
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
-from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, published_model, value_of
+from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, value_of
 from hpo.vision.starter.yaml_lines import flow
 
 _UNIFORM = ("uniform", "log_uniform", "log_uniform_values")

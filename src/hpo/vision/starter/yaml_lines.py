@@ -30,3 +30,11 @@ def comment(text: str) -> str:
 def setting(key: str, value: Any, remark: str = "") -> str:
     """A `key: value` line with an optional trailing comment. Any indentation is passed as part of `key`."""
     return f"{key}: {flow(value)}" + (f"  {comment(remark)}" if remark else "")
+
+
+def cases(key: str, entries: list[dict[str, Any]]) -> list[str]:
+    """The lines of a parameter that has these cases."""
+    if len(entries) == 1:
+        return [setting(key, entries[0])]
+    indent = " " * (len(key) - len(key.lstrip()))
+    return [f"{key}:", f"{indent}  cases:", *(f"{indent}    - {flow(entry)}" for entry in entries)]

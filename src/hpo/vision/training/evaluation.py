@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from hpo.core.trial import Evaluation
 from hpo.models.card import ModelAssets, ModelCard
-from hpo.vision.data.augment import augment
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.decoding import from_array
 from hpo.vision.training.device import autocast
@@ -30,9 +29,16 @@ IsEnough = Callable[[int, Callable[[], Evaluation]], bool]
 """Takes the number of images that have been evaluated, and a function that scores them."""
 
 
+def evaluation_order(loader: BatchLoader, split: str, *, shuffle: bool) -> Tensor:
+    rows = loader.rows(split)
+    if not shuffle:
+        return rows
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)]
+
+
 @torch.no_grad()
 def evaluate(
-    classifier: nn.Module,
+    predict: Callable[[Tensor], Tensor],
     loader: BatchLoader,
     split: str,
     *,
@@ -42,7 +48,7 @@ def evaluate(
     is_enough: IsEnough | None = None,
     shuffle: bool = False,
 ) -> Evaluation:
-    """Scores `classifier`, which takes raw pixels, on one split.
+    """Scores `predict`, which maps rows of the dataset to logits, on one split.
 
     Args:
         detailed: Adds two details. `confusion` has [true class, predicted class, count] for each pair that occurs.
@@ -51,11 +57,8 @@ def evaluate(
         is_enough: Asked after each batch. If it returns True, only the images so far are scored.
         shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
     """
-    classifier.eval()
-    rows, done = loader.rows(split), 0
+    rows, done = evaluation_order(loader, split, shuffle=shuffle), 0
     parts: list[tuple[Tensor, ...]] = []
-    if shuffle:
-        rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)]
 
     def columns() -> list[Tensor]:
         return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
@@ -65,9 +68,9 @@ def evaluate(
         return replace(score(labels, predicted, float(losses.double().mean())), cut_short=len(labels) < len(rows))
 
     for batch in rows.split(batch_size):
-        pixels, labels = loader.batch(batch)
+        labels = loader.labels_of(batch)
         with autocast(loader.device, dtype):
-            logits = classifier(augment(pixels, "none")).float()
+            logits = predict(batch).float()
         parts.append((F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels))
         done += len(batch)
         if is_enough is not None and is_enough(done, score_so_far):

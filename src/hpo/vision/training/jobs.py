@@ -10,18 +10,21 @@ import torch
 from hpo.core.errors import StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.task import WorkerResources
+from hpo.core.trial import Timings
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.network import count_parameters
 from hpo.vision.training.device import set_up_device
 from hpo.vision.training.evaluation import measure_cost
+from hpo.vision.training.fine_tuning import create_trainer
 from hpo.vision.training.trainer import DivergedError, Trainer, free_memory
 from hpo.vision.training.training_job import TrainingJob
 
 
 class VisionRunner:
-    def __init__(self, factory: ModelFactory, resources: WorkerResources) -> None:
-        self._factory = factory
+    def __init__(self, factory: ModelFactory, resources: WorkerResources, is_local: bool) -> None:
+        """`is_local` says that all of the sweep's workers are on this machine."""
+        self._factory, self._is_local, self._threads = factory, is_local, max(1, int(resources.cpus))
         device = set_up_device(resources.cpus, resources.gpus)
         self._loader = BatchLoader(factory.images, device, resources.gpus or 1.0)
 
@@ -29,11 +32,11 @@ class VisionRunner:
         try:
             try:
                 free_memory()
-                trainer = Trainer(self._factory.card(job.config), self._factory.assets, self._loader, job.seed)
+                torch.set_num_threads(self._threads * (1 + self._is_local * job.idle_workers))
+                trainer = create_trainer(self._factory.card(job.config), self._factory.assets, self._loader, job.seed)
                 if job.until_epoch is None:
                     return _evaluate(job, trainer, checkpoints)
-                self._train(job, trainer, checkpoints)
-                return JobResult(JobStatus.DONE)
+                return JobResult(JobStatus.DONE, timings=self._train(job, trainer, checkpoints))
             finally:
                 checkpoints.finish_saving()
         except DivergedError as error:
@@ -47,19 +50,19 @@ class VisionRunner:
         except Exception:
             return JobResult(JobStatus.FAILED, traceback.format_exc())
 
-    def _train(self, job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> None:
+    def _train(self, job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> Timings | None:
         card, device = self._factory.card(job.config), self._loader.device
         device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         measurements = {"num_parameters": count_parameters(trainer.network), **job.measurements}
         for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
             measurements[name] = measure_cost(name, trainer.network, card, self._factory.assets, device)
-        TrainingJob(job, trainer, card, checkpoints, Progress(job.history, measurements, device_name)).run()
+        return TrainingJob(job, trainer, card, checkpoints, Progress(job.history, measurements, device_name)).run()
 
 
 def _evaluate(job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> JobResult:
     weights = job.objectives[0].best_weights(job.history)
     assert weights is not None
-    trainer.network.load_state_dict(safetensors.torch.load(checkpoints.read(weights.name)))
+    trainer.load_weights(safetensors.torch.load(checkpoints.read(weights.name)))
 
     def is_out_of_time(images: int, score: object) -> bool:
         checkpoints.heartbeat(lambda: Heartbeat(Phase.TESTING))

@@ -18,8 +18,8 @@ from torch.optim.sgd import sgd
 
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import AUTO
-from hpo.models.architectures import TIMM_PREFIX
-from hpo.models.pretrained import backbone_layers
+from hpo.models.architectures import is_backbone
+from hpo.models.backbones.layers import distances_from_head
 from hpo.vision.training.device import has_bf16
 
 Tensors = list[Tensor]
@@ -134,9 +134,10 @@ class Optimizer:
         # Muon is made for hidden layers. The first layer, the head and everything else go to AdamW.
         matrices = [layer.weight for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         hidden = set(matrices[1:-1])
-        backbone: set[Tensor] = set()
-        if config["model"].startswith(TIMM_PREFIX) and config["backbone_lr"] is not None:
-            backbone = {weight for layer in backbone_layers(network) for weight in layer.parameters(recurse=False)}
+        backbone_lrs: dict[Tensor, float] = {}
+        if is_backbone(config["model"]):
+            peak = config["lr"] if config["backbone_lr"] is None else config["backbone_lr"]
+            backbone_lrs = {w: peak * config["layer_decay"] ** far for w, far in distances_from_head(network).items()}
 
         groups = defaultdict(list)
         self._state: dict[Tensor, dict[str, Tensor]] = {}
@@ -144,7 +145,7 @@ class Optimizer:
             rule = "adamw" if config["optimizer"] == "muon" and weight not in hidden else config["optimizer"]
             # Biases and norms get no weight decay, nor do position embeddings and class tokens (first axis of 1).
             decay = config["weight_decay"] if weight.ndim > 1 and len(weight) > 1 else 0.0
-            lr = config["backbone_lr"] if weight in backbone else config["lr"]
+            lr = backbone_lrs.get(weight, config["lr"])
             groups[rule, lr, decay].append(weight)
             self._state[weight] = {
                 name: torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hpo.core.hashing import derive_seed
 from hpo.core.trial import AUTO, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
-from hpo.vision.data.augment import augment, mix
+from hpo.vision.data.augment import augment, flip_turn_and_jitter, mix, random_resized_crop, resized
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import Normalise, build_network
 from hpo.vision.training.averaging import WeightAverage
@@ -43,8 +43,15 @@ class Trainer:
     an epoch also holds the generators, so a resume from any step repeats an uninterrupted run exactly.
     """
 
+    single_pass = False
+    """Whether the trial is complete after one epoch."""
+    fitting_seconds = 0.0
+    """The time that the last result took before its validation could begin."""
+
     def __init__(self, card: ModelCard, assets: ModelAssets, loader: BatchLoader, seed: int) -> None:
-        self.config, self.loader, self.seed = card.config, loader, seed
+        self.card, self.config, self.loader, self.seed = card, card.config, loader, seed
+        self.heartbeat: Callable[[], None] = lambda: None
+        """Called during a step that may take long."""
         seed_everything(seed)
         self.network = build_network(card, assets).to(loader.device)
         self.normalise = Normalise(card).to(loader.device)
@@ -82,6 +89,29 @@ class Trainer:
     def loss(self) -> float:
         """The mean training loss since the last result."""
         return float(self._loss_sum) * (len(self.loader.images.splits["train"]) / self.images)
+
+    @property
+    def wants_a_result(self) -> bool:
+        """Whether to validate now, whatever the scheduler asks for."""
+        return False
+
+    @property
+    def frozen_seconds(self) -> float:
+        """The time so far that went into filling the feature cache, which later steps and validations are spared."""
+        return 0.0
+
+    def estimate_frozen_seconds(self, split: str, images: float) -> float:
+        """The time that evaluating so many images takes in the part of the network whose output is cached."""
+        return 0.0
+
+    def set_up(self) -> Iterator[None]:
+        """Does what has to precede a job's first step. It yields wherever the job may give up."""
+        yield from ()
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        """The network's input for these images, without augmentation."""
+        images: Tensor = self.normalise(augment(resized(self.loader.batch(rows)[0], self.card.image_size), "none"))
+        return images
 
     def run_epoch(self, epoch: int) -> Result:
         """Trains and validates epoch `epoch`, counted from 1."""
@@ -155,13 +185,21 @@ class Trainer:
         is_enough: IsEnough | None = None,
         shuffle: bool = False,
     ) -> Evaluation:
-        classifier = nn.Sequential(self.normalise, self.network)
-        run = partial(evaluate, classifier, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
+        self.network.eval()
+        predict = partial(self._predict, split=split)
+        run = partial(evaluate, predict, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
         return self._retry_if_out_of_memory(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
+
+    def weights(self) -> dict[str, Tensor]:
+        """The tensors of a weights file."""
+        return self.network.state_dict()
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self.network.load_state_dict(weights)
 
     def state(self) -> dict[str, Tensor]:
         parts = {
-            "network": self.network.state_dict(),
+            "network": self._network_state(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": {name: torch.tensor(value) for name, value in self.scaler.state_dict().items()},
             "average": self.average.weights if self.average else {},
@@ -181,7 +219,7 @@ class Trainer:
         def part(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
-        self.network.load_state_dict(part("network/"))
+        self.load_weights(part("network/"))
         self.optimizer.load_state_dict(part("optimizer/"))
         if scaler := part("scaler/"):
             self.scaler.load_state_dict({name: tensor.item() for name, tensor in scaler.items()})
@@ -193,6 +231,18 @@ class Trainer:
             self.step, self.images = int(progress["step"]), int(progress["images"])
             self._earlier_seconds = float(progress["seconds"])
             self._loss_sum.copy_(progress["loss_sum"])
+
+    def _network_state(self) -> dict[str, Tensor]:
+        return self.network.state_dict()
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        """The logits for what `_prepare` returned."""
+        logits: Tensor = self.network(inputs)
+        return logits
+
+    def _predict(self, rows: Tensor, split: str) -> Tensor:
+        logits: Tensor = self.network(self.inputs(rows))
+        return logits
 
     def _begin_next_result(self) -> None:
         self.images = 0
@@ -208,7 +258,7 @@ class Trainer:
         rows = torch.cat(self._batches[: math.ceil(count / self.config["batch_size"])])[:count]
         for batch in _chunks(rows, self.micro_batch_size):
             with autocast(self.loader.device, self.dtype):
-                self.network(self.normalise(augment(self.loader.batch(batch)[0], "none")))
+                self._predict(batch, "train")
 
     def _enter_training_mode(self) -> None:
         self.network.train()
@@ -218,9 +268,12 @@ class Trainer:
                 module.eval()
 
     def _prepare(self, rows: Tensor) -> tuple[Tensor, Targets]:
-        config = self.config
-        pixels, labels = self.loader.batch(rows)
-        images = self.normalise(augment(pixels, config["augmentation"]))
+        config, size, labels = self.config, self.card.image_size, self.loader.labels_of(rows)
+        if config["crop_scale"] < 1:
+            pixels = random_resized_crop(*self.loader.uncropped_batch(rows), size, config["crop_scale"])
+        else:
+            pixels = resized(self.loader.batch(rows)[0], size)
+        images = self.normalise(flip_turn_and_jitter(augment(pixels, config["augmentation"]), config))
         images, own_weight = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
         return images, [(labels, own_weight)] + ([(labels.roll(1), 1 - own_weight)] if own_weight < 1 else [])
 
@@ -230,7 +283,7 @@ class Trainer:
         for micro_batch in _chunks(images, self.micro_batch_size):
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.loader.device, self.dtype):
-                logits = self.network(micro_batch).float()
+                logits = self._forward(micro_batch).float()
             loss = sum(self._summed_loss(logits, target[part]) * (weight / len(images)) for target, weight in targets)
             assert isinstance(loss, Tensor)
             self.scaler.scale(loss).backward()

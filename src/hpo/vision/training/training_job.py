@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_seconds
-from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
+from hpo.core.job import CheckpointIO, Deadline, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import AUTO, Evaluation, SavedFile, Timings
 from hpo.models.card import CARD_KEY, ModelCard
 from hpo.models.weights import serialise
@@ -33,6 +33,9 @@ _CHEAP_VALIDATION_OF_BUDGET = 1 / 100
 _TIMED_STEPS = 15
 _EVALUATION_COST, _FP32_COST = 0.4, 2
 """The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
+_FROZEN_TEST_MARGIN = 1.1
+"""Testing a large backbone can take far longer than the allowance, so a small error in its estimate would matter."""
+_TOLERATED_OVERRUN_OF_ALLOWANCE = 0.1
 
 
 class TrainingJob:
@@ -46,25 +49,36 @@ class TrainingJob:
         self._is_auto = job.config["epochs"] == AUTO
         self._split_sizes = {name: len(rows) for name, rows in trainer.loader.images.splits.items()}
         self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        """Without the time for filling the feature cache, as is the next attribute."""
         self._seconds_per_validated_image: float | None = None
+        self._last_frozen_seconds = 0.0
         self._seconds_at_last_result = sum(result.training_seconds for result in job.history)
 
-    def run(self) -> None:
+    def run(self) -> Timings | None:
+        """Returns None once it has saved a result, or else the timings that show why there was no time for one."""
         trainer, checkpoints = self._trainer, self._checkpoints
+        trainer.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
         self._restore()
+        for _ in trainer.set_up():
+            trainer.heartbeat()
+            if (deadline := self._deadline_to_give_up_at()) and time.time() >= deadline.results_at:
+                return Timings(step=deadline.at - time.time() + deadline.allowance)
         saved_at = time.monotonic()
         while True:
             if trainer.step % trainer.steps_per_epoch == 0:
                 self._log(trainer.epoch + 1, "begun")
-            began = time.perf_counter()
+            began, frozen_seconds = time.perf_counter(), trainer.frozen_seconds
             trainer.train_step()
-            self._step_seconds.append(time.perf_counter() - began)
+            self._last_frozen_seconds = trainer.frozen_seconds - frozen_seconds
+            self._step_seconds.append(time.perf_counter() - began - self._last_frozen_seconds)
             checkpoints.heartbeat(self._heartbeat)
             ends = self._has_reached_a_limit()
+            if ends and self._is_too_late_for_a_first_result():
+                return self._timings()
             if ends or self._is_result_due():
                 self._save_result()
                 if ends or self._progress.done or self._has_reached_a_limit():
-                    return
+                    return None
                 saved_at = time.monotonic()
             elif time.monotonic() - saved_at >= SNAPSHOT_SECONDS:
                 checkpoints.begin_snapshot(serialise(trainer.state()))
@@ -80,9 +94,11 @@ class TrainingJob:
             self._trainer.restore(safetensors.torch.load(state))
 
     def _has_reached_a_limit(self) -> bool:
-        job, trainer, now = self._job, self._trainer, time.time()
+        job, trainer = self._job, self._trainer
         assert job.until_epoch is not None
-        if trainer.epoch >= job.until_epoch or (job.pause_at is not None and now >= job.pause_at):
+        if trainer.epoch >= job.until_epoch or (job.pause_at is not None and time.time() >= job.pause_at):
+            return True
+        if self._has_passed_once():
             return True
         if job.until_seconds is not None:
             extension = _LONGEST_EXTENSION if trainer.step < _FEWEST_STEPS else 1
@@ -92,11 +108,26 @@ class TrainingJob:
             return False
         # One more step must leave time to validate, and then to test whichever trial wins.
         timings = self._timings()
-        return now + timings.step + timings.validation >= min(job.deadline.results_at, job.deadline.at - timings.test)
+        return timings.step >= _spare_seconds(job.deadline, timings)
+
+    def _has_passed_once(self) -> bool:
+        return self._trainer.single_pass and self._trainer.epoch >= 1
+
+    def _deadline_to_give_up_at(self) -> Deadline | None:
+        """None while the sweep has no score, since any result is then better than none."""
+        return None if self._job.loss_to_beat is None else self._job.deadline
+
+    def _is_too_late_for_a_first_result(self) -> bool:
+        """Whether validating this trial would take the time that is needed to test the sweep's winner."""
+        if self._progress.history or (deadline := self._deadline_to_give_up_at()) is None:
+            return False
+        return -_spare_seconds(deadline, self._timings()) > _TOLERATED_OVERRUN_OF_ALLOWANCE * deadline.allowance
 
     def _is_result_due(self) -> bool:
         if not self._is_auto:
             return self._trainer.step % self._trainer.steps_per_epoch == 0
+        if self._trainer.single_pass:
+            return self._trainer.wants_a_result
         earlier, seconds = self._seconds_at_last_result, self._trainer.seconds
         is_wanted = earlier + seconds >= next_result_seconds(earlier) or seconds >= _LONGEST_SECONDS_BETWEEN_RESULTS
         is_at_a_rung = earlier + seconds >= next_rung_seconds(earlier)
@@ -105,21 +136,22 @@ class TrainingJob:
     def _save_result(self) -> None:
         trainer, history = self._trainer, self._progress.history
         state, weights = (SavedFile(f"{kind}-{len(history) + 1:04d}.safetensors") for kind in ("state", "weights"))
-        files = {}
+        files, frozen_seconds = {}, trainer.frozen_seconds
         with trainer.validation() as validate:
             result = validate(self._is_enough_validation(), self._job.deadline is not None)
             if is_best := self._metric.best_result([*history, result]) is result:
-                files[weights.name] = serialise(trainer.network.state_dict(), {CARD_KEY: self._card.to_json()})
+                files[weights.name] = serialise(trainer.weights(), {CARD_KEY: self._card.to_json()})
         self._log(result.epoch, "trained")
         files[state.name] = serialise(trainer.state())
         validated = result.metrics.get("val_images", self._split_sizes["val"])
-        self._seconds_per_validated_image = result.validation_seconds / validated
+        frozen_seconds = trainer.frozen_seconds - frozen_seconds
+        self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / validated
         # The previous result's checkpoint was being written while this one was trained.
         history = (
             *self._checkpoints.finish_saving(),
             replace(result, state=state, weights=weights if is_best else None),
         )
-        done = self._is_auto and has_plateaued(history, self._metric)
+        done = self._has_passed_once() or (self._is_auto and has_plateaued(history, self._metric))
         self._progress = replace(self._progress, history=history, done=done, timings=self._timings())
         self._seconds_at_last_result = sum(each.training_seconds for each in history)
         self._checkpoints.begin_saving(self._progress, files)
@@ -132,7 +164,7 @@ class TrainingJob:
         job, metric = self._job, self._metric
         own_losses = (metric.loss(result.metrics[metric.name]) for result in self._progress.history)
         loss_to_beat = min([*own_losses, math.inf if job.loss_to_beat is None else job.loss_to_beat])
-        sample_size, began = self._sample_size(), time.perf_counter()
+        sample_size, began = self._sample_size(), time.perf_counter() - self._trainer.frozen_seconds
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
         def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
@@ -141,7 +173,8 @@ class TrainingJob:
             if images >= sample_size:
                 sample_size = math.inf
                 is_record = metric.loss(score().metrics[metric.name.removeprefix("val_")]) <= loss_to_beat
-                if not (is_record and self._can_validate_in_full((time.perf_counter() - began) / images)):
+                seconds = time.perf_counter() - self._trainer.frozen_seconds - began
+                if not (is_record and self._can_validate_in_full(seconds / images)):
                     return True
             return job.deadline is not None and time.time() >= job.deadline.validation_cut_at
 
@@ -153,7 +186,13 @@ class TrainingJob:
 
     def _can_validate_in_full(self, seconds_per_image: float) -> bool:
         budget = math.inf if self._job.deadline is None else self._job.deadline.budget_seconds
-        return seconds_per_image * self._split_sizes["val"] <= _CHEAP_VALIDATION_OF_BUDGET * budget
+        return (
+            self._validation_seconds(self._split_sizes["val"], seconds_per_image)
+            <= _CHEAP_VALIDATION_OF_BUDGET * budget
+        )
+
+    def _validation_seconds(self, images: float, seconds_per_image: float) -> float:
+        return images * seconds_per_image + self._trainer.estimate_frozen_seconds("val", images)
 
     def _timings(self) -> Timings:
         # The median leaves out a slow first step, which also allocates memory and chooses kernels.
@@ -164,12 +203,21 @@ class TrainingJob:
         sample_size = math.inf if self._can_validate_in_full(per_image) else self._sample_size()
         validated = min(self._split_sizes["val"], sample_size)
         test = fp32_cost * per_image * self._split_sizes["test"]
+        test += _FROZEN_TEST_MARGIN * self._trainer.estimate_frozen_seconds("test", self._split_sizes["test"])
+        validation = self._trainer.fitting_seconds + self._validation_seconds(validated, per_image)
         spare = self._job.deadline.test_allowance if self._job.deadline else 0
-        return Timings(step, per_image * validated, max(0, test - spare))
+        return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
 
     def _heartbeat(self) -> Heartbeat:
         trainer = self._trainer
+        if not trainer.images:
+            return Heartbeat(Phase.TRAINING, trainer.epoch)
         return Heartbeat(Phase.TRAINING, trainer.epoch, trainer.loss, trainer.images / trainer.seconds)
 
     def _log(self, epoch: float, event: str) -> None:
         logger.info("trial %d epoch %s %s", self._job.trial, epoch, event)
+
+
+def _spare_seconds(deadline: Deadline, timings: Timings) -> float:
+    """The time that is left after validating the trial now, and testing whichever trial then wins."""
+    return min(deadline.results_at, deadline.at - timings.test) - timings.validation - time.time()

@@ -1,0 +1,97 @@
+"""Test accuracy in a given time: `hpo run FOLDER --time T` against fastai's `fine_tune` and AutoGluon.
+
+    python experiments/photos.py RESULTS.jsonl --images FOLDER --minutes 10 --arms hpo fastai-resnet --python PYTHON
+
+FOLDER has `train` and `test`, each with a folder for each class. PYTHON is that of an environment which has the peer.
+Each finished run is appended to RESULTS.jsonl and is not run again. Without --images, the script only reports what
+that file holds. The weights must be in the Hugging Face cache. docs/photos.md has the method.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+import hpo
+
+RESNET, DINOV2 = "timm/resnet18.a1_in1k", "hf/facebook/dinov2-small"
+PEERS = {
+    "fastai-resnet": ("fastai", RESNET),
+    "fastai-dinov2": ("fastai", DINOV2),
+    "autogluon": ("autogluon", RESNET),
+}
+ARMS = ("hpo", "hpo-scratch", *PEERS)
+"""`hpo-scratch` is `hpo init` and `hpo run` as of commit a23135c, whose starter trained from scratch. PYTHON has that."""
+
+
+def timed(command: list, home: Path) -> tuple[str, float]:
+    """Runs a command with no network and with empty caches, but for the weights. Returns its output and its seconds."""
+    environment = {**os.environ, "HPO_CACHE": str(home / "cache"), "HPO_OUTPUT": str(home), "HF_HUB_OFFLINE": "1"}
+    began = time.monotonic()
+    done = subprocess.run(list(map(str, command)), env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return done.stdout, time.monotonic() - began
+
+
+def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home: Path) -> dict:
+    if arm in PEERS:
+        peer, backbone = PEERS[arm]
+        script, arguments = Path(__file__).with_name("photo_peers.py"), [images, backbone, 60 * minutes, seed]
+        if peer == "fastai":
+            arguments.append(timed([python, script, "fastai-plan", *arguments], home)[0].splitlines()[-1])
+        output, seconds = timed([python, script, peer, *arguments], home)
+        return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
+
+    seeds = ["--set", f"search.seed={seed}", "--set", f"data.seed={seed}"]
+    if arm == "hpo":
+        output, seconds = timed([sys.executable, "-m", "hpo", "run", images, "--time", f"{minutes}m", *seeds], home)
+    else:
+        (file := home / f"{images.name}.yaml").write_text(timed([python, "-m", "hpo", "init", images], home)[0])
+        output, seconds = timed([python, "-m", "hpo", "run", file, "--set", f"budget.time={minutes}m", *seeds], home)
+    print(output, file=sys.stderr)
+    sweep = hpo.open_sweep(home / images.name)
+    winner = {name: sweep.best.params.get(name) for name in ("model", "image_size", "freeze")}
+    return {"seconds": round(seconds), "test_accuracy": sweep.best.test_accuracy, "trials": len(sweep.trials), **winner}
+
+
+def report(runs: list[dict]) -> None:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run["images"], run["minutes"], run["arm"]].append(run)
+    print("| Images | Minutes | Arm | Test accuracy | By seed | Seconds |\n|---|--:|---|--:|---|--:|")
+    for (images, minutes, arm), group in sorted(groups.items()):
+        scores, seconds = [100 * run["test_accuracy"] for run in group], fmean(run["seconds"] for run in group)
+        by_seed = ", ".join(f"{score:.1f}" for score in scores)
+        print(f"| {images} | {minutes:g} | {arm} | {fmean(scores):.1f}% | {by_seed} | {seconds:.0f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--images", type=Path)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["hpo"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--python", default=sys.executable)
+    options = parser.parse_args()
+
+    runs = list(map(json.loads, options.results.read_text().splitlines())) if options.results.exists() else []
+    for seed in options.seeds if options.images else ():
+        for arm in options.arms:
+            key = {"images": options.images.name, "minutes": options.minutes, "arm": arm, "seed": seed}
+            if not any(key.items() <= run.items() for run in runs):
+                with tempfile.TemporaryDirectory() as home:
+                    images = options.images.absolute()
+                    runs.append(key | measure(arm, images, options.minutes, seed, options.python, Path(home)))
+                with options.results.open("a") as file:
+                    print(json.dumps(runs[-1]), file=file)
+    report(runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""DINOv2 (Oquab et al., 2023), which loads the weights that are published for transformers.
+
+It is the starter's usual backbone, and importing transformers would take a tenth of a short budget. Here the last
+block also computes only the class token, which is all that the head reads.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from hpo.models.cpu_kernels import scaled_dot_product_attention
+from hpo.models.vit import DropPath, PatchEmbedding
+
+_PUBLISHED_NAMES = {
+    r"^embeddings\.patches\.": "embeddings.patch_embeddings.projection.",
+    r"^blocks\.": "encoder.layer.",
+    r"\.(query|key|value)\.": r".attention.attention.\1.",
+    r"\.projection\.(?<!embeddings\.projection\.)": ".attention.output.dense.",
+    r"\.(fc\d)\.": r".mlp.\1.",
+}
+
+
+def is_supported(architecture: Mapping[str, Any]) -> bool:
+    """Whether this is a plain DINOv2. Its variants, such as those with registers or SwiGLU, need transformers."""
+    usual = {"use_swiglu_ffn": False, "hidden_act": "gelu", "qkv_bias": True, "num_channels": 3}
+    is_usual = all(architecture.get(key, value) == value for key, value in usual.items())
+    return architecture.get("model_type") == "dinov2" and is_usual
+
+
+def published_name(name: str) -> str:
+    """The name that one of this model's tensors has in the published files."""
+    for pattern, replacement in _PUBLISHED_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+class Embeddings(nn.Module):
+    def __init__(self, *, dim: int, patch_size: int, published_size: int) -> None:
+        super().__init__()
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))
+        positions = torch.empty(1, 1 + (published_size // patch_size) ** 2, dim)
+        self.position_embeddings = nn.Parameter(nn.init.normal_(positions, std=0.02))
+        self.patches = PatchEmbedding(3, dim, patch_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        patch_size = self.patches.stride[0]
+        side = images.shape[-1] // patch_size
+        patches = self.patches(images[..., : side * patch_size, : side * patch_size])
+        grid = self.position_embeddings[:, 1:]
+        grid = rearrange(grid, "1 (row col) d -> 1 d row col", row=math.isqrt(grid.shape[1]))
+        grid = rearrange(F.interpolate(grid, (side, side), mode="bicubic"), "1 d row col -> 1 (row col) d")
+        class_token = self.cls_token + self.position_embeddings[:, :1]
+        return torch.cat([class_token.expand(images.shape[0], -1, -1), patches + grid], dim=1)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.lambda1 = nn.Parameter(torch.ones(dim))
+
+
+class Block(nn.Module):
+    """With `first_only`, only the class token queries and passes the MLP, which gives (batch, 1, dim)."""
+
+    def __init__(self, *, dim: int, heads: int, mlp_dim: int, eps: float, drop_path: float, first_only: bool) -> None:
+        super().__init__()
+        self.heads, self.first_only = heads, first_only
+        self.norm1 = nn.LayerNorm(dim, eps)
+        self.query, self.key, self.value, self.projection = (nn.Linear(dim, dim) for _ in range(4))
+        self.layer_scale1 = LayerScale(dim)
+        self.norm2 = nn.LayerNorm(dim, eps)
+        self.fc1, self.fc2 = nn.Linear(dim, mlp_dim), nn.Linear(mlp_dim, dim)
+        self.layer_scale2 = LayerScale(dim)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        normed = self.norm1(tokens)
+        x, querying = (tokens[:, :1], normed[:, :1]) if self.first_only else (tokens, normed)
+        q, k, v = (
+            rearrange(each, "b n (h d) -> b h n d", h=self.heads)
+            for each in (self.query(querying), self.key(normed), self.value(normed))
+        )
+        attended = self.projection(rearrange(scaled_dot_product_attention(q, k, v), "b h n d -> b n (h d)"))
+        x = torch.addcmul(x, self.drop_path(attended), self.layer_scale1.lambda1)
+        mixed = self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        return torch.addcmul(x, self.drop_path(mixed), self.layer_scale2.lambda1)
+
+
+class DinoV2(nn.Module):
+    """Maps images of any size to their class token, (batch, dim). `architecture` is the published config.json."""
+
+    def __init__(self, architecture: Mapping[str, Any], drop_path: float) -> None:
+        super().__init__()
+        dim, depth = architecture["hidden_size"], architecture["num_hidden_layers"]
+        eps = architecture.get("layer_norm_eps", 1e-6)
+        self.embeddings = Embeddings(
+            dim=dim, patch_size=architecture["patch_size"], published_size=architecture["image_size"]
+        )
+        self.blocks = nn.ModuleList(
+            Block(
+                dim=dim,
+                heads=architecture["num_attention_heads"],
+                mlp_dim=int(dim * architecture.get("mlp_ratio", 4)),
+                eps=eps,
+                drop_path=drop_path * (index + 1) / depth,
+                first_only=index == depth - 1,
+            )
+            for index in range(depth)
+        )
+        self.layernorm = nn.LayerNorm(dim, eps)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.embeddings(images)
+        for block in self.blocks:
+            tokens = block(tokens)
+        features: Tensor = self.layernorm(tokens[:, 0])
+        return features

@@ -1,0 +1,166 @@
+"""Builds classifiers on the backbones of the Hugging Face hub, and reads their pretrained weights."""
+
+import inspect
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hpo.core.errors import InputError
+from hpo.core.hyperparameter import Config
+from hpo.models.architectures import HF_PREFIX
+from hpo.models.backbones import dinov2, hub
+from hpo.models.weights import serialise
+
+if TYPE_CHECKING:
+    from hpo.models.backbones.published import Backbone
+
+
+class HubClassifier(nn.Module):
+    """A backbone that gives (batch, width) features, under a linear head.
+
+    The state dict calls the backbone's tensors as the published files do. transformers renames its modules between
+    releases, and stored weights have to outlive that.
+    """
+
+    def __init__(
+        self, backbone: nn.Module, published_names: Mapping[str, str], head: nn.Linear, dropout: float
+    ) -> None:
+        super().__init__()
+        self.backbone, self.dropout, self.head = backbone, nn.Dropout(dropout), head
+        self._stored_names = {f"backbone.{own}": published for own, published in published_names.items()}
+        self._stored_names |= {f"head.{name}": f"hpo_head.{name}" for name in ("weight", "bias")}
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.dropout(self.backbone(images)))
+        return logits
+
+    def get_classifier(self) -> nn.Linear:
+        """As timm's models have it."""
+        return self.head
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        return {self._stored_names[name]: tensor for name, tensor in super().state_dict().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        own = {name: state_dict[stored] for name, stored in self._stored_names.items() if stored in state_dict}
+        return super().load_state_dict(own, strict, assign)
+
+
+class PooledFeatures(nn.Module):
+    """One vector for each image from a transformers model: its pooled output, else its class token, else the mean."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._arguments = {"interpolate_pos_encoding": True} if takes_any_size else {}
+        self._has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(pixel_values=images, **self._arguments)
+        features: Tensor | None = getattr(output, "pooler_output", None)
+        if features is not None:
+            return features.flatten(1)
+        hidden: Tensor = output.last_hidden_state
+        if hidden.ndim == 4:
+            return hidden.mean(dim=(2, 3))
+        return hidden[:, 0] if self._has_class_token else hidden.mean(dim=1)
+
+
+def _transformers() -> ModuleType:
+    hub.client()
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # It would report the published head, which is left out on purpose.
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _configuration(model: str, architecture: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """transformers' class for the backbone, its config, and the class's other arguments."""
+    transformers = _transformers()
+    try:
+        config = transformers.CONFIG_MAPPING[architecture["model_type"]].from_dict(dict(architecture))
+        config = getattr(config, "vision_config", config)  # Of a model such as CLIP, the image tower.
+        model_class = transformers.MODEL_MAPPING[type(config)]
+    except KeyError:
+        kind = architecture.get("model_type")
+        raise InputError(f"transformers has no backbone of the type {kind!r}, which {model} has.") from None
+    if model_class.main_input_name != "pixel_values":
+        raise InputError(f"{model} is not a model of images. Choose another.")
+    # The optional pooler of a ViT is a layer that its published classifiers neither use nor have weights for.
+    has_optional_pooler = "add_pooling_layer" in inspect.signature(model_class).parameters
+    return model_class, config, {"add_pooling_layer": False} if has_optional_pooler else {}
+
+
+def _published_names(model: nn.Module) -> dict[str, str]:
+    """The name in the published files of each tensor, or its present name if those files hold it in another shape."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = model.state_dict()
+    published = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}  # type: ignore[arg-type]
+    return {name: published.get(id(tensor), name) for name, tensor in state.items()}
+
+
+def read_weights(backbone: "Backbone") -> bytes:
+    """The backbone's weights as fp32 safetensors, under the names in a `HubClassifier`'s state dict."""
+    assert backbone.architecture is not None
+    model_class, config, arguments = _configuration(backbone.model, backbone.architecture)
+    source = backbone.local or backbone.model.removeprefix(HF_PREFIX)
+    is_cached = backbone.local is not None or hub.cached(str(source), hub.WEIGHTS) is not None
+    try:
+        loaded, report = model_class.from_pretrained(
+            source,
+            config=config,
+            dtype=torch.float32,
+            local_files_only=is_cached,
+            output_loading_info=True,
+            **arguments,
+        )
+    except Exception as error:
+        if backbone.local is None:
+            raise hub.HubError(str(source), error) from error
+        raise InputError(f"The weights in {source} cannot be read: {error}") from error
+    if missing := sorted(name for name in report["missing_keys"] if "mask_token" not in name):
+        raise InputError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    names = _published_names(model_class(config, **arguments))
+    return serialise({names[name]: tensor for name, tensor in loaded.state_dict().items()})
+
+
+def build(
+    config: Config,
+    architecture: Mapping[str, Any],
+    *,
+    image_size: int,
+    channels: int,
+    num_classes: int,
+    weights: Mapping[str, Tensor] | None,
+) -> nn.Module:
+    backbone: nn.Module
+    is_native = dinov2.is_supported(architecture)
+    if is_native:
+        # Random numbers for weights that are replaced at once would take seconds, at every job.
+        with torch.device("meta" if weights is not None else torch.get_default_device()):
+            backbone = dinov2.DinoV2(architecture, config["drop_path"])
+        names, width = (
+            {name: dinov2.published_name(name) for name in backbone.state_dict()},
+            architecture["hidden_size"],
+        )
+    else:
+        model_class, settings, arguments = _configuration(config["model"], architecture)
+        if config["drop_path"]:
+            if not hasattr(settings, "drop_path_rate"):
+                raise InputError(f"{config['model']} has no stochastic depth. Remove `drop_path`.")
+            settings.drop_path_rate = config["drop_path"]
+        backbone = PooledFeatures(model_class(settings, **arguments).float()).eval()
+        names = {f"model.{own}": published for own, published in _published_names(backbone.model).items()}
+        with torch.no_grad():
+            width = backbone(torch.zeros(1, channels, image_size, image_size)).shape[1]
+    network = HubClassifier(backbone, names, nn.Linear(width, num_classes), config["dropout"]).train()
+    if weights is not None:
+        missing = network.load_state_dict(weights, strict=False, assign=is_native).missing_keys
+        assert all(name.startswith("head.") for name in missing), f"The pretrained weights lack {missing}."
+    return network

@@ -1,0 +1,55 @@
+"""Files from the Hugging Face hub. One that is in the hub's cache is used as it is, with no request to the network."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from hpo.core.errors import InputError
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_TIMEOUT_SECONDS = 10
+
+
+class HubError(InputError):
+    """A file is not in the cache, and cannot be downloaded."""
+
+    def __init__(self, repository: str, cause: Exception) -> None:
+        self.reason = (str(cause).strip() or type(cause).__name__).splitlines()[0].rstrip(".")
+        super().__init__(
+            f"{repository} could not be fetched: {self.reason}.\n"
+            "Check the name. Run once where huggingface.co can be reached, or point HF_HOME at a cache that has it."
+        )
+
+
+def client() -> ModuleType:
+    """Imports the hub's client with its telemetry off. Call it before importing timm or transformers."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    import huggingface_hub
+
+    return huggingface_hub
+
+
+def cached(repository: str, name: str) -> Path | None:
+    found = client().try_to_load_from_cache(repository, name)
+    return Path(found) if isinstance(found, str) else None
+
+
+def download_size(repository: str, name: str) -> int:
+    """The file's bytes. Unlike a download, this is tried only once, so it fails quickly where there is no network."""
+    hub = client()
+    try:
+        return int(hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=_TIMEOUT_SECONDS).size or 0)
+    except Exception as error:  # The client passes on the errors of its HTTP library, which has changed before.
+        raise HubError(repository, error) from error
+
+
+def fetch(repository: str, name: str, announce: Callable[[int], None] = lambda size: None) -> Path:
+    """The file's path in the cache. `announce` is given its size in bytes, if it has to be downloaded."""
+    if path := cached(repository, name):
+        return path
+    announce(download_size(repository, name))
+    try:
+        return Path(client().hf_hub_download(repository, name))
+    except Exception as error:
+        raise HubError(repository, error) from error

@@ -1,0 +1,107 @@
+"""Chooses the backbones, image sizes and depths of fine-tuning that a starter file's time allows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL, RESNET18
+from hpo.vision.starter.hardware import Hardware
+
+LARGEST_THUMBNAIL = 64
+"""Images up to this size are unlike those that the backbones were trained on, and gain more from training."""
+_DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 168, 224), DINOV2_BASE: (112, 168, 224, 336), DINOV2_LARGE: (224, 336)}
+_RESNET_SIZES = (96, 128, 160, 224)
+_FREEZE = (0.75, 0.5, 0.0)
+_START_UP_SECONDS, _DECODING_SECONDS_PER_IMAGE = 25, 0.002
+_FEWEST_IMAGES, _FEWEST_PER_CLASS = 400, 15
+"""A head on photos has most of its final accuracy with this many training images."""
+_FIRST_JOB_IMAGES, _VALIDATED_IMAGES = 128, 500
+_PROBE_OF_TIME, _COMPARING_OF_TIME, _FINE_TUNING_OF_TIME, _RESNET_PROBE_OF_TIME = 0.6, 0.3, 0.4, 0.2
+"""The most that these may cost: one linear probe with its test, all probes' first jobs, and a few epochs of tuning."""
+_FINE_TUNING_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    counts: Mapping[str, int]
+    """The images in each split."""
+    classes: int
+    natural_size: int
+    hardware: Hardware
+    seconds: float
+
+    @property
+    def has_thumbnails(self) -> bool:
+        return self.natural_size <= LARGEST_THUMBNAIL
+
+    @property
+    def validated(self) -> int:
+        return min(self.counts["val"], _VALIDATED_IMAGES)
+
+    def share_of_time(self, model: str, image_size: int, images: float) -> float:
+        """The fraction of the time after the start-up that one worker needs for so many forward passes."""
+        decoding = 0 if self.has_thumbnails else _DECODING_SECONDS_PER_IMAGE * sum(self.counts.values())
+        usable = max(self.seconds - _START_UP_SECONDS - decoding, self.seconds / 4)
+        return CATALOGUE[model].flops(image_size) * images / self.hardware.flops_per_second / usable
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: str
+    image_size: int
+    freeze: tuple[float, ...]
+    """The values to search, from the most frozen on. 1 is a linear probe."""
+
+
+def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> list[Candidate]:
+    """Cheapest first. `is_available` downloads a backbone, so it is asked only about those that would be used."""
+    probes = _dinov2_probes(work, is_available)
+    candidates = [Candidate(model, size, (1, *_affordable_freeze(work, model, size))) for model, size in probes]
+    if (resnets := _resnets(work, has_rival=bool(probes))) and is_available(RESNET18):
+        candidates += resnets
+    return sorted(candidates, key=lambda each: CATALOGUE[each.model].flops(each.image_size))
+
+
+def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[tuple[str, int]]:
+    """Each backbone at the largest size that it can afford, and the smallest also at a size that costs far less."""
+    train = work.counts["train"]
+    enough = train if work.has_thumbnails else min(train, max(_FEWEST_IMAGES, _FEWEST_PER_CLASS * work.classes))
+    images, chosen = enough + work.validated + work.counts["test"], list[tuple[str, int]]()
+    for model, sizes in _DINOV2_SIZES.items():
+        useful = [size for size in sizes if size <= max(224, work.natural_size)]
+        affordable = [size for size in useful if work.share_of_time(model, size, images) <= _PROBE_OF_TIME]
+        if model == DINOV2_SMALL and not work.has_thumbnails:
+            affordable = affordable or useful[:1]  # Even a few photos make a better head than a network from scratch.
+        if not affordable:
+            break
+        added = [(model, affordable[-1])]
+        if model == DINOV2_SMALL and len(affordable) > 1:
+            added.insert(0, (model, affordable[max(0, len(affordable) - 3)]))
+        comparing = sum(work.share_of_time(*each, work.validated + _FIRST_JOB_IMAGES) for each in (*chosen, *added))
+        if model != DINOV2_SMALL and comparing > _COMPARING_OF_TIME * work.hardware.workers:
+            break
+        if is_available(model):
+            chosen += added
+    return chosen
+
+
+def _resnets(work: Workload, *, has_rival: bool) -> list[Candidate]:
+    if work.has_thumbnails:
+        sizes = [size for size in (32, 64, 128) if size == 32 or _affordable_freeze(work, RESNET18, size)]
+        return [Candidate(RESNET18, sizes[-1], (0.0,))]
+    everything = sum(work.counts.values())
+    sizes = [size for size in _RESNET_SIZES if work.share_of_time(RESNET18, size, everything) <= _RESNET_PROBE_OF_TIME]
+    if has_rival and not sizes:
+        return []
+    size = max(sizes, default=_RESNET_SIZES[0])
+    return [Candidate(RESNET18, size, (1, *_affordable_freeze(work, RESNET18, size)))]
+
+
+def _affordable_freeze(work: Workload, model: str, image_size: int) -> tuple[float, ...]:
+    """The depths at which a few epochs fit. The frozen part runs once, and the rest forwards and backwards."""
+    images = work.counts["train"] + work.validated
+
+    def passes(freeze: float) -> float:
+        return freeze + 3 * _FINE_TUNING_EPOCHS * (1 - freeze)
+
+    shares = {freeze: work.share_of_time(model, image_size, images * passes(freeze)) for freeze in _FREEZE}
+    return tuple(freeze for freeze, share in shares.items() if share <= _FINE_TUNING_OF_TIME)

@@ -1,0 +1,55 @@
+"""This machine's cores and GPUs, and roughly how fast they run a network. It is found without importing torch."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+_GPU_FLOPS_PER_SECOND = 1e13
+"""What a modest GPU gets in 16 bits. A faster one ends its first trials sooner, and tries more."""
+_NETWORK_EFFICIENCY = 0.55
+"""A network's FLOPs per second and core, over those of one large matrix product on one core."""
+_CORES_FOR_A_TRIAL = 6
+"""Each worker has at least this many. With one core each, most of a small machine would train trials that lose."""
+_MATRIX_SIDE, _TIMED_PRODUCTS = 512, 15
+
+
+@dataclass(frozen=True)
+class Hardware:
+    workers: int
+    cores: int
+    """Those of each worker."""
+    has_gpu: bool
+    flops_per_second: float
+    """That of each worker."""
+
+    def describe(self) -> str:
+        number, unit = (self.workers, "GPU") if self.has_gpu else (self.workers * self.cores, "CPU core")
+        return f"{number} {unit}{'s' * (number > 1)}"
+
+
+def detect_hardware() -> Hardware:
+    from hpo.engine.resources import this_machine
+
+    (node,) = this_machine()
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else node["CPU"]
+    cores = max(1, int(min(node["CPU"], allowed)))
+    if node.get("GPU") and sys.platform != "darwin":  # Ray counts Apple's GPU, on which hpo does not train.
+        workers = min(int(node["GPU"]), cores)
+        return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_FLOPS_PER_SECOND)
+    workers = max(1, cores // _CORES_FOR_A_TRIAL)
+    speed = _NETWORK_EFFICIENCY * (cores // workers) * _core_flops_per_second()
+    return Hardware(workers, cores // workers, has_gpu=False, flops_per_second=speed)
+
+
+def _core_flops_per_second() -> float:
+    matrix, seconds = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), dtype=np.float32), []
+    with threadpool_limits(1, "blas"):
+        for _ in range(_TIMED_PRODUCTS):
+            began = time.perf_counter()
+            matrix @ matrix
+            seconds.append(time.perf_counter() - began)
+    return 2 * _MATRIX_SIDE**3 / min(seconds)

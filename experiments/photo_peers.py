@@ -8,8 +8,6 @@ FOLDER has `train` and `test`, each with a folder for each class. The last line 
 """
 
 import json
-import random
-import statistics
 import sys
 import tempfile
 import time
@@ -17,10 +15,11 @@ from itertools import pairwise
 from pathlib import Path
 
 BEGAN = time.monotonic()
-SIZES = (224, 168, 112, 84)
-BATCH_SIZE = 32
-FEWEST_EPOCHS = 3
-"""One with the backbone frozen, and two without. A size at which they do not fit is passed over."""
+SIZES, THUMBNAIL_SIZE = (84, 112, 168, 224), 64
+FEWEST_EPOCHS = 1.5
+"""The largest size at which this many epochs fit is used."""
+FROZEN_SHARE = 0.25
+"""The backbone is frozen for one epoch, or for this share of the time if that is less."""
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -38,7 +37,15 @@ def learner(folder: Path, backbone: str, size: int, seed: int):
     else:
         item, batch = fv.RandomResizedCrop(size, min_scale=0.5), [fv.Flip()]
     loaders = fv.ImageDataLoaders.from_path_func(
-        folder, files, fv.parent_label, 0.02, seed, item_tfms=item, batch_tfms=batch, bs=BATCH_SIZE, num_workers=0
+        folder,
+        files,
+        fv.parent_label,
+        0.02,
+        seed,
+        item_tfms=item,
+        batch_tfms=batch,
+        bs=64 if is_small(files) else 32,
+        num_workers=0,
     )
     if backbone.startswith("timm/"):
         return fv.vision_learner(loaders, backbone.removeprefix("timm/"))
@@ -64,50 +71,60 @@ def is_small(files: list[Path]) -> bool:
     return min(Image.open(files[0]).size) <= 64
 
 
-def shorten_epochs(learn, images: int) -> None:
-    """Makes an epoch a random `images` of the training set."""
-    loader, everything = learn.dls.train, range(len(learn.dls.train_ds))
-    loader.n = images
-    loader.get_idxs = lambda: random.sample(everything, images)
-
-
-def seconds_per_image(learn) -> float:
+def seconds_per_image(learn) -> tuple[float, float]:
+    """The time to train on an image with nothing frozen, and the time to classify one."""
     from fastai.callback.core import Callback
 
-    moments = []
-    shorten_epochs(learn, 5 * BATCH_SIZE)
-    timer = Callback(after_batch=lambda self: self.training and moments.append(time.monotonic()))
+    moments = {True: [], False: []}
+    learn.unfreeze()
+    learn.dls.train.n = 4 * learn.dls.bs
     with learn.no_bar(), learn.no_logging():
+        timer = Callback(after_batch=lambda self: moments[self.training].append(time.monotonic()))
         learn.fit(1, cbs=[timer])
-    return statistics.median(b - a for a, b in pairwise(moments)) / BATCH_SIZE
+        moments[False].clear()
+        learn.get_preds(dl=learn.dls.test_dl(learn.dls.train.items[: 3 * learn.dls.bs]), cbs=[timer])
+    training, testing = (min(b - a for a, b in pairwise(moments[each])) / learn.dls.bs for each in (True, False))
+    return training, testing
 
 
 def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
-    """The image size and the epochs that fill the time, from timed steps. This is not charged to fastai."""
+    """The image size, and the time to keep for the test, from timed steps. This is not charged to fastai."""
     files, tested = images_in(folder / "train"), len(images_in(folder / "test"))
-    start_up = None
-    for size in (32,) if is_small(files) else SIZES[::-1]:
-        learn = learner(folder, backbone, size, seed)
-        start_up = start_up or time.monotonic() - BEGAN
-        learn.unfreeze()
-        cost = seconds_per_image(learn)
-        images = int((seconds - start_up) / cost - tested / 3)
-        if size in (32, SIZES[-1]) or images >= FEWEST_EPOCHS * len(files):
-            epochs = max(FEWEST_EPOCHS + 1, round(images / len(files)))
-            plan = {"size": size, "epochs": epochs - 1, "epoch_images": min(images // epochs, len(learn.dls.train_ds))}
-        if images < 1.7 * FEWEST_EPOCHS * len(files):  # The next size costs at least that much more.
+    sizes, plan = (THUMBNAIL_SIZE,) if is_small(files) else SIZES, {}
+    for size in sizes:
+        training, testing = seconds_per_image(learner(folder, backbone, size, seed))
+        epochs = (seconds - testing * tested) / (training * len(files))
+        if not plan or epochs >= FEWEST_EPOCHS:
+            plan = {"size": size, "test_seconds": round(testing * tested, 1)}
+        if epochs < 1.5 * FEWEST_EPOCHS:  # The next size costs at least that much more.
             break
     return plan
 
 
 def fastai(folder: Path, backbone: str, seconds: float, seed: int, plan: str) -> dict:
+    """`fine_tune`, with its two one-cycle schedules following the clock, so that it uses exactly its time."""
+    from fastai.callback.core import Callback, CancelFitException
+
     settings = json.loads(plan)
-    learn = learner(folder, backbone, settings["size"], seed)
-    shorten_epochs(learn, settings["epoch_images"])
+    learn, ends_at = learner(folder, backbone, settings["size"], seed), BEGAN + seconds - settings["test_seconds"]
+
+    class OnTheClock(Callback):
+        order, run_valid = 55, False  # Before the callback that sets the learning rate.
+
+        def before_fit(self):
+            self.began, self.is_frozen = time.monotonic(), self.n_epoch == 1
+            self.seconds = (ends_at - self.began) * (FROZEN_SHARE if self.is_frozen else 1)
+
+        def before_batch(self):
+            progress = (time.monotonic() - self.began) / self.seconds
+            if progress >= 1:
+                raise CancelFitException
+            self.learn.pct_train = max(progress, self.iter / self.n_iter if self.is_frozen else 0)
+
     with learn.no_bar():
-        learn.fine_tune(settings["epochs"])
+        learn.fine_tune(10_000, base_lr=1e-2 if backbone.startswith("timm/") else 2e-3, cbs=[OnTheClock()])
         probabilities, labels = learn.get_preds(dl=learn.dls.test_dl(images_in(folder / "test"), with_labels=True))
-    return {"test_accuracy": float((probabilities.argmax(dim=1) == labels).float().mean()), **settings}
+    return {"test_accuracy": float((probabilities.argmax(dim=1) == labels).float().mean()), "size": settings["size"]}
 
 
 def autogluon(folder: Path, backbone: str, seconds: float, seed: int) -> dict:

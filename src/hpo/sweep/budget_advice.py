@@ -46,6 +46,8 @@ def advice_from_estimates(settings: Settings, space: Space, task: Task, cpus: fl
 
 def advice_from_results(settings: Settings, space: Space, trials: list[Trial]) -> str | None:
     """Once the first few trials have been timed. The estimates know neither this machine nor a user's function."""
+    if any(trial.is_single_pass for trial in trials):
+        return None  # Such a trial gives a good model from a part of its epoch.
     timed = [trial for trial in trials if trial.history and trial.in_space]
     needs = [t.training_seconds / t.epochs_done if space.has_auto_epochs else full_seconds(t) or 0 for t in timed]
     return _advice(settings, space, "At the pace so far, a usual trial needs", median(needs)) if needs else None

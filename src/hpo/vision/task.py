@@ -92,6 +92,8 @@ class VisionTask:
         return builders | {base_weights_name(each.sha256): each.read() for each in assets.pretrained.values()}
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
+        if config.get("fit_head"):
+            return None  # A fitted head is a good model long before an epoch is over.
         entry = CATALOGUE.get(config["model"])  # Its formula saves importing torch.
         try:
             flops = (

@@ -24,7 +24,7 @@ def test_more_time_or_a_gpu_buys_larger_backbones_and_deeper_fine_tuning():
 def test_photos_always_get_a_backbone_and_many_thumbnails_get_one_that_can_be_trained():
     many = {"train": 40_000, "val": 7_000, "test": 10_000}
     assert [(each.model, each.image_size) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
-    assert [(each.model, each.freeze) for each in chosen(600, counts=many, size=32)] == [(RESNET18, (0,))]
+    assert [(each.model, each.freeze) for each in chosen(600, counts=many, size=32)] == [(RESNET18, (0.5,))]
 
 
 @pytest.mark.parametrize("missing", [[DINOV2_BASE], [DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE]])

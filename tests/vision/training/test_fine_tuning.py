@@ -76,7 +76,8 @@ def test_a_resume_is_exact_even_when_the_cache_is_gone(settings, embedded, tmp_p
     expected, paused = train(trainer(**settings), 9), trainer(**settings)
     train(paused, 4)
     shutil.rmtree(tmp_path / "features")
-    (resumed := trainer(**settings)).restore(deserialise(serialise(paused.state())))
+    state = serialise(paused.state())
+    (resumed := trainer(**settings)).restore(deserialise(state))
     assert train(resumed, 5)["val_loss"] == pytest.approx(expected["val_loss"], 1e-3)
 
 

@@ -26,7 +26,7 @@ from hpo.vision.data.splitting import complete_splits
 from hpo.vision.data.tables import list_table
 
 T = TypeVar("T")
-_SMALLEST_SIZE, LARGEST_DEFAULT_SIZE = 4, 224
+_SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
 _INDEX_FORMAT = 2
@@ -89,7 +89,7 @@ class ImageShapes:
         """The median of the longer side over the shorter."""
         return statistics.median(longer / shorter for shorter, longer in self.sizes)
 
-    def natural_size(self, resize: str, largest: int = LARGEST_DEFAULT_SIZE) -> int:
+    def natural_size(self, resize: str, largest: int = _LARGEST_DEFAULT_SIZE) -> int:
         """The side of the square that keeps a usual image's detail, up to `largest`."""
         sides = [{"crop": short, "pad": long, "squash": math.isqrt(short * long)}[resize] for short, long in self.sizes]
         size = statistics.median_low(sides)
@@ -148,7 +148,7 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
 
 
 def _largest_size(source: Source) -> int:
-    return source.image_size or max(LARGEST_DEFAULT_SIZE, source.largest_trial_size)
+    return source.image_size or max(_LARGEST_DEFAULT_SIZE, source.largest_trial_size)
 
 
 def _needs_uncropped(source: Source) -> bool:

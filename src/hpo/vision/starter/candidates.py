@@ -8,15 +8,18 @@ from hpo.vision.starter.hardware import Hardware
 
 LARGEST_THUMBNAIL = 64
 """Images up to this size are unlike those that the backbones were trained on, and gain more from training."""
-_DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 168, 224), DINOV2_BASE: (112, 168, 224, 336), DINOV2_LARGE: (224, 336)}
+_DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 140, 168, 224), DINOV2_BASE: (112, 168, 224, 336), DINOV2_LARGE: (224, 336)}
 _RESNET_SIZES = (96, 128, 160, 224)
 _FREEZE = (0.75, 0.5, 0.0)
 _START_UP_SECONDS, _DECODING_SECONDS_PER_IMAGE = 25, 0.002
 _FEWEST_IMAGES, _FEWEST_PER_CLASS = 400, 15
 """A head on photos has most of its final accuracy with this many training images."""
 _FIRST_JOB_IMAGES, _VALIDATED_IMAGES = 128, 500
-_PROBE_OF_TIME, _COMPARING_OF_TIME, _FINE_TUNING_OF_TIME, _RESNET_PROBE_OF_TIME = 0.6, 0.3, 0.4, 0.2
-"""The most that these may cost: one linear probe with its test, all probes' first jobs, and a few epochs of tuning."""
+_PROBE_OF_TIME, _RESNET_PROBE_OF_TIME = 0.6, 0.12
+"""The most that a linear probe may cost, with its validation and its test. ResNet-18's is seldom the best."""
+_COMPARING_OF_TIME, _RIVAL_OF_TIME = 0.3, 0.05
+"""The most that the first jobs of all probes may cost, and that of a backbone's second, smaller size."""
+_FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
 
 
@@ -63,6 +66,10 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
 
 def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[tuple[str, int]]:
     """Each backbone at the largest size that it can afford, and the smallest also at a size that costs far less."""
+
+    def first_job(model: str, size: int) -> float:
+        return work.share_of_time(model, size, work.validated + _FIRST_JOB_IMAGES)
+
     train = work.counts["train"]
     enough = train if work.has_thumbnails else min(train, max(_FEWEST_IMAGES, _FEWEST_PER_CLASS * work.classes))
     images, chosen = enough + work.validated + work.counts["test"], list[tuple[str, int]]()
@@ -74,9 +81,13 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
         if not affordable:
             break
         added = [(model, affordable[-1])]
-        if model == DINOV2_SMALL and len(affordable) > 1:
-            added.insert(0, (model, affordable[max(0, len(affordable) - 3)]))
-        comparing = sum(work.share_of_time(*each, work.validated + _FIRST_JOB_IMAGES) for each in (*chosen, *added))
+        if model == DINOV2_SMALL:
+            added += [
+                (model, size)
+                for size in affordable[:-1]
+                if first_job(model, size) <= _RIVAL_OF_TIME and 1.5 * size <= affordable[-1]
+            ][-1:]
+        comparing = sum(first_job(*each) for each in (*chosen, *added))
         if model != DINOV2_SMALL and comparing > _COMPARING_OF_TIME * work.hardware.workers:
             break
         if is_available(model):
@@ -86,8 +97,9 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
 
 def _resnets(work: Workload, *, has_rival: bool) -> list[Candidate]:
     if work.has_thumbnails:
-        sizes = [size for size in (32, 64, 128) if size == 32 or _affordable_freeze(work, RESNET18, size)]
-        return [Candidate(RESNET18, sizes[-1], (0.0,))]
+        # Below 64 px, a step is hardly cheaper, and the last stage is left with a single pixel.
+        size = 128 if 0 in _affordable_freeze(work, RESNET18, 128) else 64
+        return [Candidate(RESNET18, size, (0.5, 0.0) if 0 in _affordable_freeze(work, RESNET18, size) else (0.5,))]
     everything = sum(work.counts.values())
     sizes = [size for size in _RESNET_SIZES if work.share_of_time(RESNET18, size, everything) <= _RESNET_PROBE_OF_TIME]
     if has_rival and not sizes:

@@ -11,7 +11,7 @@ from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.data.manifest import Manifest, annotate
-from hpo.vision.data.own_images import LARGEST_DEFAULT_SIZE, ImageShapes, list_images, read_shapes
+from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes
 from hpo.vision.data.source import Source, no_progress
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
@@ -27,6 +27,7 @@ _MOST_ELONGATION_TO_CROP, _MOST_VARIATION_TO_SQUASH = 1.55, 2
 """Photos are at most 3:2. Longer images are squashed, unless their shapes differ by more than this factor."""
 _MAX_SIZE_FOR_SMALL_STEM = 40
 """Images larger than this many pixels a side get ResNet's ImageNet stem, whose 4x downsampling suits a CPU."""
+_SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 3
 _SCRATCH = "resnet"
 _IS_SCRATCH = f'model == "{_SCRATCH}"'
 
@@ -50,6 +51,7 @@ def starter_for_images(path: Path, seconds: float, warn: Message, note: Message,
     work = Workload(counts, len(annotations.classes), shapes.natural_size(resize, 2048), hardware, seconds)
     candidates = _available_candidates(work, warn, note)
     largest = max([_scratch_size(work), *(each.image_size for each in candidates)])
+    points = _first_points(work, candidates)
     metric, metric_remark = _metric(manifest, counts["val"] if candidates else None)
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
     resources = {"gpus_per_trial": 0, "cpus_per_trial": hardware.cores, "max_concurrent": hardware.workers}
@@ -71,16 +73,16 @@ def starter_for_images(path: Path, seconds: float, warn: Message, note: Message,
         setting("  path", str(path.absolute())),
         setting(
             "  image_size",
-            min(work.natural_size, max(largest, LARGEST_DEFAULT_SIZE if len(files) <= 20_000 else 0)),
+            min(work.natural_size, largest),
             "decoded once at this size; each trial scales from it",
         ),
         setting("  resize", resize, why),
         setting("metric", metric, metric_remark),
-        setting("budget", {"time": time}, "raise it and run again to search on"),
+        _budget(work, time, len(points)),
         *([] if hardware.has_gpu else [setting("resources", resources)]),
         "search:",
         "  points_to_evaluate:  " + comment("the first trials; the sampler proposes the rest"),
-        *(f"    - {flow(point)}" for point in _first_points(work, candidates)),
+        *(f"    - {flow(point)}" for point in points),
         "parameters:",
         setting("  epochs", "auto"),
         setting("  batch_size", _batch_size(work)),
@@ -132,6 +134,14 @@ def _metric(manifest: Manifest, val_images: int | None) -> tuple[str, str]:
     if val_images is not None and val_images < _FEWEST_IMAGES_TO_RANK_BY_ACCURACY:
         return "val_loss", f"on {val_images} images, accuracy would not tell good models apart"
     return "val_accuracy", ""
+
+
+def _budget(work: Workload, time: str, first_trials: int) -> str:
+    epoch_share = work.share_of_time(RESNET18, _scratch_size(work), 3 * work.counts["train"])
+    if epoch_share < _SHARE_OF_A_SLOW_EPOCH:
+        return setting("budget", {"time": time}, "raise it and run again to search on")
+    trials = first_trials + _SAMPLED_TRIALS_WITH_SLOW_EPOCHS * work.hardware.workers
+    return setting("budget", {"time": time, "trials": trials}, "there is time for few epochs, so few trials share it")
 
 
 def _batch_size(work: Workload) -> int:
@@ -204,7 +214,7 @@ def _training(work: Workload, candidates: list[Candidate], resize: str) -> list[
         "  " + comment("Training by gradient descent"),
         setting("  optimizer", {"value": "muon", **from_scratch} if candidates else "muon"),
         *cases(
-            "  lr", [log_range(2e-3, 6e-3, 2e-2, from_scratch), *[log_range(1e-4, 1e-3, 3e-3, tunes)] * bool(tuned)]
+            "  lr", [log_range(3e-3, 1e-2, 3e-2, from_scratch), *[log_range(1e-4, 1e-3, 3e-3, tunes)] * bool(tuned)]
         ),
         setting("  weight_decay", log_range(1e-2, 0.1, 0.5, trains)),
         setting("  augmentation", choice("none", "crop", when=trains if work.has_thumbnails else from_scratch)),

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from statistics import median
+from statistics import median_low
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ class FrozenFeatures:
         """The time that the frozen part takes. If no features have been computed in `dtype`, a few are timed."""
         if not self._seconds_per_image[dtype]:
             self._run(self._loader.rows("train")[:_TIMED_IMAGES], dtype)
-        return median(self._seconds_per_image[dtype])
+        return median_low(self._seconds_per_image[dtype])
 
     def _compute_ahead(self, upcoming: Sequence[int], batch_size: int) -> bool:
         with self._cache.claim((row for row in upcoming if not self._cache.has(row)), batch_size) as claimed:

@@ -31,6 +31,8 @@ _FEWEST_VALIDATED_IMAGES, _TRAINED_PER_VALIDATED_IMAGE = 500, 8
 """The validation sample of an `auto` trial grows with its training, so that short rungs stay cheap."""
 _CHEAP_VALIDATION_OF_BUDGET = 1 / 100
 _TIMED_STEPS = 15
+_FEWEST_TIMED_STEPS = 4
+"""A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
 _EVALUATION_COST, _FP32_COST = 0.4, 2
 """The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
 _FROZEN_TEST_MARGIN = 1.1
@@ -106,6 +108,8 @@ class TrainingJob:
                 return True
         if job.deadline is None:
             return False
+        if trainer.frozen_seconds and not self._progress.history and len(self._step_seconds) < _FEWEST_TIMED_STEPS:
+            return time.time() >= job.deadline.results_at
         # One more step must leave time to validate, and then to test whichever trial wins.
         timings = self._timings()
         return timings.step >= _spare_seconds(job.deadline, timings)

@@ -74,8 +74,8 @@ def page() -> str:
         *(block for name in FAMILIES for block in family(name)),
         "## `model: timm/NAME` and `model: hf/OWNER/NAME`",
         parameters(TIMM),
-        "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. [Backbones](backbones.md) explains "
-        "these parameters. Those of a [builder](own-models.md#builders) are its arguments.",
+        "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. [Backbones](backbones.md) "
+        "explains these parameters. Those of a [builder](own-models.md#builders) are its arguments.",
     ]
     return "\n\n".join(blocks) + "\n"
 

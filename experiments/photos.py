@@ -10,6 +10,7 @@ that file holds. The weights must be in the Hugging Face cache. docs/photos.md h
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,11 @@ PEERS = {
     "autogluon": ("autogluon", RESNET),
 }
 ARMS = ("hpo", "hpo-scratch", *PEERS)
-"""`hpo-scratch` is `hpo init` and `hpo run` as of commit a23135c, whose starter trained from scratch. PYTHON has that."""
+"""`hpo-scratch` is `hpo init` and `hpo run` as of commit a23135c, whose starter had no backbones. PYTHON has it."""
+
+
+def processor() -> str:
+    return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
 
 
 def timed(command: list, home: Path) -> tuple[str, float]:
@@ -62,12 +67,12 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
 def report(runs: list[dict]) -> None:
     groups = defaultdict(list)
     for run in runs:
-        groups[run["images"], run["minutes"], run["arm"]].append(run)
-    print("| Images | Minutes | Arm | Test accuracy | By seed | Seconds |\n|---|--:|---|--:|---|--:|")
-    for (images, minutes, arm), group in sorted(groups.items()):
+        groups[run["cpu"], run["images"], run["minutes"], run["arm"]].append(run)
+    print("| CPU | Images | Minutes | Arm | Test accuracy | By seed | Seconds |\n|---|---|--:|---|--:|---|--:|")
+    for (cpu, images, minutes, arm), group in sorted(groups.items()):
         scores, seconds = [100 * run["test_accuracy"] for run in group], fmean(run["seconds"] for run in group)
         by_seed = ", ".join(f"{score:.1f}" for score in scores)
-        print(f"| {images} | {minutes:g} | {arm} | {fmean(scores):.1f}% | {by_seed} | {seconds:.0f} |")
+        print(f"| {cpu} | {images} | {minutes:g} | {arm} | {fmean(scores):.1f}% | {by_seed} | {seconds:.0f} |")
 
 
 def main() -> None:
@@ -84,6 +89,7 @@ def main() -> None:
     for seed in options.seeds if options.images else ():
         for arm in options.arms:
             key = {"images": options.images.name, "minutes": options.minutes, "arm": arm, "seed": seed}
+            key["cpu"] = processor()
             if not any(key.items() <= run.items() for run in runs):
                 with tempfile.TemporaryDirectory() as home:
                     images = options.images.absolute()

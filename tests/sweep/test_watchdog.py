@@ -10,14 +10,14 @@ from tests.support.sweeps import small_sweep
 TRAINING = {(0, 1): Heartbeat(Phase.TRAINING, 2.5)}
 
 
-def ending(clock, budget, *, silent_from=0, has_winner=True, until_epoch=9, poll_seconds=1):
+def ending(clock, budget, *, silent_from=0, has_winner=True, until_epoch=9, poll_seconds=1, workers=2):
     """When and how a job is ended, which sends heartbeats for `silent_from` seconds and then hangs."""
     settings = read_sweep(small_sweep(budget=budget), ())[1]
     deadline = Clock(settings.budget.time, 0, lambda: 0).deadline()
     job, watchdog = Job(0, 1, {}, 0, settings.objectives, (), until_epoch, deadline=deadline), Watchdog(settings)
     began = clock.seconds
     watchdog.update({0: job}, TRAINING)
-    while (result := watchdog.overdue(job, Trial(0, {}, {}, 0), has_winner=has_winner)) is None:
+    while (result := watchdog.overdue(job, Trial(0, {}, {}, 0), has_winner=has_winner, workers=workers)) is None:
         clock.seconds += poll_seconds
         watchdog.update({0: job}, TRAINING if clock.seconds - began < silent_from else {})
     return clock.seconds - began, result
@@ -36,6 +36,11 @@ def test_a_job_without_progress_is_stopped_after_the_limit(budget, seconds, cloc
 def test_a_suspended_driver_does_not_count_against_its_jobs(clock):
     at, _ = ending(clock, {"trials": 5}, poll_seconds=3600)
     assert at > 100 * 3600
+
+
+def test_the_only_worker_is_given_longer_while_it_is_alive_since_it_has_to_test_the_winner(clock):
+    alive, hung = (ending(clock, {"time": 120}, silent_from=moment, workers=1)[0] for moment in (999, 110))
+    assert hung < 124 < alive < 128
 
 
 def test_whatever_outlasts_the_budget_is_killed_within_the_allowance_and_the_test_last(clock):

@@ -125,6 +125,13 @@ def is_backbone(model: str) -> bool:
     return model.startswith((TIMM_PREFIX, HF_PREFIX))
 
 
+def is_plain_dinov2(architecture: Config) -> bool:
+    """Whether hpo builds this `hf/` model itself. DINOv2's variants, such as those with SwiGLU, need transformers."""
+    usual = {"use_swiglu_ffn": False, "hidden_act": "gelu", "qkv_bias": True, "num_channels": 3}
+    is_usual = all(architecture.get(key, value) == value for key, value in usual.items())
+    return architecture.get("model_type") == "dinov2" and is_usual
+
+
 def weights_key(config: Config) -> tuple[str, str | None] | None:
     """The `model` and `weights` that identify a trial's pretrained weights. None if it starts from scratch."""
     if is_backbone(config["model"]) and (config["pretrained"] or config.get("weights")):

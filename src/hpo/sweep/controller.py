@@ -106,12 +106,13 @@ class Controller:
         self.watchdog.update(self._jobs, heartbeats)
         self.clock.has_trained |= any(heartbeat.phase is Phase.TRAINING for heartbeat in heartbeats.values())
 
-    def overdue_jobs(self) -> list[tuple[Job, JobResult]]:
+    def overdue_jobs(self, workers: int) -> list[tuple[Job, JobResult]]:
         """The jobs that have stalled, or have outlasted the time budget."""
         trials = self.ledger.trials
         has_winner = any(trial.history and trial.in_space and trial.state not in BROKEN for trial in trials)
         endings = (
-            (job, self.watchdog.overdue(job, trials[job.trial], has_winner=has_winner)) for job in self._jobs.values()
+            (job, self.watchdog.overdue(job, trials[job.trial], has_winner=has_winner, workers=workers))
+            for job in self._jobs.values()
         )
         return [(job, result) for job, result in endings if result is not None]
 

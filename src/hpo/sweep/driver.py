@@ -77,7 +77,7 @@ class Driver:
             self._has_judged_budget = True
 
     def overdue_jobs(self) -> list[tuple[Job, JobResult]]:
-        return self.controller.overdue_jobs()
+        return self.controller.overdue_jobs(self._workers)
 
     def poll(self, heartbeats: Heartbeats) -> None:
         self.signals.check()

@@ -45,7 +45,7 @@ class Watchdog:
         """The latest heartbeat of each running trial, by number."""
         return {trial: watched.heartbeat for (trial, _), watched in self._watched.items()}
 
-    def overdue(self, job: Job, trial: Trial, *, has_winner: bool) -> JobResult | None:
+    def overdue(self, job: Job, trial: Trial, *, has_winner: bool, workers: int) -> JobResult | None:
         """How the job ends, if its worker is to be killed now."""
         watched = self._watched.get((job.trial, job.attempt))
         if watched and watched.silent_seconds > (limit := self._stall_seconds(trial)):
@@ -55,8 +55,10 @@ class Watchdog:
                 f"It made no progress for {duration(limit)} while {watched.heartbeat.phase}{where}. "
                 "If it is only slow, raise budget.stall_timeout.",
             )
-        if job.deadline is not None and time.time() >= _kill_at(job, job.deadline, has_winner):
-            silence = watched and watched.silent_seconds > _LONGEST_POLL_SECONDS
+        silence = watched and watched.silent_seconds > _LONGEST_POLL_SECONDS
+        # The only worker also has to test the winner, and replacing it takes longer than waiting for a live job.
+        is_in_the_way = has_winner and (workers > 1 or self._is_function or bool(silence))
+        if job.deadline is not None and time.time() >= _kill_at(job, job.deadline, is_in_the_way):
             detail = f"It had made no progress for {duration(watched.silent_seconds)}." if watched and silence else None
             return JobResult(JobStatus.OUT_OF_TIME, detail)
         return None
@@ -74,9 +76,9 @@ class Watchdog:
         return _FIRST_REPORT_SECONDS if longest is None else max(limit, _REPORTS_OVERDUE * longest)
 
 
-def _kill_at(job: Job, deadline: Deadline, has_winner: bool) -> float:
+def _kill_at(job: Job, deadline: Deadline, is_in_the_way: bool) -> float:
     if job.until_epoch is None:
         return deadline.at + _LATE_TEST * deadline.allowance
-    if has_winner:
+    if is_in_the_way:
         return deadline.results_at + _LATE_WITH_A_WINNER * deadline.allowance
     return deadline.at + _LATE_WITHOUT * deadline.allowance

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpo.core.task import PyfuncModel, TaskRecord
 from hpo.core.trial import Trial
-from hpo.models.architectures import TIMM_PREFIX, is_builder
+from hpo.models.architectures import TIMM_PREFIX, is_builder, is_plain_dinov2
 from hpo.vision.inference.export import export
 from hpo.vision.inference.model_folder import StoredModel
 
@@ -39,7 +39,7 @@ def _libraries(model: StoredModel) -> list[str]:
     """The libraries of every model, and the installed ones that this model's code comes from or imports."""
     name = model.card.config["model"]
     modules = ["timm"] if name.startswith(TIMM_PREFIX) else []
-    if model.card.architecture is not None and model.card.architecture.get("model_type") != "dinov2":
+    if model.card.architecture is not None and not is_plain_dinov2(model.card.architecture):
         modules.append("transformers")
     if model.builder is not None:
         for node in ast.walk(ast.parse(model.builder.read_bytes())):

@@ -21,16 +21,9 @@ _PUBLISHED_NAMES = {
     r"^embeddings\.patches\.": "embeddings.patch_embeddings.projection.",
     r"^blocks\.": "encoder.layer.",
     r"\.(query|key|value)\.": r".attention.attention.\1.",
-    r"\.projection\.(?<!embeddings\.projection\.)": ".attention.output.dense.",
+    r"(?<=\d)\.projection\.": ".attention.output.dense.",
     r"\.(fc\d)\.": r".mlp.\1.",
 }
-
-
-def is_supported(architecture: Mapping[str, Any]) -> bool:
-    """Whether this is a plain DINOv2. Its variants, such as those with registers or SwiGLU, need transformers."""
-    usual = {"use_swiglu_ffn": False, "hidden_act": "gelu", "qkv_bias": True, "num_channels": 3}
-    is_usual = all(architecture.get(key, value) == value for key, value in usual.items())
-    return architecture.get("model_type") == "dinov2" and is_usual
 
 
 def published_name(name: str) -> str:

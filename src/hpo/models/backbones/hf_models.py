@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
-from hpo.models.architectures import HF_PREFIX
+from hpo.models.architectures import HF_PREFIX, is_plain_dinov2
 from hpo.models.backbones import dinov2, hub
 from hpo.models.weights import serialise
 
@@ -140,7 +140,7 @@ def build(
     weights: Mapping[str, Tensor] | None,
 ) -> nn.Module:
     backbone: nn.Module
-    is_native = dinov2.is_supported(architecture)
+    is_native = is_plain_dinov2(architecture)
     if is_native:
         # Random numbers for weights that are replaced at once would take seconds, at every job.
         with torch.device("meta" if weights is not None else torch.get_default_device()):

@@ -8,16 +8,18 @@ from hpo.vision.starter.hardware import Hardware
 
 LARGEST_THUMBNAIL = 64
 """Images up to this size are unlike those that the backbones were trained on, and gain more from training."""
-_DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 140, 168, 224), DINOV2_BASE: (112, 168, 224, 336), DINOV2_LARGE: (224, 336)}
+_DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 140, 168, 224), DINOV2_BASE: (168, 224, 336), DINOV2_LARGE: (224, 336)}
 _RESNET_SIZES = (96, 128, 160, 224)
 _FREEZE = (0.75, 0.5, 0.0)
 _START_UP_SECONDS, _DECODING_SECONDS_PER_IMAGE = 25, 0.002
 _FEWEST_IMAGES, _FEWEST_PER_CLASS = 400, 15
 """A head on photos has most of its final accuracy with this many training images."""
+_FEWEST_TO_COMPARE_SIZES = 200
+"""On fewer validation images, a smaller size would come out ahead by chance more often than by merit."""
 _FIRST_JOB_IMAGES, _VALIDATED_IMAGES = 128, 500
 _PROBE_OF_TIME, _RESNET_PROBE_OF_TIME = 0.6, 0.12
 """The most that a linear probe may cost, with its validation and its test. ResNet-18's is seldom the best."""
-_COMPARING_OF_TIME, _RIVAL_OF_TIME = 0.3, 0.05
+_COMPARING_OF_TIME, _RIVAL_OF_TIME = 0.4, 0.05
 """The most that the first jobs of all probes may cost, and that of a backbone's second, smaller size."""
 _FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
@@ -81,12 +83,9 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
         if not affordable:
             break
         added = [(model, affordable[-1])]
-        if model == DINOV2_SMALL:
-            added += [
-                (model, size)
-                for size in affordable[:-1]
-                if first_job(model, size) <= _RIVAL_OF_TIME and 1.5 * size <= affordable[-1]
-            ][-1:]
+        if model == DINOV2_SMALL and work.validated >= _FEWEST_TO_COMPARE_SIZES:
+            far_smaller = [size for size in affordable if 1.5 * size <= affordable[-1]]
+            added += [(model, size) for size in far_smaller if first_job(model, size) <= _RIVAL_OF_TIME][-1:]
         comparing = sum(first_job(*each) for each in (*chosen, *added))
         if model != DINOV2_SMALL and comparing > _COMPARING_OF_TIME * work.hardware.workers:
             break

@@ -14,7 +14,7 @@ _NETWORK_EFFICIENCY = 0.55
 """A network's FLOPs per second and core, over those of one large matrix product on one core."""
 _CORES_FOR_A_TRIAL = 6
 """Each worker has at least this many. With one core each, most of a small machine would train trials that lose."""
-_MATRIX_SIDE, _TIMED_PRODUCTS = 512, 15
+_MATRIX_SIDE, _TIMED_PRODUCTS = 512, 60
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hpo.config.datasets import HELD_OUT_FRACTION
 from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.data.manifest import Manifest, annotate
 from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes
-from hpo.vision.data.source import Source, no_progress
+from hpo.vision.data.source import Annotations, Source, no_progress
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
 from hpo.vision.starter.hardware import detect_hardware
@@ -20,6 +21,7 @@ from hpo.vision.starter.yaml_lines import cases, comment, flow, setting
 
 DEFAULT_SECONDS = 600
 _SAMPLED_HEADERS = 1_000
+_WANTED_VAL_IMAGES, _LARGEST_VAL_FRACTION = 100, 0.25
 _IMBALANCE_RATIO = 2
 """A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
 _FEWEST_IMAGES_TO_RANK_BY_ACCURACY = 1_000
@@ -36,9 +38,9 @@ Message = Callable[[str], None]
 
 def starter_for_images(path: Path, seconds: float, warn: Message, note: Message, name: str | None = None) -> str:
     """The YAML text. The weights that it names are downloaded now, so that it names none that cannot be had."""
-    source = Source(path=path)
-    manifest = list_images(path, source)
+    manifest = list_images(path, Source(path=path))
     annotations = annotate(path, manifest.entries)
+    source = Source(path=path, val_fraction=_val_fraction(annotations))
     counts = {split: len(rows) for split, rows in complete_splits(annotations, source).items()}
     files = manifest.files()
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
@@ -77,6 +79,7 @@ def starter_for_images(path: Path, seconds: float, warn: Message, note: Message,
             "decoded once at this size; each trial scales from it",
         ),
         setting("  resize", resize, why),
+        *([setting("  val_fraction", source.val_fraction)] * (source.val_fraction != HELD_OUT_FRACTION)),
         setting("metric", metric, metric_remark),
         _budget(work, time, len(points)),
         *([] if hardware.has_gpu else [setting("resources", resources)]),
@@ -116,6 +119,14 @@ def _available_candidates(work: Workload, warn: Message, note: Message) -> list[
             "huggingface.co can be reached, or with HF_HOME at a cache that has them."
         )
     return candidates
+
+
+def _val_fraction(annotations: Annotations) -> float:
+    """A small set gives more of its images to validation, which otherwise could not tell the trials apart."""
+    if len(annotations.splits["val"]):
+        return HELD_OUT_FRACTION
+    wanted = _WANTED_VAL_IMAGES / max(1, len(annotations.splits["train"]))
+    return round(min(_LARGEST_VAL_FRACTION, max(HELD_OUT_FRACTION, wanted)), 2)
 
 
 def _choose_resize(shapes: ImageShapes) -> tuple[str, str]:

@@ -17,7 +17,8 @@ INVERSE_STRENGTHS = (3.0, 30.0, 300.0)
 """The values of scikit-learn's `C` that are tried, each times the number of features."""
 _FOLDS, _IMAGES_FOR_ONE_FOLD = 4, 250
 """Cross-validation uses as many of the folds as it takes to score this many images."""
-_SEARCH_ITERATIONS, _FINAL_ITERATIONS = 25, 100
+_ITERATIONS = 40
+"""The same in the folds and in the final fit, since stopping early regularises too."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def fit_head(features: Tensor, labels: Tensor, class_weights: Tensor) -> LinearH
     inputs = F.pad((features - mean) / std, (0, 1), value=1.0)
     with threadpool_limits(1, "blas"):  # scipy's threads would spin on the cores that torch's need.
         inverse_strength, start = _cross_validate(inputs, labels, class_weights)
-        fitted = minimise(inputs, labels, class_weights, inverse_strength, start, _FINAL_ITERATIONS)
+        fitted = minimise(inputs, labels, class_weights, inverse_strength, start, _ITERATIONS)
     weight = fitted[:, :-1] / std
     return LinearHead(weight, fitted[:, -1] - weight @ mean, float(F.cross_entropy(inputs @ fitted.T, labels)))
 
@@ -51,9 +52,7 @@ def _cross_validate(inputs: Tensor, labels: Tensor, class_weights: Tensor) -> tu
     for fold in range(_FOLDS):
         held, coefficients = folds == fold, inputs.new_zeros(len(class_weights), inputs.shape[1])
         for strength in INVERSE_STRENGTHS:
-            coefficients = minimise(
-                inputs[~held], labels[~held], class_weights, strength, coefficients, _SEARCH_ITERATIONS
-            )
+            coefficients = minimise(inputs[~held], labels[~held], class_weights, strength, coefficients, _ITERATIONS)
             starts[strength] = coefficients
             logits = inputs[held] @ coefficients.T
             losses[strength] += float(F.cross_entropy(logits, labels[held], class_weights, reduction="sum"))

@@ -35,6 +35,8 @@ _FEWEST_TIMED_STEPS = 4
 """A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
 _EVALUATION_COST, _FP32_COST = 0.4, 2
 """The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
+_SAVED_COPIES_OF_WEIGHTS, _SAVED_BYTES_PER_SECOND = 5, 1e8
+"""A result saves the best weights, the trained and the averaged ones, and the optimizer's two moments."""
 _FROZEN_TEST_MARGIN = 1.1
 """Testing a large backbone can take far longer than the allowance, so a small error in its estimate would matter."""
 _TOLERATED_OVERRUN_OF_ALLOWANCE = 0.1
@@ -54,6 +56,8 @@ class TrainingJob:
         """Without the time for filling the feature cache, as is the next attribute."""
         self._seconds_per_validated_image: float | None = None
         self._last_frozen_seconds = 0.0
+        trained_bytes = sum(weight.nbytes for weight in trainer.network.parameters() if weight.requires_grad)
+        self._saving_seconds = _SAVED_COPIES_OF_WEIGHTS * trained_bytes / _SAVED_BYTES_PER_SECOND
         self._seconds_at_last_result = sum(result.training_seconds for result in job.history)
 
     def run(self) -> Timings | None:
@@ -208,7 +212,9 @@ class TrainingJob:
         validated = min(self._split_sizes["val"], sample_size)
         test = fp32_cost * per_image * self._split_sizes["test"]
         test += _FROZEN_TEST_MARGIN * self._trainer.estimate_frozen_seconds("test", self._split_sizes["test"])
-        validation = self._trainer.fitting_seconds + self._validation_seconds(validated, per_image)
+        validation = (
+            self._saving_seconds + self._trainer.fitting_seconds + self._validation_seconds(validated, per_image)
+        )
         spare = self._job.deadline.test_allowance if self._job.deadline else 0
         return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
 

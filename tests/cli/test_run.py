@@ -52,6 +52,6 @@ def test_help_is_in_the_order_of_use_with_an_example_and_the_version_is_the_pack
         "run",
         "status",
     ]
-    assert "hpo init photos/ > sweep.yaml" in shown
+    assert "hpo run photos/ --time 10m" in shown
     assert "--set KEY=VALUE" in hpo("run", "-h").stdout
     assert hpo("--version").stdout == f"hpo {version('vision-hpo')}\n"

@@ -23,7 +23,7 @@ from tests.support.spaces import space_of
         ("depth: 2.5", "not a whole number"),
         ("dropout: [0.1, 1.5]", "1.5 is not a number from 0 to 0.99"),
         ("norm: {min: 0, max: 1}", "A range needs numbers"),
-        ("image_size: 32", "Move it to `data`"),
+        ("channels: 3", "Move it to `data`"),
         ("patch_size: [5, 6]", r"3: parameters.patch_size: The space has no valid point: .*must tile the 28 px image"),
         ("dim: 50\n  heads: [3, 4]", "4: parameters.heads: The space has no valid point: .*must divide dim"),
         ("dim: 64\nconstraints: [num_parameters < 10]", r"4: constraints: .*no valid point.*\(num_parameters was "),

@@ -101,7 +101,7 @@ def _published_names(model: nn.Module) -> dict[str, str]:
     from transformers.core_model_loading import revert_weight_conversion
 
     state = model.state_dict()
-    published = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}  # type: ignore[arg-type]
+    published = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(state)).items()}
     return {name: published.get(id(tensor), name) for name, tensor in state.items()}
 
 

@@ -72,3 +72,14 @@ def test_a_limit_on_trials_leaves_the_rest_of_the_time_to_the_best():
     run = simulate(scheduler, saturating, lambda config: 5)
     assert winner_of(scheduler, run) is max(run.trials, key=lambda trial: bowl(trial.config))
     assert (len(run.trials), winner_of(scheduler, run).seconds > 80) == (3, True)
+
+
+def test_with_few_trials_the_runner_up_of_the_first_rung_can_still_win():
+    def curve(config, epoch):
+        return 0.5 + epoch / 1000 if config["pool"] == "cls" else 0.9 * epoch / (epoch + 8)
+
+    points = [{"pool": "cls"}, {"pool": "mean"}, {"pool": "mean", "depth": 1}]
+    scheduler = scheduler_for(
+        {"epochs": "auto"}, budget={"time": 600, "trials": 3}, search={"points_to_evaluate": points}
+    )
+    assert winner_of(scheduler, simulate(scheduler, curve, lambda config: 1)).config["pool"] == "mean"

@@ -72,6 +72,10 @@ def decide(
                 return extend(trial)
         if started := start():
             return started
+        # No rival is going to arrive, so the halving goes on among the trials that there are.
+        for trial in rungs.promotable(no_new_trials=True):
+            if trial.number in paused.keys() - outdone:
+                return extend(trial)
 
     percentiles = rungs.percentiles() | {trial.number: 0.0 for trial in quick_learners}
 

@@ -64,6 +64,7 @@ class TimeHalvingPolicy(HalvingPolicy):
     """The policy of `epochs: auto`. A trial's score at a rung is that of its first result from then on."""
 
     fractions: tuple[Fraction, ...] = (Fraction(1),)
+    final_reduction_factor: int = 2
     first_rung_seconds: float | None = None
     """Where new trials pause. They pass the lower rungs, and without early stopping all of them."""
 

@@ -31,6 +31,8 @@ _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
 _INDEX_FORMAT = 2
 _FILES_IN_FLIGHT = 256
+_SMALL_FILE_BYTES = 8_000
+"""Reading such a file is mostly Python's work, and threads that contend for the GIL make it slower."""
 
 
 def list_images(path: Path, source: Source) -> Manifest:
@@ -184,6 +186,10 @@ def _in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator[T |
             return error
 
     Image.init()
+    sampled = filter(None, map(_size_and_times, files[:: 1 + len(files) // _FILES_IN_FLIGHT]))
+    if all(size < _SMALL_FILE_BYTES for size, *_ in sampled):
+        yield from map(attempt, files)
+        return
     # Pillow decodes without holding the GIL, so threads use every core.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         for start in range(0, len(files), _FILES_IN_FLIGHT):

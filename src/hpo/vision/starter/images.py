@@ -29,7 +29,7 @@ _MOST_ELONGATION_TO_CROP, _MOST_VARIATION_TO_SQUASH = 1.55, 2
 """Photos are at most 3:2. Longer images are squashed, unless their shapes differ by more than this factor."""
 _MAX_SIZE_FOR_SMALL_STEM = 40
 """Images larger than this many pixels a side get ResNet's ImageNet stem, whose 4x downsampling suits a CPU."""
-_SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 3
+_SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 1
 _SCRATCH = "resnet"
 _IS_SCRATCH = f'model == "{_SCRATCH}"'
 

@@ -76,7 +76,8 @@ def _transformers() -> ModuleType:
 
     transformers.logging.set_verbosity_error()  # It would report the published head, which is left out on purpose.
     transformers.logging.disable_progress_bar()
-    return transformers
+    module: ModuleType = transformers
+    return module
 
 
 def _configuration(model: str, architecture: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

@@ -232,7 +232,8 @@ def _training(work: Workload, candidates: list[Candidate], resize: str) -> list[
         setting("  hflip", choice(False, True, when=trains), "for views from above, add `vflip` and `rot90`"),
     ]
     if tuned:
-        convolutional = log_range(1e-4, 5e-4, 2e-3, {"when": f'freeze < 1 and model == "{RESNET18}"'})
+        bounds = (1e-4, 5e-4, 2e-3) if work.has_thumbnails else (2e-5, 1e-4, 5e-4)
+        convolutional = log_range(*bounds, {"when": f'freeze < 1 and model == "{RESNET18}"'})
         rates = [convolutional] * (RESNET18 in tuned) + [log_range(5e-6, 2e-5, 1e-4, tunes)] * bool(tuned - {RESNET18})
         lines += [
             *cases("  backbone_lr", rates),

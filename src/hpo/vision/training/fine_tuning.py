@@ -97,6 +97,14 @@ class FineTuner(Trainer):
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self.network.load_state_dict(weights, strict=False)
 
+    def _enter_training_mode(self) -> None:
+        super()._enter_training_mode()
+        if self.config["fit_head"]:
+            # The head was fitted under the published statistics, and a batch's own would undo that at the first step.
+            for module in self.network.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
+
     def _network_state(self) -> dict[str, Tensor]:
         return self._changed_tensors()
 

@@ -48,7 +48,7 @@ def learner(folder: Path, backbone: str, size: int, seed: int):
         num_workers=0,
     )
     if backbone.startswith("timm/"):
-        return fv.vision_learner(loaders, backbone.removeprefix("timm/"))
+        return accelerated(fv.vision_learner(loaders, backbone.removeprefix("timm/")))
 
     from transformers import AutoModel
 
@@ -62,7 +62,23 @@ def learner(folder: Path, backbone: str, size: int, seed: int):
     body = ClassToken()
     head = fv.create_head(body.model.config.hidden_size, loaders.c, pool=False, concat_pool=False)
     loaders.add_tfms([fv.Normalize.from_stats(*fv.imagenet_stats, cuda=False)], "after_batch")
-    return fv.Learner(loaders, fv.nn.Sequential(body, head), splitter=lambda model: list(map(fv.params, model)))
+    return accelerated(
+        fv.Learner(loaders, fv.nn.Sequential(body, head), splitter=lambda model: list(map(fv.params, model)))
+    )
+
+
+def accelerated(learn):
+    """Channels last, and bf16 where the CPU has it, as in hpo. fastai's own mixed precision is only for GPUs."""
+    import torch
+
+    forward = learn.model.to(memory_format=torch.channels_last).forward
+
+    def mixed_forward(images):
+        with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+            return forward(images.as_subclass(torch.Tensor).contiguous(memory_format=torch.channels_last)).float()
+
+    learn.model.forward = mixed_forward
+    return learn
 
 
 def is_small(files: list[Path]) -> bool:

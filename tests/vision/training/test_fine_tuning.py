@@ -64,10 +64,11 @@ def test_augmented_images_are_not_taken_from_the_cache(embedded):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_fine_tuning_starts_from_the_fitted_head(device):
-    probed = train(trainer(device=device, **PROBE), 12)
+@pytest.mark.parametrize("kind", ["dinov2", "resnet"], ids=["LayerNorm", "BatchNorm"])
+def test_fine_tuning_starts_from_the_fitted_head(kind, device):
+    probed = train(trainer(kind, device, **PROBE), 12)
     assert probed["val_accuracy"] > 0.4
-    tuned = train(trainer(device=device, fit_head=True, freeze=0.5, lr=0), 1)
+    tuned = train(trainer(kind, device, fit_head=True, freeze=0.5, lr=0), 1)
     assert tuned["val_loss"] == pytest.approx(probed["val_loss"], 0.05)
 
 

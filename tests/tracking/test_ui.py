@@ -99,9 +99,11 @@ def named(sweep, *states):
     return [f"{sweep.name}-{trial.number:03d}" for trial in sweep.trials if not states or trial.state in states]
 
 
-def search(page, query):
-    page.get_by_test_id("search-box").fill(query)
-    page.get_by_test_id("search-box").press("Enter")
+def search(page, condition):
+    """As the manual says: after the sweep's own condition, which is in the box."""
+    box = page.get_by_test_id("search-box")
+    box.fill(f"{box.input_value().partition(' AND ')[0]} AND {condition}")
+    box.press("Enter")
 
 
 def test_two_sweeps_status_and_the_ui_work_side_by_side(seen):
@@ -154,10 +156,42 @@ def test_sweeps_compare_with_each_other_and_their_trials_nest_under_them(seen, p
     assert sorted(shown[shown.index("front") + 1 :][:4]) == named(seen.front)
 
 
-def test_the_pareto_front_is_a_column(seen, page):
+def test_the_pareto_front_is_a_column_and_the_documented_searches_keep_to_the_sweep(seen, page):
     visit(page, seen.links["front"])
     wait_for_rows(page, named(seen.front))
     expect(page.locator('.ag-row [col-id="tags.`pareto_front`"]', has_text="true")).to_have_count(len(seen.front.front))
+    front = sorted(f"front-{trial.number:03d}" for trial in seen.front.front)
+    search(page, "tags.pareto_front = 'true'")
+    assert sorted(wait_for_rows(page, front)) == front
+    search(page, "tags.state = 'completed'")  # The other sweep has such trials too.
+    assert sorted(wait_for_rows(page, named(seen.front))) == named(seen.front)
+
+
+def test_the_leaderboard_keeps_its_columns_after_a_reload_and_after_back(seen, page):
+    def expect_columns():
+        wait_for_rows(page, named(seen.rates))
+        for column in ("score", "lr"):
+            expect(page.locator(".ag-header-cell").get_by_text(column, exact=True)).to_be_visible()
+
+    visit(page, seen.links["rates"])
+    page.evaluate("localStorage.clear()")
+    expect_columns()
+    page.get_by_role("link", name="rates-000").click()
+    expect(page.get_by_role("tab", name="Artifacts")).to_be_visible()
+    page.go_back()
+    expect_columns()
+    page.evaluate("localStorage.clear()")
+    page.reload()
+    expect_columns()
+
+
+def test_the_sweeps_run_leads_to_the_winning_model_with_its_scores(seen, page):
+    visit(page, seen.links["rates"].partition("?")[0] + f"/{seen.rates._record.mlflow_run_id}")
+    page.get_by_role("link", name=f"rates-{seen.rates.best.number:03d}").and_(
+        page.locator('[href*="/models/"]')
+    ).first.click()
+    expect(page.get_by_text("best_val_accuracy").first).to_be_visible()
+    expect(page.get_by_text("batch_size").first).to_be_visible()
 
 
 def test_a_port_in_use_is_refused(tmp_path):

@@ -43,6 +43,13 @@ class RunContent:
     """Small artifacts, by file name."""
 
 
+@dataclass(frozen=True)
+class ModelContent:
+    name: str
+    params: dict[str, str]
+    metrics: dict[str, float]
+
+
 def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: bool) -> RunContent:
     metric, history = sweep.metric, trial.history
     points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
@@ -78,7 +85,7 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         "RUNNING" if trial.state is TrialState.RUNNING else "FAILED" if trial.state in BROKEN else "FINISHED",
         trial.created_at,
         _last_activity(trial),
-        {mlflow_name(name): str(value) for name, value in trial.params.items()},
+        _params(trial),
         tags,
         points,
         summary,
@@ -92,8 +99,8 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     points: list[MetricPoint] = [("best_score", round(step.seconds), step.value, step.finished_at) for step in steps]
     winner, summary = ranking.winner, {}
     is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
-    if winner and is_final and (score := sweep.metric.score(winner)) is not None:
-        summary = {mlflow_name(f"best_{sweep.metric.name}"): score, **_test_metrics(winner)}
+    if winner and is_final:
+        summary = _winners_metrics(winner, sweep)
     subject = "data" if sweep.settings.data else "function"
     tags = {
         "state": str(sweep.state),
@@ -112,6 +119,11 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     return RunContent(name, status, sweep.created_at, ended_at, {}, tags, points, summary, texts)
 
 
+def of_model(winner: Trial, sweep: SweepRecord, sweep_name: str) -> ModelContent:
+    name = re.sub(r"""[/:.%"']""", "_", f"{sweep_name}-{winner.number:03d}")  # MLflow refuses these in a model's name.
+    return ModelContent(name, _params(winner), _winners_metrics(winner, sweep))
+
+
 def score_name(trials: Iterable[Trial]) -> str:
     """The metric that holds a trial's best value so far. It gives way to a function's own metric of that name."""
     is_taken = any("score" in result.metrics for trial in trials for result in trial.history[:1])
@@ -122,6 +134,15 @@ def mlflow_name(name: str) -> str:
     """A user's name for a metric or a parameter, with `_` for whatever MLflow refuses in one."""
     parts = re.sub(r"[^\w\-. :/]", "_", name[:250]).split("/")
     return "/".join(part if part and not part.startswith("..") and part != "." else f"_{part}" for part in parts)[:250]
+
+
+def _params(trial: Trial) -> dict[str, str]:
+    return {mlflow_name(name): str(value) for name, value in trial.params.items()}
+
+
+def _winners_metrics(winner: Trial, sweep: SweepRecord) -> dict[str, float]:
+    score = sweep.metric.score(winner)
+    return {} if score is None else {mlflow_name(f"best_{sweep.metric.name}"): score, **_test_metrics(winner)}
 
 
 def _test_metrics(trial: Trial) -> dict[str, float]:

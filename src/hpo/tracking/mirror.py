@@ -53,7 +53,8 @@ class Mirror:
         self._artifacts.send_report()
         winner = ranking.winner if sweep.state is SweepState.FINISHED else None
         if winner and (checkpoint := self._artifacts.checkpoint_of(winner)):
-            publish(self._runs, str(winner.number), checkpoint, self._outputs, sweep.settings.tracking.register_as)
+            model, registered_name = content.of_model(winner, sweep, name), sweep.settings.tracking.register_as
+            publish(self._runs, str(winner.number), checkpoint, model, self._outputs, registered_name)
 
     def _experiment(self) -> Experiment:
         name = self._ledger.sweep.settings.tracking.experiment

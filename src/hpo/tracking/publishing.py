@@ -13,14 +13,17 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 from hpo.core.task import PyfuncModel, TaskOutputs
-from hpo.tracking.content import PARENT
+from hpo.tracking.content import PARENT, ModelContent
 from hpo.tracking.runs import Runs
 
 ALIAS = "best"
+_BEST_MODEL_TAG = "best_model"
 _MODEL_TAG, _CHECKPOINT_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.model_checkpoint", "hpo.registered"
 
 
-def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, registered_name: str | None) -> None:
+def publish(
+    runs: Runs, key: str, checkpoint: Path, content: ModelContent, outputs: TaskOutputs, registered_name: str | None
+) -> None:
     """Logs the checkpoint of the trial `key` as a model, if its task can load it as one."""
     if (model := outputs.pyfunc_model(checkpoint)) is None:
         return
@@ -31,7 +34,9 @@ def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, regist
             # One that was finished may have been registered, and stays.
             if _MODEL_TAG not in remote.tags or earlier.status != LoggedModelStatus.READY:
                 client.delete_logged_model(earlier.model_id)
-        model_id = client.create_logged_model(runs.experiment_id, "model", source_run_id=remote.id).model_id
+        model_id = client.create_logged_model(
+            runs.experiment_id, content.name, source_run_id=remote.id, params=content.params
+        ).model_id
         with tempfile.TemporaryDirectory() as folder:
             (data := Path(folder, "export")).mkdir()
             outputs.copy_checkpoint(checkpoint, data)
@@ -42,15 +47,23 @@ def publish(runs: Runs, key: str, checkpoint: Path, outputs: TaskOutputs, regist
         runs.tag(remote, _MODEL_TAG, model_id)
         runs.tag(remote, _CHECKPOINT_TAG, checkpoint.name)
 
+    parent, model_id = runs.known[PARENT], remote.tags[_MODEL_TAG]
+    if parent.tags.get(_BEST_MODEL_TAG) != f"models:/{model_id}":
+        for name, value in content.metrics.items():
+            client.log_metric(parent.id, name, value, model_id=model_id)
+        outputs_so_far = client.get_run(parent.id).outputs
+        if model_id not in {output.model_id for output in (outputs_so_far.model_outputs if outputs_so_far else ())}:
+            client.log_outputs(parent.id, [mlflow.entities.LoggedModelOutput(model_id, step=0)])
+        runs.tag(parent, _BEST_MODEL_TAG, f"models:/{model_id}")
+
     # Noted on the sweep's run, since a trial that lost the lead may win it back, and the alias with it.
-    parent, registration = runs.known[PARENT], f"trial {key} as {registered_name}"
+    registration = f"trial {key} as {registered_name}"
     if registered_name and parent.tags.get(_REGISTERED_TAG) != registration:
         try:
             client.create_registered_model(registered_name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        model_id = remote.tags[_MODEL_TAG]
         of_run = client.search_model_versions(f"run_id = '{remote.id}'")
         versions = [v for v in of_run if v.name == registered_name and model_id in (v.source or "")]
         registered = (

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from hpo.core.environment import environment
@@ -19,6 +20,7 @@ from hpo.tracking.client import QUIET
 
 HOST = "127.0.0.1"
 _LINKS = 8
+_APP = "hpo"
 
 
 @contextmanager
@@ -32,6 +34,8 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", uri, "--default-artifact-root", embedded.artifact_root(output)]
     command += ["--no-serve-artifacts"]
+    if entry_points(group="mlflow.app", name=_APP):  # An editable install from before an update lacks it.
+        command += ["--app-name", _APP]
     with log.open("wb") as file:
         # Background jobs serve MLflow's LLM features, at the price of several more processes.
         settings = {**os.environ, **QUIET, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

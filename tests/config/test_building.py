@@ -1,6 +1,9 @@
+import time
+
 import pytest
 
 from hpo.core.errors import InputError
+from tests.support import spaces
 from tests.support.spaces import space_of
 
 
@@ -46,3 +49,30 @@ def test_a_bad_parameter_names_file_line_key_and_fix(tmp_path, entry, message):
 def test_scientific_notation_is_a_number_everywhere(tmp_path, written):
     space = space_of(f"parameters:\n  lr: {written}\nconstraints: [lr == 1e-4]", tmp_path)
     assert [point.params for point in space.points()] == [{"lr": 0.0001}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("parameters: {model: resnet, layers: [1000000000]}", "layers adds up to 1,000,000,000 blocks"),
+        (f"parameters: {{model: resnet, layers: {[1] * 5001}}}", "layers has 5,001 entries"),
+        (f"parameters: {{model: vgg, layers: {[1] * 5001}}}", "layers has 5,001 entries"),
+        ("parameters: {model: vgg, layers: [1000000000, 1000000000]}", "over 1,000T parameters"),
+        ("parameters: {dim: 1e6}", "would have 48T parameters, and a built-in model may have 20G"),
+        ("parameters: {mlp_ratio: 1e299}", "over 1,000T parameters"),
+        ("parameters: {dim: {min: 1, max: 1e30}}", r"dim.max: From 1 to 1e\+30 is over 1e\+15 steps of 1. Lower `max`"),
+        (f"parameters: {{dim: 8}}\nconstraints: ['{'-' * 490}dim > 0']", "nests more than 250 operations"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_what_is_past_a_limit_is_refused_in_a_line(tmp_path, text, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        space_of(text, tmp_path)
+    assert len(str(refusal.value)) < 400
+
+
+def test_the_search_for_a_valid_point_gives_up_after_seconds(tmp_path, clock, monkeypatch):
+    size_of = spaces.size_of
+    monkeypatch.setattr(spaces, "size_of", lambda card: time.sleep(0.05) or size_of(card))  # As a builder takes.
+    with pytest.raises(InputError, match=r"no valid point, as far as \d+ tries in 8 s can tell.*num_parameters was"):
+        space_of("parameters: {mlp_dim: {min: 1, max: 46000}}\nconstraints: [num_parameters < 10]", tmp_path)

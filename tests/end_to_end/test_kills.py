@@ -76,6 +76,12 @@ class Ordeal:
         said = self.driver.stderr.read() if code == 130 else ""
         return SimpleNamespace(code=code, survivors=survivors, said=said)
 
+    def signal_every_process(self, pid, number):
+        """As systemd and SLURM do. Ray's workers and the MLflow mirror are not in the driver's process group."""
+        for process in (self.driver, *self.driver.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def status(self):
         return json.loads(hpo("status", self.output / NAME, "--json").stdout)
 
@@ -97,7 +103,7 @@ def seen(tmp_path_factory):
         ordeal.start(more_epochs=2)
         seen.ctrl_c = ordeal.stop(os.killpg, signal.SIGINT)
         ordeal.start(more_epochs=2)
-        seen.sigterm = ordeal.stop(os.kill, signal.SIGTERM)
+        seen.sigterm = ordeal.stop(ordeal.signal_every_process, signal.SIGTERM)
 
         ordeal.start()
         ordeal.wait_for_new("*/trials/*/.*.partial")
@@ -140,6 +146,7 @@ def test_a_signal_stops_it_in_mid_epoch_and_says_how_to_go_on(seen, how):
     assert (stop.code, stop.survivors) == (130, [])
     assert "To continue, run the same command:\n  hpo run " in stop.said
     assert "Traceback" not in stop.said
+    assert "warning" not in stop.said
 
 
 def test_a_second_run_is_refused_and_told_who_holds_the_folder(seen):

@@ -172,14 +172,13 @@ def test_mlflow_that_is_down_and_then_silent_costs_one_warning_and_catches_up(se
     assert len(list((stack.folder / "mlflow/artifacts").rglob("checkpoint/*.safetensors"))) == 2
 
 
-def test_the_laptop_loads_the_best_checkpoint_through_mlflow(seen, stack, monkeypatch):
+def test_the_laptop_loads_the_best_checkpoint_through_mlflow(seen, stack):
     (uri,) = re.findall(r"hpo export (runs:/\w+)", seen.again)
     page = f"{MLFLOW}/#/experiments/1/runs/{uri.removeprefix('runs:/')}"
     with model_at(page) as model:
         assert model.weights.read_bytes() == Path(seen.sweep.best.checkpoint).read_bytes()
 
     files = sorted(small_folder().glob("*/1?.png"))
-    monkeypatch.syspath_prepend(stack.folder / "laptop")  # For what the builder imports.
     assert CliRunner().invoke(app, ["export", uri, str(stack.folder / "model")]).exit_code == 0
     predicted = json.loads(CliRunner().invoke(app, ["predict", uri, *map(str, files), "--json"]).stdout)
     assert sum(row["label"] == file.parent.name for row, file in zip(predicted, files, strict=True)) > 20

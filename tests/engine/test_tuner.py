@@ -51,7 +51,7 @@ def test_short_jobs_keep_one_actor_on_each_gpu_and_an_interrupt_ends_both(tmp_pa
 
 
 def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpo.sweep.controller.WORKER_RETRIES", 1)  # Each retry starts a process.
+    monkeypatch.setattr("hpo.sweep.failures.WORKER_RETRIES", 1)  # Each retry starts a process.
     search = {"sampler": "grid", "early_stopping": "none"}
     sweep = witnessed_sweep(tmp_path, {"fault": FAULTS, "lr": 1e-3}, budget={"trials": 9}, search=search)
     done = hpo.run(sweep, tmp_path)
@@ -67,6 +67,19 @@ def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):
     for entry in Audit(tmp_path / "evidence.jsonl").entries():
         begun[done.trials[entry["trial"]].params["fault"]] += [entry["epoch"]] * (entry["event"] == "begun")
     assert (begun["dies_once"], begun["always_dies"]) == ([1, 2, 2, 3], [1, 1])
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_crash_is_named_and_not_repeated_and_a_leaking_worker_is_replaced(tmp_path, capfd):
+    parameters = {"epochs": 1, "lr": [1, 2, 3, 4, 5, 6]}
+    sections = {"search": {"sampler": "grid"}, "resources": {"max_concurrent": 1}}
+    trials = hpo.run(function_sweep(tmp_path, "crashing_or_leaking", parameters, **sections), tmp_path).trials
+    assert [trial.state for trial in trials] == ["failed"] * 2 + ["completed"] * 4
+    assert trials[1].error.endswith("The worker crashed with SIGSEGV (Segmentation fault).")
+    assert 'functions.py", line' in trials[1].error
+    assert capfd.readouterr().err.count("died, and the trial starts again") == 1
+    first, _, third, fourth = (trial.history[0]["pid"] for trial in trials[2:])
+    assert first == third != fourth, "two leaks of 300 MB after a worker's first job are past the limit"
 
 
 @pytest.mark.usefixtures("trusted_import")

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -47,7 +46,7 @@ def test_tunes_wrappers_are_accepted_and_its_resources_get_a_warning(tmp_path):
 
 def test_the_digest_follows_the_code_and_its_imports_but_not_comments(tmp_path):
     def digest(text, helper):
-        return source_of(tmp_path, f"import helper\n{text}", helper=helper).code_digest()
+        return source_of(tmp_path, f"import helper\n{text}", helper=helper).code.digest
 
     assert digest(PLAIN, "x = 1") == digest(f"# Why.\n\n{PLAIN}".replace("'", '"'), "x=1") != digest(PLAIN, "x = 2")
 
@@ -57,7 +56,7 @@ def test_a_machine_without_the_files_imports_the_copies(tmp_path):
     text = "import pickle\nclass Net: pass\ndef train(config):\n    from parts.blocks import X\n"
     text += "    return X, type(pickle.loads(pickle.dumps(Net()))).__module__\n"
     source = source_of(home, text, parts__blocks="X = 5", unused="")
-    assert set(source.sources) == {Path("train.py"), Path("parts/blocks.py")}
+    assert set(source.code.files) == {"train.py", "parts/blocks.py"}
     home.rename(tmp_path / "gone")
     script = (
         f"from pathlib import *; from {FunctionSource.__module__} import *; print({source!r}.load(Path('copy'))(0))"

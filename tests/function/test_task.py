@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from hpo.core.errors import InputError
@@ -40,17 +42,20 @@ def test_from_python_the_function_itself_may_be_given_and_a_target_may_be_negati
     assert len(run_here(sweep, tmp_path).best.history) == 3
 
 
-def test_an_edit_warns_and_keeps_both_versions_and_another_function_is_refused(tmp_path):
-    def run(text, name="train"):
+def test_an_edit_must_be_accepted_and_another_function_is_refused(tmp_path):
+    def run(text, name="train", **keys):
         (tmp_path / "code.py").write_text(text)
-        sweep = function_sweep(tmp_path, "", train=f"{tmp_path}/code.py:{name}", budget={"trials": 1})
+        sweep = function_sweep(tmp_path, "", train=f"{tmp_path}/code.py:{name}", budget={"trials": 1}, **keys)
         run_here(sweep, tmp_path, notes=(notes := Notes()))
         return notes
 
     first, second = "train = other = lambda config: 1", "train = other = lambda config: 2"
     run(first)
-    assert "warning" not in run(first)
-    assert "The code of code.py:train has changed" in run(second)
+    with pytest.raises(InputError, match=r"train: The code in code.py has changed.*paused trials resume") as refusal:
+        run(second)
+    assert "Changed the code in code.py" in run(
+        second, accept_code=re.search(r"accept_code=(\w+)", str(refusal.value))[1]
+    )
     assert {file.read_text() for file in tmp_path.glob("own/code/*/code.py")} == {first, second}
     with pytest.raises(InputError, match=r"train: This was .*code.py:train and is now .*code.py:other"):
         run(second, "other")

@@ -1,3 +1,6 @@
+import errno
+import os
+
 import pytest
 
 from hpo.core.errors import InputError
@@ -24,4 +27,13 @@ def test_a_sweep_is_found_by_folder_or_by_name(tmp_path, monkeypatch):
 def test_an_output_that_cannot_be_a_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Choose another --output"), hold(tmp_path / "file" / "sweep"):
+        pass
+
+
+def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(InputError, match=r"has no file locks.*--output"), hold(tmp_path):
         pass

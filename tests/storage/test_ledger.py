@@ -1,13 +1,17 @@
+import json
+import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from hpo.cli.status import print_status
 from hpo.core.errors import InputError, StorageError
+from hpo.core.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
 from tests.support.processes import hpo
-from tests.support.sweeps import run_here, small_sweep, write_sweep
+from tests.support.sweeps import Notes, run_here, small_sweep, write_sweep
 
 
 @pytest.fixture
@@ -55,6 +59,25 @@ def test_a_file_that_is_no_ledger_is_named(folder):
     (folder / "ledger.sqlite").write_text("not a database, but long enough to have a header " * 9)
     with pytest.raises(InputError, match=r"ledger.sqlite is damaged"):
         Ledger(folder)
+
+
+@pytest.mark.parametrize("cut", [10, 1000, 3000, 5000])
+def test_a_truncated_ledger_is_named_and_hides_no_other_sweep(folder, cut, capsys):
+    shutil.copytree(folder, folder.with_name("other"))
+    (ledger := folder / "ledger.sqlite").write_bytes(ledger.read_bytes()[:-cut])
+    print_status(None, folder.parent, "json")
+    listed, said = capsys.readouterr()
+    assert [sweep["name"] for sweep in json.loads(listed)] == ["other"]
+    assert "ledger.sqlite is damaged" in said
+
+
+def test_the_checkpoints_of_an_emptied_ledger_are_neither_adopted_nor_lost(folder):
+    earlier = sha256_of(folder / "trials")
+    (folder / "ledger.sqlite").write_bytes(b"")
+    sweep = run_here(small_sweep({"lr": {"min": 1e-9, "max": 1e-8}}), folder.parent, notes=(notes := Notes()))
+    assert all(result["train_loss"] > 0.9 for trial in sweep.trials for result in trial.history)
+    assert sha256_of(folder / "earlier-trials-1") == earlier
+    assert "The old checkpoints are in" in notes
 
 
 def test_a_first_run_killed_before_its_first_commit_starts_afresh(tmp_path):

@@ -1,5 +1,6 @@
 """Ray Tune functions as users write them. Each appends what it does to the file `config["journal"]`."""
 
+import ctypes
 import json
 import math
 import os
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 from ray import tune
+
+LEAKED = []
 
 
 def loss(config, epoch):
@@ -33,6 +36,13 @@ def report_with_checkpoint(config, epoch, **metrics):
         Path(folder, f"epoch-{epoch}", "model.pkl").write_bytes(b"\x80\x04no pickle can be read from this")
         Path(folder, "state.json").write_text(json.dumps({"epoch": epoch, "lr": config["lr"]}))
         tune.report({"loss": loss(config, epoch), **metrics}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def crashing_or_leaking(config):
+    if config["lr"] <= 2:
+        ctypes.string_at(0)
+    LEAKED.append(np.ones(300_000_000, np.uint8))
+    return {"loss": 1.0, "pid": os.getpid()}
 
 
 def resuming(config):

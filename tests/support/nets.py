@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -21,6 +22,11 @@ def faulty(
     home = Path(evidence).parent
     if fault == "raises" or (home / "broken").exists():
         raise RuntimeError("the builder is broken")
+
+    if fault == "exits":
+        sys.exit("bad config")
+    if fault == "allocates":
+        torch.empty(2**60, dtype=torch.uint8)
 
     def misbehave(module, inputs, logits):
         if not module.training:

@@ -7,6 +7,7 @@ import torch
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
+from hpo.core.source_code import SourceCode
 from hpo.models.architectures import declarations_of, is_builder
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
@@ -40,5 +41,7 @@ def card(model="vit", *, image_size=28, channels=1, classes=10, **settings):
 
 def trainer(model="vit", *, device="cpu", images=None, source=None, seed=0, **settings):
     """`source` is the text of `nets.py`, for a model such as `nets.py:build`."""
-    assets = ModelAssets({"nets.py": source.encode()} if source else {})
+    assets = ModelAssets(
+        {model: SourceCode({"nets.py": source.encode()} if source else {})} if is_builder(model) else {}
+    )
     return Trainer(card(model, **settings), assets, BatchLoader(images or sample(), torch.device(device)), seed)

@@ -1,10 +1,15 @@
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
 from scipy.stats import binomtest
 
 from hpo.cli.tables import print_summary
+from hpo.core.metric import Metric
+from hpo.core.ranking import Ranking
+from hpo.core.trial import TrialState
 from hpo.storage.ledger import Ledger
+from tests.support.invented import invented_trial
 from tests.support.sweeps import find_model, run_here, small_sweep
 
 CONFIRM = {"top": 2, "seeds": 3}
@@ -63,6 +68,14 @@ def test_a_lucky_leader_is_overtaken_and_the_winner_still_has_its_weights(tmp_pa
     else:
         pytest.fail("The trial with the best first score won every time.")
     assert find_model(sweep.folder).card.config["lr"] == sweep.best.params["lr"]
+
+
+@pytest.mark.parametrize(("ending", "winner"), [("failed", 0), ("out_of_memory", 0), ("diverged", 1)])
+def test_only_a_seed_that_diverged_counts_against_a_finalist(ending, winner):
+    qualities = [(None, 0.9), (None, 0.6), (0, 0.9), (0, 0.9), (0, 0.9), (1, 0.6), (1, 0.6), (1, 0.6)]
+    trials = [invented_trial(n, {}, quality, replica_of=of) for n, (of, quality) in enumerate(qualities)]
+    trials[4] = replace(trials[4], state=TrialState(ending))
+    assert Ranking(trials, [Metric("val_accuracy", maximize=True)], 2, 3).winner.number == winner
 
 
 def test_a_confirmation_that_is_cut_short_goes_on_to_the_same_end(confirmed, tmp_path):

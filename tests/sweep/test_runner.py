@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from hpo.core.errors import InputError
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import Notes, function_sweep, run_here, small_sweep
 
 
 def test_a_warm_start_begins_with_the_earlier_winner_and_outlives_its_folder(tmp_path):
@@ -36,3 +36,14 @@ def test_a_target_ends_a_real_sweep_with_a_tested_winner(tmp_path):
     assert len(result.trials) < 10
     assert result.best.value >= 0.5
     assert result.best.test_accuracy is not None
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_space_with_few_valid_points_gets_all_its_trials_or_says_why_not(tmp_path):
+    sparse = function_sweep(tmp_path, "yielding", {"x": {"min": 0.0, "max": 1.0}}, constraints=["x < 0.0006"])
+    assert len(run_here(sparse | {"search": {"sampler": "random"}}, tmp_path).trials) == 12
+
+    whole = {"lr": 0.1, "x": {"min": 1, "max": 60_000, "type": "int", "log": True}}
+    few = function_sweep(tmp_path, "yielding", whole, constraints=["x < 3"], search={"sampler": "random"})
+    assert len(run_here(few | {"name": "few"}, tmp_path, notes=(notes := Notes())).trials) == 2
+    assert "warning: No new trial was started after 2: 50,000 random draws found no valid point" in notes

@@ -5,9 +5,11 @@ import pytest
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import REQUIRED, defaults_of
+from hpo.core.source_code import SourceCode
 from hpo.models.card import ModelAssets
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.vision import builders
+from hpo.vision.model_factory import read_builders
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import Notes, run_here
 
@@ -27,7 +29,7 @@ def _own_import_path(monkeypatch):
 
 
 def assets(source):
-    return ModelAssets({"nets.py": source.encode()})
+    return ModelAssets(dict.fromkeys(("nets.py:build", "nets.py:Net"), SourceCode({"nets.py": source.encode()})))
 
 
 @pytest.mark.parametrize("preamble", ["", "from __future__ import annotations\n"])
@@ -57,7 +59,7 @@ def test_a_builder_in_a_package(tmp_path):
     (tmp_path / "hpo_test_lab").mkdir()
     (tmp_path / "hpo_test_lab/nets.py").write_text(NETS)
     arguments = {"channels": 1, "num_classes": 3, "hidden": 5}
-    network = builders.build("hpo_test_lab.nets:build", ModelAssets(search_path=(str(tmp_path),)), arguments)
+    network = builders.build("hpo_test_lab.nets:build", read_builders(["hpo_test_lab.nets:build"], tmp_path), arguments)
     assert network[-1].weight.shape == (3, 5)
 
 

@@ -5,7 +5,7 @@ import math
 from rich.table import Table
 
 from hpo.cli.tables import console, table
-from hpo.core.formatting import count, duration, show_config
+from hpo.core.formatting import count, duration, printable, show_config
 from hpo.core.trial import full_length
 from hpo.search.schedulers.rungs import TimeHalvingPolicy
 from hpo.sweep.plan import Plan, Preview
@@ -70,5 +70,5 @@ def _stopping(preview: Preview) -> str:
 def _class_counts(images: ImageSet) -> Table:
     counts = table("class", *SPLITS, text=["class"])
     for name, *row in zip(images.classes, *map(images.counts, SPLITS), strict=True):
-        counts.add_row(name, *(f"{number:,}" for number in row))
+        counts.add_row(printable(name), *(f"{number:,}" for number in row))
     return counts

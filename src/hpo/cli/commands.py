@@ -11,8 +11,10 @@ from typing import Annotated
 
 import typer
 
+from hpo.cli.output import echo
 from hpo.cli.remote import SUBMITTED_TO, print_remote_status, print_submitted_summary, submit_and_follow
 from hpo.core.errors import InputError
+from hpo.core.formatting import printable
 
 _EXAMPLE = """\b
 Example, from a folder of photos to predictions:
@@ -141,7 +143,7 @@ def run(
     except KeyboardInterrupt:
         from hpo.core.secrets import redact
 
-        again = redact(shlex.join(["hpo", *sys.argv[1:]]))
+        again = printable(redact(shlex.join(["hpo", *sys.argv[1:]])))
         how = "submit it again." if submitted else f"run the same command:\n  {again}"
         print(f"Interrupted. No finished epoch is lost. To continue, {how}", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -174,7 +176,7 @@ def report(folder: Folder, output: Output = None) -> None:
     from hpo.storage.folder import find_sweep
     from hpo.sweep.runner import write_sweep_report
 
-    print(write_sweep_report(Sweep(find_sweep(folder, output))))
+    echo(str(write_sweep_report(Sweep(find_sweep(folder, output)))))
 
 
 @app.command()
@@ -190,7 +192,7 @@ def ui(
     print("Starting MLflow...", file=sys.stderr)
     with serving(home, port) as server:
         lines = [f"  {name}: {link}" for name, link in links(home, port).items()]
-        print(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", *lines, sep="\n", flush=True)
+        echo(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", *lines)
         raise typer.Exit(1 if server.wait() else 0)
 
 
@@ -203,12 +205,15 @@ def export(
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
     from hpo.core.task import VISION
+    from hpo.results.sweep import is_sweep, open_sweep
     from hpo.sweep.tasks import export as write
 
     task, files = write(folder, dest.absolute(), trial=trial, onnx=format is Format.ONNX)
-    print(f"Wrote {', '.join(files)} to {dest}")
+    echo(f"Wrote {', '.join(files)} to {dest}")
+    for warning in open_sweep(folder)._score_warnings(trial) if is_sweep(folder) else ():
+        echo(f"warning: {warning}", file=sys.stderr)
     if task == VISION:
-        print(f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
+        echo(f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
 
 
 @app.command()
@@ -228,7 +233,9 @@ def predict(
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
-        print("\n".join(f"{row['path']}\t{row['label']}\t{row['probability']:.1%}" for row in rows))
+        print(
+            "\n".join(f"{printable(row['path'])}\t{printable(row['label'])}\t{row['probability']:.1%}" for row in rows)
+        )
 
 
 @app.command()

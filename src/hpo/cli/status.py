@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from hpo.cli.output import echo
 from hpo.cli.remote import server_uri
 from hpo.core.errors import InputError
+from hpo.core.formatting import printable
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import find_sweep, output_folder, sweep_folders
 
@@ -27,7 +29,7 @@ def print_status(folder: str | None, output: Path | None, form: str) -> None:
 
         print_sweep(sweep)
         if uri := server_uri(sweep):
-            print(f"MLflow      {uri} at {sweep.tracking_uri}")
+            echo(f"MLflow      {uri} at {sweep.tracking_uri}")
 
 
 def _print_all(home: Path, form: str) -> None:
@@ -36,7 +38,7 @@ def _print_all(home: Path, form: str) -> None:
         try:
             sweeps.append(Sweep(folder))
         except InputError as error:
-            print(f"warning: {error}", file=sys.stderr)
+            echo(f"warning: {error}", file=sys.stderr)
     rows = [
         {
             "name": sweep.name,
@@ -57,7 +59,7 @@ def _print_all(home: Path, form: str) -> None:
 
         print_rows(rows)
     else:
-        print(f"There is no sweep in {home}. Start one with `hpo run FILE`.")
+        echo(f"There is no sweep in {home}. Start one with `hpo run FILE`.")
 
 
 def to_csv(rows: list[dict[str, Any]]) -> str:
@@ -71,5 +73,6 @@ def to_csv(rows: list[dict[str, Any]]) -> str:
 
 def _as_text(value: Any) -> Any:
     """Spreadsheets run a cell that starts with one of these signs, unless an apostrophe comes first."""
+    value = printable(value, lines=True) if isinstance(value, str) and sys.stdout.isatty() else value
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

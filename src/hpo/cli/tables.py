@@ -1,5 +1,6 @@
 """Tables and summaries for the terminal."""
 
+import math
 import os
 import shlex
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import IO, Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from hpo.core.formatting import count, duration, show, show_config, show_epochs, show_score
+from hpo.cli.output import echo
+from hpo.core.formatting import count, duration, printable, show, show_config, show_epochs, show_score
 from hpo.core.ranking import Ranking
 from hpo.core.task import VISION
 from hpo.core.trial import BROKEN, Trial, TrialState
@@ -27,9 +30,14 @@ _STYLES = {
 }
 
 
+class _EscapingConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text, lines=True), **options)
+
+
 def console(file: IO[str] | None = None) -> Console:
     """Users' names are shown as they are, never read as markup. A pipe gets lines of any length."""
-    terminal = Console(file=file, markup=False, highlight=False, emoji=False)
+    terminal = _EscapingConsole(file=file, markup=False, highlight=False, emoji=False)
     if not terminal.is_terminal:
         terminal.width = 1000
     return terminal
@@ -64,7 +72,7 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
         headers.append(name)
         cells.append(["" if number is None else count(number) for number in numbers])
     for name in varied:
-        values = [show(trial.params[name]) if name in trial.params else "" for trial in trials]
+        values = [printable(show(trial.params[name])) if name in trial.params else "" for trial in trials]
         needed = sum(2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True))
         if any(values) and needed <= width:
             headers, cells = [*headers, name], [*cells, values]
@@ -117,7 +125,7 @@ def print_summary(sweep: Sweep) -> None:
         where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
         commands[f"hpo ui{where}"] = "compare them in MLflow"
     width = max(map(len, commands))
-    print("\nNext:", *(f"  {command:{width}}  # {purpose}" for command, purpose in commands.items()), sep="\n")
+    echo("", "Next:", *(f"  {command:{width}}  # {purpose}" for command, purpose in commands.items()))
 
 
 def _about(best: Best, sweep: Sweep) -> list[str]:
@@ -144,19 +152,25 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
             text += f", test accuracy {confirmed['test_mean']:.4f}"
         lines["Confirmed"] = text + ("" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}")
     elif sweep._record.settings.confirm and sweep.state == "finished":
-        lines["Confirmed"] = "no: the time ran out first. Raise budget.time to finish it."
+        is_over = sweep._ranking.confirmed
+        lines["Confirmed"] = "no: " + (
+            "all its fresh seeds failed." if is_over else "the time ran out first. Raise budget.time to finish it."
+        )
     if reason := sweep._more_time():
         lines["More time"] = f"would help: {reason}. Raise budget.time, and run again to continue."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
         metric = sweep._record.metric
         saved = metric.best_checkpoint(sweep._trials[best.number].history)
+        if saved:
+            lines["Checkpoint"] += f", from epoch {show_epochs(saved.epoch, math.inf)}"
         if saved and saved.metrics[metric.name] != best.value:
             score = f"{metric.name} {show_score(saved.metrics[metric.name])}"
             lines["Checkpoint"] += f" ({score}: the best report came without a checkpoint)"
     if sweep.state == "finished" and (sweep.folder / REPORT).exists():
         lines["Report"] = _short(sweep.folder / REPORT)
-    return [f"{label:11} {text}" for label, text in lines.items()]
+    warnings = (("Warning", text) for text in sweep._score_warnings())
+    return [f"{label:11} {printable(text)}" for label, text in (*lines.items(), *warnings)]
 
 
 def _val_accuracy(ranking: Ranking, trial: Trial) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -20,7 +21,8 @@ from hpo.core.task import ParameterSchema
 
 ENUMERABLE = 50_000
 """A space up to this size is searched point by point where random draws find nothing."""
-DRAWS = 2_000
+DRAWS, DRAWS_IN_A_LARGER_SPACE = 2_000, 50_000
+_SECONDS_TO_FIND_A_VALID_POINT = 8
 _DRAWS_FOR_A_LISTED_POINT = 20
 
 
@@ -74,8 +76,10 @@ def build_space(document: Document, settings: Settings, schema: ParameterSchema)
 
 def candidates(space: Space, rng: random.Random) -> Iterator[Point]:
     """Random points and then, if there are few enough, all of them."""
-    yield from (space.sample(rng) for _ in range(int(min(DRAWS, 4 * space.size))))
-    if space.size <= ENUMERABLE:
+    is_enumerable = space.size <= ENUMERABLE
+    draws = int(min(DRAWS, 4 * space.size)) if is_enumerable else DRAWS_IN_A_LARGER_SPACE
+    yield from (space.sample(rng) for _ in range(draws))
+    if is_enumerable:
         yield from space.points()
 
 
@@ -164,12 +168,16 @@ def _require_searchable(space: Space, settings: Settings) -> None:
 
 
 def _require_valid(space: Space, points: Iterator[Point], complaint: str) -> None:
-    first = None
-    for point in points:
+    first, give_up_at = None, math.inf
+    for tried, point in enumerate(points, start=1):
         reason = space.rejection(point.config)
         if reason is None:
             return
-        first = first or reason
+        if first is None:  # The clock starts after this point, which may have had to import torch.
+            first, give_up_at = reason, time.monotonic() + _SECONDS_TO_FIND_A_VALID_POINT
+        if time.monotonic() > give_up_at:
+            complaint += f", as far as {tried:,} tries in {_SECONDS_TO_FIND_A_VALID_POINT} s can tell"
+            break
     assert first is not None
     culprit = first.split()[0]
     if first.startswith("the constraint"):

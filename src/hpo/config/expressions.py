@@ -11,7 +11,7 @@ from simpleeval import EvalWithCompoundTypes, InvalidExpression
 from hpo.core.errors import suggest
 from hpo.core.hyperparameter import Declarations
 
-_MAX_LENGTH = 500
+_MAX_LENGTH, _MAX_DEPTH = 500, 250
 _WORDS = {"true": True, "false": False, "null": None}
 _FUNCTIONS = {"min": min, "max": max, "abs": abs}
 
@@ -57,6 +57,8 @@ class Expression:
         except (SyntaxError, RecursionError, MemoryError):
             raise ValueError(f'`{text}` cannot be read. Write a comparison, such as: optimizer == "sgd"') from None
 
+        if _depth(self._tree) > _MAX_DEPTH:
+            raise ValueError(f"This expression nests more than {_MAX_DEPTH} operations. Write it more simply.")
         nodes = list(ast.walk(self._tree))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         if not all(isinstance(node, _SYNTAX) for node in nodes) or not all(
@@ -86,6 +88,13 @@ class Expression:
         except (InvalidExpression, ArithmeticError, TypeError, ValueError) as error:
             given = ", ".join(f"{name}={values[name]}" for name in sorted(self.names) if name in values)
             raise ValueError(f"`{self.text}` cannot be computed for {given}: {error}.") from None
+
+
+def _depth(tree: ast.AST) -> int:
+    depth, level = 0, [tree]
+    while level := [child for node in level for child in ast.iter_child_nodes(node)]:
+        depth += 1
+    return depth
 
 
 def _check_spelling(comparison: ast.Compare, choices: tuple[Any, ...]) -> None:

@@ -12,6 +12,7 @@ from hpo.core.formatting import show
 from hpo.core.hyperparameter import Declarations, Hyperparameter
 
 NO_START = object()
+_MOST_STEPS = 1e15
 _RANGE_KEYS = ("min", "max", "log", "q", "type")
 _CASE_KEYS = ("value", "values", *_RANGE_KEYS, "when", "start")
 
@@ -114,8 +115,11 @@ class ParameterReader:
             raise error(
                 (*key, "min"), f"A log range starts above 0, not at {show(low)}. Try {example}, or remove `log`."
             )
-        if step is not None and not step > (high - low) / 1e15:
+        if step is not None and step <= 0:
             raise error((*key, "q"), f"The step is {show(step)}. Make it larger than 0, or remove `q`.")
+        if step is not None and (high - low) / step >= _MOST_STEPS:
+            remedy = "Lower `max`, or raise `q`." if "q" in entry else "Lower `max`."
+            raise error((*key, "max"), f"From {low:g} to {high:g} is over {_MOST_STEPS:g} steps of {step:g}. {remedy}")
         return Choice((low,)) if low == high else Range(low, high, log, step, integer=kind is int)
 
     def _range_kind(self, key: Key, written: Any) -> type:

@@ -215,6 +215,8 @@ class Settings(Section):
     confirm: Confirm | None = None
     tracking: Tracking = Tracking()
     keep_checkpoints: Count = 3
+    accept_code: str | None = Field(default=None, exclude=True)
+    """The version of the user's code with which a sweep may continue, though earlier code produced its scores."""
     parameters: dict[str, Any]
     constraints: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])] = []
 

@@ -1,8 +1,17 @@
 """Values and quantities as people read them."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udc9f]")
+"""What a terminal would act on: control characters, line separators, changes of direction, and such bytes in a path."""
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """The text with control characters written as escapes. With `lines`, its line breaks and tabs stay."""
+    return _CONTROLS.sub(lambda found: found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1], text)
 
 
 def show(value: Any) -> str:

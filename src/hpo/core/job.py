@@ -8,6 +8,7 @@ from typing import Protocol
 
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
+from hpo.core.source_code import SourceCode
 from hpo.core.trial import Evaluation, Result, Timings
 
 
@@ -79,6 +80,8 @@ class Job:
     """The sweep's best score so far, as `Metric.loss` gives it."""
     idle_workers: int = 0
     """The workers that have nothing to do while this job runs. Where they share its machine, it may use their cores."""
+    earlier_code: SourceCode | None = field(default=None, repr=False)
+    """The builder that the trial began with, if that has been edited since."""
 
 
 class JobStatus(StrEnum):
@@ -89,11 +92,17 @@ class JobStatus(StrEnum):
     BAD_METRICS = "bad_metrics"
     """The training code did not report the sweep's objectives as numbers."""
     WORKER_DIED = "worker_died"
+    CRASHED = "crashed"
+    """The worker died of a signal that its own code caused, such as SIGSEGV."""
+    KILLED_FOR_MEMORY = "killed_for_memory"
     NOT_SAVED = "not_saved"
     STALLED = "stalled"
     """The driver ended the job, since it had made no progress for too long."""
     OUT_OF_TIME = "out_of_time"
     """The driver ended the job, since the time budget had ended."""
+
+
+WORKER_DEATHS = (JobStatus.WORKER_DIED, JobStatus.CRASHED, JobStatus.KILLED_FOR_MEMORY)
 
 
 @dataclass(frozen=True)

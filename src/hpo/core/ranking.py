@@ -115,10 +115,12 @@ class Ranking:
         return list({trial.number: trial for trial in (*scored[:count], *self.front)}.values())
 
     def _confirmed_loss(self, trial: Trial) -> tuple[int, float]:
-        # The original score is left out of the mean: it was chosen for being high. A configuration
-        # that broke on some seeds ranks below those that never did.
+        # A configuration that diverged on some seeds ranks below those that never did. A seed that failed in any
+        # other way, as when its worker died, says nothing about the score.
+        diverged = sum(replica.state is TrialState.DIVERGED for replica in self.replicas(trial))
+        # The original score was chosen for being high, so it counts only where there is no other.
         scores = self.replica_scores(trial)
-        return max(0, self.confirm_seeds - len(scores)), self.metric.loss(fmean(scores) if scores else None)
+        return diverged, self.metric.loss(fmean(scores) if scores else self.metric.score(trial))
 
 
 class Improvement(NamedTuple):

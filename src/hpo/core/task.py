@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.job import CheckpointIO, Job, JobResult
+from hpo.core.source_code import SourceCode
 from hpo.core.trial import Trial
 
 VISION, FUNCTION = "vision", "function"
@@ -26,11 +27,11 @@ class TaskRecord:
     fingerprint: str
     """A digest of what the trials' scores depend on. A sweep that has scores continues only with the same one."""
     code_digest: str | None = None
-    """A digest of the user's source files. If it changes, the sweep continues with a warning."""
+    """The digest of the user's code that all trials run, if there is any."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON that the task needs in order to show its results, such as the names of the classes."""
     inputs: Mapping[str, str] = field(default_factory=dict)
-    """Digests of what only some trials depend on, such as pretrained weights. A sweep may gain one, not change one."""
+    """Digests of what only some trials depend on, such as a builder or pretrained weights, by name."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,19 @@ class Task(Protocol):
     """Whether the winner gets a job that evaluates it."""
     saves_every_result: bool
     """Whether every result comes with a checkpoint, so that a trial can always be paused at a rung."""
+    code: dict[str, SourceCode]
+    """The inputs that are the user's code, by name."""
+    trials_keep_their_code: bool
+    """Whether, after an edit, the runner can carry on an earlier trial with the code that it began with."""
+
+    def inputs_of(self, config: Config) -> list[str]:
+        """The names of the inputs, in `code` and `record.inputs`, on which a trial's score depends."""
 
     def prepare(self, note: Callable[[str], None]) -> None:
         """Does what `run` needs and `check` does not, such as downloading pretrained weights. `note` tells the user."""
 
     def files_to_keep(self) -> Mapping[str, bytes]:
-        """Files to copy into the sweep's folder, by relative path, such as the user's source files."""
+        """Files to copy into the sweep's folder, by relative path, such as pretrained weights."""
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
         """A rough guess at the time of one epoch with these resources, made without training. None if there is none."""

@@ -10,6 +10,8 @@ from hpo.core.hyperparameter import Config
 
 AUTO = "auto"
 """The value of `epochs` with which the scheduler decides each trial's length."""
+MICRO_BATCH_SIZE = "micro_batch_size"
+"""The metric of an image trial's result that says how far its batches were split for want of memory, if they were."""
 
 
 class TrialState(StrEnum):
@@ -110,6 +112,8 @@ class Trial:
     """True for a trial that failed, and was then left outside the space by the fix to the sweep file."""
     measurements: Mapping[str, float] = field(default_factory=dict)
     """Metrics that do not change with training, such as `num_parameters`."""
+    code_digest: str | None = None
+    """The version of the user's builder or function that last trained it."""
     device: str | None = None
     timings: Timings = field(default_factory=Timings)
     test: Evaluation | None = None

@@ -5,7 +5,7 @@ import linecache
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from modulefinder import ModuleFinder
 from pathlib import Path, PurePath
@@ -29,7 +29,13 @@ def read_source(path: Path) -> bytes:
 
 
 def load_callable(
-    reference: str, search_path: Iterable[str], file: PurePath | None, source: bytes | None, *, own_name: bool = False
+    reference: str,
+    search_path: Iterable[str],
+    file: PurePath | None,
+    source: bytes | None,
+    *,
+    module_name: str | None = None,
+    builtins: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Imports the callable that `reference` names, or raises an InputError that says why it cannot.
 
@@ -37,8 +43,9 @@ def load_callable(
         search_path: Folders in which the code's own imports are looked for.
         file: For a reference to a file, the path that `__file__` and tracebacks are to show. It need not exist.
         source: The content of that file.
-        own_name: Import the file under its own name, as `import train` would, so that its classes can be pickled.
-            Otherwise the name follows from the content, so that one process can hold several versions.
+        module_name: The name to import the file under. By default it follows from the content, so that one process
+            can hold several versions.
+        builtins: The file's own `__builtins__`.
     """
     location, _, name = reference.rpartition(":")
     sys.path.extend(folder for folder in search_path if folder not in sys.path)
@@ -46,8 +53,7 @@ def load_callable(
         if file is None or source is None:
             module = importlib.import_module(location)
         else:
-            is_free = own_name and file.stem not in sys.modules
-            module = _execute(file.stem if is_free else f"hpo_user_code_{digest(source)}", str(file), source)
+            module = _import_file(module_name or f"hpo_user_code_{digest(source)}", str(file), source, builtins)
     except (Exception, SystemExit) as error:
         raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
     found: Callable[..., Any] | None = getattr(module, name, None)
@@ -57,20 +63,24 @@ def load_callable(
     return found
 
 
-def local_imports(start: Path | str, folder: Path) -> dict[Path, Path]:
-    """The modules in `folder` that a file or a module imports, found without running it.
+def local_imports(start: Path | str, *folders: Path) -> dict[Path, Path]:
+    """The modules in `folders` that a file or a module imports, found without running it. hpo is not among them.
 
-    Returns each one's path, by its path relative to `folder`.
+    Returns each one's path, by its path relative to the folder that it is imported from.
     """
-    finder = _ModuleFinder([str(folder)])
+    finder = _ModuleFinder(list(map(str, folders)), excludes=["hpo"])
     # What is not found here may be installed. If not, the real import says what is wrong.
     with suppress(ImportError, SyntaxError, ValueError):
         if isinstance(start, Path):
             finder.run_script(str(start))
         else:
             finder.import_hook(start)
-    files = (getattr(module, "__file__", None) for name, module in finder.modules.items() if name != "__main__")
-    return {Path(file).relative_to(folder): Path(file) for file in files if file}
+    files = {name: Path(getattr(module, "__file__", None) or "") for name, module in finder.modules.items()}
+    return {
+        Path(*name.split("."), file.name) if file.stem == "__init__" else Path(*name.split(".")[:-1], file.name): file
+        for name, file in files.items()
+        if name != "__main__" and file.suffix == ".py"
+    }
 
 
 class _ModuleFinder(ModuleFinder):
@@ -83,14 +93,20 @@ class _ModuleFinder(ModuleFinder):
             return package
 
 
-def _execute(module_name: str, file_name: str, source: bytes) -> types.ModuleType:
+def execute(module: types.ModuleType, file_name: str, source: bytes, builtins: Mapping[str, Any] | None) -> None:
+    vars(module).update({"__file__": file_name} | ({"__builtins__": builtins} if builtins else {}))
+    # A worker may have no such file, and its tracebacks should show the lines all the same.
+    linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
+    exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
+
+
+def _import_file(
+    module_name: str, file_name: str, source: bytes, builtins: Mapping[str, Any] | None
+) -> types.ModuleType:
     if module_name not in sys.modules:
         module = sys.modules[module_name] = types.ModuleType(module_name)
-        module.__file__ = file_name
-        # A worker may have no such file, and its tracebacks should show the lines all the same.
-        linecache.cache[file_name] = (len(source), None, source.decode(errors="replace").splitlines(True), file_name)
         try:
-            exec(compile(source, file_name, "exec", dont_inherit=True), vars(module))
+            execute(module, file_name, source, builtins)
         except BaseException:
             del sys.modules[module_name]
             raise

@@ -1,22 +1,25 @@
 """Starts a private Ray on this machine, or joins the user's."""
 
 import io
+import itertools
 import logging
 import os
 import secrets
 import shutil
 import site
 import tempfile
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import ray
 
-from hpo.core.environment import environment
-from hpo.core.errors import InputError, StorageError
+from hpo.core.environment import environment, stop_signals_blocked
+from hpo.core.errors import HpoError, InputError, StorageError
 from hpo.core.hashing import digest
 from hpo.engine import compat
 from hpo.storage.folder import LOG
@@ -24,6 +27,16 @@ from hpo.storage.folder import LOG
 _LONGEST_TEMP_PATH = 14
 """Ray's sockets lie about 70 bytes below our scratch folder, and a socket's path may have 103."""
 
+START_SECONDS, _START_ATTEMPTS = 120, 3
+_LOGGED_LINES = 20
+LONGEST_LOG_BYTES = 10_000_000
+"""A longer log is renamed to `ray.log.1`, in place of the one before."""
+
+_LONGER_TIMEOUTS = {
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_raylet_client_num_connect_attempts": "120",
+}
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
@@ -42,14 +55,14 @@ def is_joined(address: str | None) -> bool:
 
 
 @contextmanager
-def connected(address: str | None, folder: Path) -> Iterator[Path]:
+def connected(address: str | None, folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
     """Yields a scratch folder. A Ray that this process has already initialised is used, and left running."""
     with ExitStack() as stack:
         scratch = stack.enter_context(_scratch(folder))
         stack.enter_context(_output_to(folder / LOG))
         stack.enter_context(environment(_SETTINGS))
         if not ray.is_initialized():
-            stack.enter_context(_joining(address) if address else private_ray(scratch))
+            stack.enter_context(_joining(address) if address else private_ray(scratch, warn))
         yield scratch
 
 
@@ -68,30 +81,68 @@ def _joining(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private_ray(scratch: Path) -> Iterator[None]:
+def private_ray(scratch: Path, warn: Callable[[str], None] = print) -> Iterator[None]:
     """A Ray that listens on 127.0.0.1, has a token of its own, and contacts nobody."""
     # A head asks the cloud metadata addresses where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     head_only = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "HPO_REAL_HOME": str(Path.home())}
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    earlier = set(psutil.Process().children())
-    started: set[psutil.Process] = set()
+    private |= {name: os.environ.get(name, value) for name, value in _LONGER_TIMEOUTS.items()}
     with environment(private), compat.loopback_only():
         compat.reload_auth_token()
         try:
+            with environment(head_only):
+                started = _start(scratch, warn)
             try:
-                with environment(head_only):
-                    compat.start_local_ray(scratch)
+                yield
             finally:
-                started = set(psutil.Process().children()) - earlier
-            yield
+                _stop(started)
         finally:
-            processes = [member for process in started for member in _with_descendants(process)]
-            ray.shutdown()
-            for process in processes:  # Ray's agents outlive a shutdown by a minute.
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
             compat.reload_auth_token()
+
+
+def _start(scratch: Path, warn: Callable[[str], None]) -> set[psutil.Process]:
+    """Starts Ray, and returns its processes. On a busy machine that can take minutes, or fail the first time."""
+    for attempt in itertools.count(1):
+        earlier = set(psutil.Process().children())
+        try:
+            with stop_signals_blocked():
+                compat.start_local_ray(scratch, START_SECONDS)
+        except BaseException as error:
+            _stop(set(psutil.Process().children()) - earlier)
+            if not isinstance(error, Exception):
+                raise
+            _log_failed_start(error, scratch)
+            cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")[:200]
+            if attempt == _START_ATTEMPTS:
+                raise HpoError(
+                    f"Ray did not start in {attempt} attempts: {cause}. The load is {os.getloadavg()[0]:.1f} on "
+                    f"{os.cpu_count()} cores, and {LOG} in the sweep's folder has Ray's own messages. Nothing is lost: "
+                    "run the same command again once the machine is less busy."
+                ) from None
+            warn(f"Ray did not start: {cause}. Trying again.")
+        else:
+            break
+    return set(psutil.Process().children()) - earlier
+
+
+def _stop(started: set[psutil.Process]) -> None:
+    """Kills Ray's processes before it waits for them. They get no SIGTERM, and its agents outlive a shutdown."""
+    processes = [member for process in started for member in _with_descendants(process)]
+    compat.shut_down_ray(partial(_kill, processes))
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _log_failed_start(error: Exception, scratch: Path) -> None:
+    traceback.print_exception(error)
+    for log in sorted(scratch.glob("session_latest/logs/*.*")):
+        if log.is_file() and (lines := log.read_text(errors="replace").splitlines()[-_LOGGED_LINES:]):
+            print(f"The end of {log.name}:", *lines, sep="\n")
 
 
 def _with_descendants(process: psutil.Process) -> list[psutil.Process]:
@@ -134,8 +185,12 @@ class _LogFile(io.TextIOBase):
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.write("")
 
     def write(self, text: str) -> int:
         with suppress(OSError), self._path.open("a", errors="replace") as file:
-            file.write(text)
+            file.write(text[-LONGEST_LOG_BYTES:])
+            if file.tell() > LONGEST_LOG_BYTES:
+                self._path.replace(f"{self._path}.1")
+                self._path.touch()
         return len(text)

@@ -1,15 +1,18 @@
 """Every use of Ray's internals. These are what to check before the bound on Ray's version is raised."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
+from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -31,14 +34,45 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
-def start_local_ray(temp_dir: Path) -> None:
-    ray.init(
-        "local",
-        include_dashboard=False,
-        configure_logging=False,
-        _temp_dir=str(temp_dir),
-        _skip_env_hook=True,  # Under `uv run`, the hook uploads the working directory.
-    )
+def start_local_ray(temp_dir: Path, seconds: float) -> None:
+    """Waits this long for each of Ray's processes. Ray itself gives them 20 to 30 s, whatever the machine's load."""
+    find_node: Callable[..., Any] = services.get_node
+    give_up_at = time.monotonic() + seconds
+
+    def wait_for_node(*arguments: Any) -> Any:
+        while time.monotonic() < give_up_at and _is_running("raylet"):
+            with suppress(RuntimeError):
+                return find_node(*arguments)
+            time.sleep(0.1)
+        raise TimeoutError("its raylet " + ("did not come up in time" if _is_running("raylet") else "died"))
+
+    # Each of the tries to reach Ray's GCS server takes about a second.
+    with (
+        patch.object(services, "get_node", wait_for_node),
+        patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", int(seconds)),
+    ):
+        ray.init(
+            "local",
+            include_dashboard=False,
+            configure_logging=False,
+            _temp_dir=str(temp_dir),
+            _skip_env_hook=True,  # Under `uv run`, the hook uploads the working directory.
+        )
+
+
+def shut_down_ray(kill_processes: Callable[[], None]) -> None:
+    """Disconnects from a local Ray, and calls `kill_processes` where Ray would ask each to end, and wait for it."""
+    with patch.object(Node, "kill_all_processes", lambda *_, **__: kill_processes()):
+        ray.shutdown()
+    kill_processes()  # After a failed start, Ray has no node to stop.
+
+
+def _is_running(child_name: str) -> bool:
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.name() == child_name and child.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def actor_killer(tune_controller: Any) -> Callable[[], None]:
@@ -50,6 +84,12 @@ def actor_killer(tune_controller: Any) -> Callable[[], None]:
 def actor_of(tune_trial: Any) -> Any:
     """The handle of the actor that is running a Tune trial, or None while the trial waits for one."""
     return tune_trial.temporary_state.ray_actor
+
+
+def error_of(tune_trial: Any) -> str:
+    """The text of a Tune trial's error. `get_error` looks for it in Tune's storage, which has it only much later."""
+    path = tune_trial.error_file
+    return Path(path).read_text(errors="replace").partition("\n")[2] if path else ""
 
 
 def has_tune_resources(function: Callable[..., Any]) -> bool:

@@ -14,6 +14,9 @@ from hpo.storage.transfer import Heartbeats
 class Dispatcher(Protocol):
     """The sweep, as an engine sees it."""
 
+    def warn(self, message: str) -> None:
+        """Tells the user of trouble in starting the engine."""
+
     def engine_started(self) -> None:
         """Called once Ray runs, which replaces signal handlers, and before anything else."""
 

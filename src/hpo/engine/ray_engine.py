@@ -29,7 +29,7 @@ class RayEngine:
         from hpo.engine.resources import RayCluster, cluster_nodes, resolve_resources
 
         joined = is_joined(self._address)
-        with connected(self._address, folder) as scratch:
+        with connected(self._address, folder, dispatcher.warn) as scratch:
             dispatcher.engine_started()
             from hpo.engine.tuner import run_jobs
 

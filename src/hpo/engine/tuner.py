@@ -1,5 +1,6 @@
 """Runs a dispatcher's jobs on a fresh Tuner, with one Tune trial for each job."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,9 +15,11 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from hpo.core.job import Job, JobResult, JobStatus
+from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus
+from hpo.core.memory import count_oom_kills
 from hpo.core.task import RunnerFactory
-from hpo.engine.compat import actor_killer, actor_of
+from hpo.engine.compat import actor_killer, actor_of, error_of
+from hpo.engine.crashes import explain_death
 from hpo.engine.interface import Dispatcher
 from hpo.engine.resources import TrialResources, cluster_nodes
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
@@ -25,7 +28,7 @@ from hpo.storage.transfer import CheckpointActor, Heartbeats
 
 _RECOUNT_SECONDS = 1.0
 _HEARTBEAT_POLL_SECONDS = 0.25
-_WORKER_MAY_LINGER = (JobStatus.WORKER_DIED, JobStatus.STALLED, JobStatus.OUT_OF_TIME)
+_WORKER_MAY_LINGER = (*WORKER_DEATHS, JobStatus.STALLED, JobStatus.OUT_OF_TIME)
 
 
 def run_jobs(
@@ -38,7 +41,7 @@ def run_jobs(
     checkpoint_actor = _start_checkpoint_actor(checkpoints)
     searcher = JobSearcher(dispatcher, lambda: resources.workers(cluster_nodes()))
     scheduler = ActorReuseScheduler(searcher)
-    context = WorkerContext(runner_factory, checkpoint_actor, resources.cpus, resources.gpus)
+    context = WorkerContext(runner_factory, checkpoint_actor, resources.cpus, resources.gpus, scratch)
     worker = tune.with_parameters(Worker, context=context)
     tuner = tune.Tuner(
         tune.with_resources(worker, {"CPU": resources.cpus, "GPU": resources.gpus}),
@@ -53,7 +56,7 @@ def run_jobs(
             name="tune",
             storage_path=str(scratch),
             verbose=0,
-            callbacks=[JobCallback(searcher, scheduler, checkpoint_actor)],
+            callbacks=[JobCallback(searcher, scheduler, checkpoint_actor, scratch)],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
@@ -146,19 +149,29 @@ class ActorReuseScheduler(_NotPickled, FIFOScheduler):
 class JobCallback(_NotPickled, Callback):
     """Tells the dispatcher how each job is doing and how it ended, and kills the workers of overdue jobs."""
 
-    def __init__(self, searcher: JobSearcher, scheduler: ActorReuseScheduler, checkpoint_actor: Any) -> None:
+    def __init__(
+        self, searcher: JobSearcher, scheduler: ActorReuseScheduler, checkpoint_actor: Any, scratch: Path
+    ) -> None:
         self._jobs, self._dispatcher = searcher.jobs, searcher.dispatcher
         self._scheduler, self._checkpoint_actor = scheduler, checkpoint_actor
+        self._scratch = scratch
+        self._oom_kills_at_start: dict[str, int] = {}
         self._ended: list[tuple[str, JobResult]] = []
         self._heartbeats: Future[Heartbeats] | None = None
         self._asked_at = 0.0
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
+        self._oom_kills_at_start[trial.trial_id] = count_oom_kills()
 
     def on_trial_result(self, iteration: int, trials: Any, trial: TuneTrial, result: Any, **info: Any) -> None:
         if result[JOB_RESULT] is not None:
             self._ended.append((trial.trial_id, result[JOB_RESULT]))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        self._ended.append((trial.trial_id, JobResult(JobStatus.WORKER_DIED, str(trial.get_error()))))
+        if job := self._jobs.get(trial.trial_id):
+            was_killed = count_oom_kills() > self._oom_kills_at_start.get(trial.trial_id, math.inf)
+            death = explain_death(self._scratch, job, error_of(trial), system_killed_a_process=was_killed)
+            self._ended.append((trial.trial_id, death))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         # The dispatcher is called from here because Tune would wrap what it raises in the hooks above.
@@ -176,6 +189,7 @@ class JobCallback(_NotPickled, Callback):
     def _report_ended_jobs(self) -> None:
         while self._ended:
             trial_id, result = self._ended.pop(0)
+            self._oom_kills_at_start.pop(trial_id, None)
             if job := self._jobs.pop(trial_id, None):
                 if result.status in _WORKER_MAY_LINGER:
                     ray.get(self._checkpoint_actor.call.remote("supersede", job.trial, job.attempt))

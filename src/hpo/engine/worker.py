@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,13 +13,18 @@ from typing import Any
 
 from ray import tune
 
-from hpo.core.job import JobResult, JobStatus
+from hpo.core.environment import STOP_SIGNALS
+from hpo.core.job import Job, JobResult, JobStatus
+from hpo.core.memory import held_bytes, release_freed_memory
 from hpo.core.task import RunnerFactory, WorkerResources
+from hpo.engine.crashes import recording_crashes
 from hpo.storage.transfer import CheckpointClient
 
 JOB, JOB_RESULT = "job", "job_result"
 """The keys of a Tune trial's config and of its results. The result is None while the job waits at a rung."""
 _UNWINDING_SECONDS = 60
+_TOLERATED_GROWTH_BYTES = 500e6
+"""A worker is replaced once it holds this much more memory between jobs than after its first."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,12 @@ class WorkerContext:
     checkpoint_actor: Any
     cpus: float
     gpus: float
+    scratch: Path
+    """The driver's. Other nodes do not have it."""
+
+
+class WorkerRetiredError(Exception):
+    """Raised after a job's result has been delivered, since Tune reuses an actor until one of its steps fails."""
 
 
 class Worker(tune.Trainable):
@@ -40,13 +52,25 @@ class Worker(tune.Trainable):
     def setup(self, config: dict[str, Any], context: WorkerContext) -> None:  # type: ignore[override]
         if home := os.environ.get("HPO_REAL_HOME"):  # A private Ray is started with another HOME.
             os.environ["HOME"] = home
+        # The processes that a trial starts must get these. Ray's handler would turn SIGTERM into the trial's failure.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         self._context = context
+        self._bytes_after_first_job: int | None = None
+        self._is_retired = False
         self._runner = context.runner_factory(WorkerResources(context.cpus, context.gpus, Path(self.logdir)))
         self._waiting: _JobThread | None = None
         self._refused = False
 
     def step(self) -> dict[str, Any]:
-        job = self.config[JOB]
+        if self._is_retired:
+            raise WorkerRetiredError("This worker holds too much memory, and makes way for a new one.")
+        with recording_crashes(self._context.scratch, job := self.config[JOB]):
+            result = self._advance(job)
+        self._is_retired = result is not None and self._may_be_leaking(result)
+        return {"done": result is not None and not self._is_retired, JOB_RESULT: result}
+
+    def _advance(self, job: Job) -> JobResult | None:
         checkpoints = CheckpointClient(self._call_checkpoint_actor, job)
         run = partial(self._runner.run, job, checkpoints)
         result: JobResult | None
@@ -60,7 +84,18 @@ class Worker(tune.Trainable):
         else:
             # On the main thread, where glibc's allocator keeps freed memory as the training code has asked it to.
             result = run(lambda: True)
-        return {"done": result is not None, JOB_RESULT: result}
+        return result
+
+    def _may_be_leaking(self, result: JobResult) -> bool:
+        if self._bytes_after_first_job is None:
+            self._bytes_after_first_job = held_bytes()
+            return False
+        if result.status is JobStatus.OUT_OF_MEMORY:
+            return True  # What earlier jobs left behind may be the cause, on a GPU too.
+        limit = self._bytes_after_first_job + _TOLERATED_GROWTH_BYTES
+        if held_bytes() > limit:
+            release_freed_memory()
+        return held_bytes() > limit
 
     def refuse(self) -> None:
         self._refused = True

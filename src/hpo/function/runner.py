@@ -20,6 +20,7 @@ import numpy as np
 
 from hpo.core.errors import InputError, StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
+from hpo.core.memory import is_out_of_memory
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Result, SavedFile, Timings, full_length
 from hpo.engine.compat import TuneSession
@@ -235,9 +236,7 @@ def _failure(error: BaseException) -> JobResult:
     if isinstance(error, FileNotFoundError) and Path(os.environ["TUNE_ORIG_WORKING_DIR"]) != Path.cwd():
         hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
         text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text
-    # By name, since any library may be the one that ran out: torch and CuPy both call it OutOfMemoryError.
-    out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return JobResult(JobStatus.OUT_OF_MEMORY if out_of_memory else JobStatus.FAILED, text)
+    return JobResult(JobStatus.OUT_OF_MEMORY if is_out_of_memory(error) else JobStatus.FAILED, text)
 
 
 def _breaks_the_device(error: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """The code of a user's training function: read once in the driver, and sent to every worker."""
 
-import ast
 import inspect
 import os
 import pickle
@@ -14,8 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpo.core.errors import InputError
-from hpo.core.hashing import digest
-from hpo.core.user_code import file_of, load_callable, local_imports, read_source
+from hpo.core.source_code import SourceCode, path_of
+from hpo.core.user_code import load_callable
 
 _CHECKING = "HPO_CHECKING_IMPORT"
 """Set in the process that tries the import."""
@@ -26,30 +25,16 @@ class FunctionSource:
     reference: str
     """As the sweep file gives it: `train.py:train_model` or `package.module:name`."""
     file: Path | None
-    folders: tuple[Path, ...]
-    """Where the function's own imports are looked for: beside its file, and beside the sweep file."""
-    sources: dict[Path, bytes]
-    """The function's file and the modules that it imports from those folders, by relative path."""
+    code: SourceCode
 
     @classmethod
     def read(cls, reference: str, sweep_folder: Path) -> "FunctionSource":
-        named = file_of(reference)
-        file = Path(os.path.normpath(sweep_folder / Path(named).expanduser())) if named else None
-        folders = tuple(dict.fromkeys([file.parent, sweep_folder] if file else [sweep_folder]))
-        sources = {Path(file.name): read_source(file)} if file else {}
-        for folder in folders:
-            for relative, path in local_imports(file or reference.rpartition(":")[0], folder).items():
-                sources.setdefault(relative, read_source(path))
-        return cls(reference, file, folders, sources)
+        return cls(reference, path_of(reference, sweep_folder), SourceCode.read(reference, sweep_folder))
 
     @property
     def name(self) -> str:
         """The reference without its folders, which stays the same when the files move."""
         return f"{self.file.name}:{self.reference.rpartition(':')[2]}" if self.file else self.reference
-
-    def code_digest(self) -> str:
-        """Changes with the code of any of the sources, but not with comments or formatting."""
-        return digest([(path.as_posix(), _normalised(self.sources[path])) for path in sorted(self.sources)])
 
     def load(self, scratch: Path) -> Callable[..., Any]:
         """Imports the function into this process.
@@ -57,15 +42,15 @@ class FunctionSource:
         The user's own files are used where this machine has them unchanged, so that paths relative to `__file__` work.
         Otherwise, as on another node of a cluster, the sources are written into `scratch` and imported from there.
         """
-        folders = list(self.folders)
-        if not all(map(self._is_in_place, self.sources)):
+        folders = list(self.code.folders)
+        if not all(map(self._is_in_place, self.code.files)):
             folders.insert(0, scratch)
-            for relative, content in self.sources.items():
-                (scratch / relative).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / relative).write_bytes(content)
+            self.code.write_to(scratch)
         sys.path[:0] = map(str, folders)  # First, as Python puts a script's folder.
-        source = self.sources[Path(self.file.name)] if self.file else None
-        return load_callable(self.reference, (), self.file, source, own_name=True)
+        source = self.code.files[self.file.name] if self.file else None
+        # Under its own name, as `import train` would, so that its classes can be pickled.
+        name = self.file.stem if self.file and self.file.stem not in sys.modules else None
+        return load_callable(self.reference, (), self.file, source, module_name=name)
 
     def check(self) -> list[str]:
         """Raises an InputError unless the function imports and takes a config. Returns warnings about it.
@@ -89,18 +74,11 @@ class FunctionSource:
             raise InputError(error)
         return list(warnings)
 
-    def _is_in_place(self, relative: Path) -> bool:
-        for folder in self.folders:
+    def _is_in_place(self, relative: str) -> bool:
+        for folder in self.code.folders:
             with suppress(OSError):
-                return (folder / relative).read_bytes() == self.sources[relative]
+                return (folder / relative).read_bytes() == self.code.files[relative]
         return False
-
-
-def _normalised(source: bytes) -> str | bytes:
-    try:
-        return ast.unparse(ast.parse(source))
-    except (SyntaxError, ValueError):
-        return source
 
 
 def _check_here() -> None:

@@ -35,6 +35,7 @@ def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetti
 class FunctionTask:
     has_test_split = False
     saves_every_result = False
+    trials_keep_their_code = False
 
     def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
         """Reads the function's source files, and checks that it can be imported."""
@@ -62,7 +63,8 @@ class FunctionTask:
             warnings = source.check()
         for warning in (*warnings, *_ranges_that_look_whole(parameters, document)):
             warn(warning)
-        self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code_digest())
+        self.code = {"code": source.code}
+        self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code.digest)
         self._sweep_name = settings.name
         # Read now, since the engine sets this variable for itself.
         self._changes_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
@@ -71,8 +73,10 @@ class FunctionTask:
         """A function fetches what it needs itself."""
 
     def files_to_keep(self) -> Mapping[str, bytes]:
-        """Each version of the code that the sweep has run with, since loading a checkpoint may need it."""
-        return {f"code/{self.record.code_digest}/{path}": content for path, content in self._source.sources.items()}
+        return {}
+
+    def inputs_of(self, config: Config) -> list[str]:
+        return list(self.code)
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
         """Only running a function tells how long it takes."""

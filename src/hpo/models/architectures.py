@@ -13,6 +13,9 @@ from hpo.core.hyperparameter import Hyperparameter as H
 ImageSize = int | tuple[int, int]
 TIMM_PREFIX, HF_PREFIX = "timm/", "hf/"
 VIT_STEM_CHANNELS = 16
+MOST_PARAMETERS = 20 * 10**9
+"""Training more would take over 300 GB on one device."""
+_MOST_STAGES, _MOST_LAYERS = 16, 2_000
 VGG_LISTED_WIDTH = 64
 """A VGG's `layers` lists its channel counts at this `width`. Other widths scale them in proportion."""
 
@@ -197,8 +200,14 @@ def broken_rule(model: str, config: Config, image_size: ImageSize) -> str | None
         fitting = fitting_patch_sizes(image_size)
         if config["patch_size"] not in (None, *fitting):
             return f"patch_size ({config['patch_size']}) must tile the {image_size} px image, as {fitting} do"
+    if family in ("resnet", "vgg") and len(config["layers"]) > (
+        most := _MOST_STAGES if family == "resnet" else _MOST_LAYERS
+    ):
+        return f"layers has {len(config['layers']):,} entries, and a {family} may have {most:,}"
     if family == "resnet" and not _are_counts(config["layers"]):
         return f"layers ({config['layers']}) must list the blocks of each stage, such as [3, 4, 6, 3]"
+    if family == "resnet" and sum(config["layers"]) > _MOST_LAYERS:
+        return f"layers adds up to {sum(config['layers']):,} blocks, and a resnet may have {_MOST_LAYERS:,}"
     if family == "vgg" and not _are_counts([layer for layer in config["layers"] if layer != "M"]):
         return f'layers ({config["layers"]}) must list channels and "M", such as [64, "M", 128]'
     return None

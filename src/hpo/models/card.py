@@ -7,6 +7,7 @@ from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
+from hpo.core.source_code import SourceCode
 from hpo.core.user_code import file_of
 from hpo.models.architectures import is_builder
 
@@ -35,6 +36,9 @@ class ModelCard:
     """The config.json of an `hf/` backbone."""
     base_weights: str | None = None
     """The SHA-256 of the pretrained weights, if the file holds only the tensors that differ from them."""
+    code_digest: str | None = None
+    """That of the user's builder and its imports, which are the `code_files`."""
+    code_files: list[str] | None = None
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}
@@ -67,10 +71,8 @@ class ModelAssets:
     They are sent to Ray workers, so a worker needs neither the user's files nor the internet.
     """
 
-    sources: dict[str, bytes] = field(default_factory=dict)
-    """The content of each file that defines a user's model, such as `nets.py`, by file name."""
-    search_path: tuple[str, ...] = ()
-    """Folders in which to look for the modules that `sources` import, on machines where the folders exist."""
+    code: dict[str, SourceCode] = field(default_factory=dict)
+    """That of each builder, by its value of `model`."""
     pretrained: dict[tuple[str, str | None], PretrainedWeights] = field(default_factory=dict)
     """By `weights_key`."""
 

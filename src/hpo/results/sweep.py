@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from hpo.core.errors import InputError, NoResultError
 from hpo.core.formatting import duration, show_epochs
+from hpo.core.source_code import CODE
 from hpo.core.trial import Result, Trial, TrialState
-from hpo.storage.folder import BUILDERS, LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
+from hpo.results.warnings import score_warnings
+from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 
@@ -143,6 +145,11 @@ class Sweep:
         best = metric.best_result(winner.history)
         return "the winner was still improving" if best and best.epoch >= 2 / 3 * winner.epochs_done else None
 
+    def _score_warnings(self, number: int | None = None) -> list[str]:
+        """Reasons to doubt the weights of a trial, by default the leader."""
+        trial = self._ranking.leader if number is None else self._trials[number]
+        return list(score_warnings(trial, self._record.metric)) if trial else []
+
     def _as_json(self) -> dict[str, Any]:
         replicas = [trial for trial in self._trials if trial.replica_of is not None]
         return {
@@ -255,7 +262,8 @@ def found_checkpoint(place: StrPath, number: int | None) -> Iterator[tuple[str, 
                 copy = Path(scratch, str(tries_left), checkpoint.relative_to(folder))
                 copy.parent.mkdir(parents=True)
                 (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, copy)
-                Path(scratch, str(tries_left), BUILDERS).symlink_to(folder / BUILDERS)
+                for shared in (CODE, BUILDERS, BACKBONES):
+                    Path(scratch, str(tries_left), shared).symlink_to(folder / shared)
                 break
             except (FileNotFoundError, shutil.Error, NoResultError):
                 if not tries_left:

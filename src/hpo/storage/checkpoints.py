@@ -10,6 +10,7 @@ result. The ledger does not record it: its name says where it belongs, and verif
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -31,6 +32,14 @@ _NUMBERED = re.compile(r"(?:state|weights|checkpoint)-(\d+)(?:\.safetensors)?")
 
 def trial_folder(sweep_folder: Path, trial: int) -> Path:
     return sweep_folder / "trials" / f"{trial:04d}"
+
+
+def set_trials_aside(sweep_folder: Path) -> Path | None:
+    """Renames the trials of a sweep whose ledger is lost, so that new trials neither use nor delete their files."""
+    if not any(sweep_folder.glob("trials/*")):
+        return None
+    names = (sweep_folder / f"earlier-trials-{number}" for number in itertools.count(1))
+    return (sweep_folder / "trials").rename(next(name for name in names if not name.exists()))
 
 
 class Checkpoints:

@@ -4,15 +4,17 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from hpo.core.errors import InputError, suggest
+from hpo.core.errors import InputError, StorageError, suggest
+from hpo.core.files import write_atomically
 
 LEDGER = "ledger.sqlite"
 BUILDERS = "builders"
+"""Where format 1 kept a copy of each builder's file. It is read, and never written."""
 BACKBONES = "backbones"
 STARTER = "sweep.yaml"
 LOG = "ray.log"
@@ -42,6 +44,16 @@ def find_sweep(folder: StrPath, output: StrPath | None = None) -> Path:
     raise InputError(f"There is no sweep at {folder}, nor one of that name in {home}. {advice}")
 
 
+def keep_copies(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes files into a sweep's folder, by their relative paths."""
+    for name, content in files.items():
+        try:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, content)
+        except OSError as error:
+            raise StorageError.at(folder / name, error.strerror) from None
+
+
 @contextmanager
 def hold(folder: Path) -> Iterator[None]:
     """Makes this process the sweep's only driver. The system frees the lock when its holder dies."""
@@ -51,18 +63,27 @@ def hold(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another --output.") from None
     try:
-        for _ in range(_LOCK_TRIES):
-            if _try_lock(descriptor, fcntl.LOCK_EX):
-                break
-            time.sleep(0.02)  # `status` takes the lock for an instant, to see whether it is free.
-        else:
-            raise _already_running(folder)
+        _lock(folder, descriptor)
         with suppress(OSError):  # A full disk is reported by the ledger.
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield
     finally:
         os.close(descriptor)
+
+
+def _lock(folder: Path, descriptor: int) -> None:
+    for _ in range(_LOCK_TRIES):
+        try:
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                return
+        except OSError as error:
+            raise InputError(
+                f"The file system of {folder} has no file locks ({error.strerror}), which keep two runs from spoiling "
+                "one sweep. Choose an --output on another, or mount this one with locks, as with Lustre's `flock`."
+            ) from None
+        time.sleep(0.02)  # `status` takes the lock for an instant, to see whether it is free.
+    raise _already_running(folder)
 
 
 def is_held(folder: Path) -> bool:

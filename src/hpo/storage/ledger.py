@@ -69,9 +69,18 @@ class Ledger:
                 )
             if found == 0:  # The first run was killed before its first commit.
                 return
-            (sweep,) = database.execute("SELECT record FROM sweep").fetchone()
+            # Damage may otherwise pass for a ledger with fewer trials.
+            if not self.exists and (fault := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+                raise self._damaged(fault.splitlines()[-1])
+            (sweep,) = database.execute("SELECT record FROM sweep").fetchone() or ("",)
             query = "SELECT revision, record FROM trials WHERE revision > ? ORDER BY number"
             rows = database.execute(query, (self.revision,)).fetchall()
+        try:
+            self._decode(found, sweep, rows)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._damaged("a record cannot be read") from None
+
+    def _decode(self, found: int, sweep: str, rows: list[tuple[int, str]]) -> None:
         self._format = found
         self._sweep = decode_sweep(sweep_from_format_1(json.loads(sweep)) if found == 1 else json.loads(sweep))
         for revision, record in rows:
@@ -102,6 +111,12 @@ class Ledger:
         for trial in trials:
             self._remember(trial, revision)
 
+    def _damaged(self, cause: object) -> InputError:
+        return InputError(
+            f"{self.folder / LEDGER} is damaged: {cause}. Restore it from a backup, or delete it to start anew. "
+            f"Either way, the checkpoints in {self.folder / 'trials'} are kept, and `hpo export` takes a weights file."
+        )
+
     def _remember(self, trial: Trial, revision: int) -> None:
         self.trials[trial.number : trial.number + 1] = [trial]
         self.revision = max(self.revision, revision)
@@ -115,7 +130,11 @@ class Ledger:
                 yield database
                 database.execute("COMMIT")
         except sqlite3.OperationalError as error:
+            if (
+                getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) == sqlite3.SQLITE_ERROR
+            ):  # A table or text is broken.
+                raise self._damaged(str(error)[:100]) from None
             is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
             raise StorageError.at(path, os.strerror(errno.ENOSPC) if is_full else error) from None
         except sqlite3.DatabaseError as error:
-            raise InputError(f"{path} is damaged: {error}. Restore it from a backup, or use another name.") from None
+            raise self._damaged(error) from None

@@ -1,14 +1,14 @@
 """Turns the scheduler's decisions into jobs, and the jobs' results into ledger entries. It does not use Ray."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hpo.config.building import DRAWS_IN_A_LARGER_SPACE, ENUMERABLE
 from hpo.core.errors import HpoError, InputError, NoResultError, StorageError
 from hpo.core.hashing import derive_seed
-from hpo.core.job import Job, JobResult, JobStatus, Phase
+from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus, Phase
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Decision, Evaluate, Start
 from hpo.search.schedulers.scheduler import Scheduler
@@ -18,16 +18,18 @@ from hpo.storage.records import SweepState
 from hpo.storage.transfer import Heartbeats
 from hpo.sweep.checkpoint_manager import CheckpointManager
 from hpo.sweep.clock import Clock
+from hpo.sweep.code_versions import CodeVersions
 from hpo.sweep.failures import FailurePolicy
 from hpo.sweep.plan import Plan
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.resume import open_ledger
 from hpo.sweep.watchdog import Watchdog
 
-WORKER_RETRIES = 3
-"""How often a job is retried when its worker dies without saving a new checkpoint."""
 _CLOCK_SAVED_EVERY_SECONDS = 5
-_STATES = {JobStatus.DIVERGED: TrialState.DIVERGED, JobStatus.OUT_OF_MEMORY: TrialState.OUT_OF_MEMORY}
+_STATES = {
+    JobStatus.DIVERGED: TrialState.DIVERGED,
+    **dict.fromkeys((JobStatus.OUT_OF_MEMORY, JobStatus.KILLED_FOR_MEMORY), TrialState.OUT_OF_MEMORY),
+}
 
 
 class Controller:
@@ -35,7 +37,8 @@ class Controller:
         """Starts or continues the sweep in `ledger`. `stopwatch` gives the seconds since this run began."""
         self.ledger, self._settings, self._task, self._reporter = ledger, plan.settings, plan.task, reporter
         self._checkpoints = CheckpointManager(ledger, reporter.warn)
-        self._space, retried = open_ledger(self._checkpoints, plan.record(), plan.space, reporter)
+        self._code = CodeVersions(plan.task, ledger.folder)
+        self._space, retried = open_ledger(self._checkpoints, plan, self._code, reporter)
         self._scheduler = Scheduler(
             plan.settings, self._space, ledger.sweep.warm_start_trials, has_test_split=plan.task.has_test_split
         )
@@ -46,7 +49,6 @@ class Controller:
         """Whether this run has started no training. It then tests the winner in full, however little time is left."""
         self._jobs: dict[int, Job] = {}
         """The running jobs, by trial number."""
-        self._worker_deaths: Counter[tuple[object, ...]] = Counter()
         self._idle_at: tuple[int, int] | None = None
         """The ledger's revision and the number of jobs when the scheduler last had nothing to do."""
         self._fatal: HpoError | None = None
@@ -71,6 +73,7 @@ class Controller:
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
         config, objectives = self._space.complete(trial.config), self._settings.objectives
         job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
+        job = replace(job, earlier_code=self._code.code_for_job(trial))
         self._only_tests &= isinstance(decision, Evaluate)
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:
@@ -144,10 +147,11 @@ class Controller:
                 trial = replace(trial, target_epoch=job.until_epoch)  # `should_continue` may have raised it.
         elif result.status is JobStatus.NOT_SAVED:
             raise StorageError(result.error)
-        elif result.status is JobStatus.WORKER_DIED and self._may_retry(trial):
+        elif result.status in WORKER_DEATHS and self._may_retry(trial, result):
             plan = f"continues after epoch {trial.checkpoint_epoch:g}" if trial.checkpoint_epoch else "starts again"
             plan = "continues from its last snapshot" if self.ledger.checkpoints.snapshots(trial.number) else plan
-            self._reporter.warn(f"The worker of trial {trial.number} died. The trial {plan}.")
+            last_line = str(result.error).strip().rpartition("\n")[2]
+            self._reporter.warn(f"The worker of trial {trial.number} died, and the trial {plan}. {last_line}")
         elif job.until_epoch is None:
             cause = (
                 "Time ran out. Run the same command again." if result.status is JobStatus.OUT_OF_TIME else result.error
@@ -170,11 +174,14 @@ class Controller:
             else:
                 self._failures.announce(trial)
         self._record_end(trial, failing)
+        if self._settings.data is not None:  # A function may report a metric of that name.
+            self._failures.announce_micro_batches(trial, since=len(job.history))
         if job.until_epoch is not None and result.status is JobStatus.DONE:
             self._reporter.job_ended(trial, self.ledger.sweep)
 
     def finish(self) -> None:
         """Records how the sweep ended, and raises if that was without a winner."""
+        self._explain_unused_trials()
         error = self._fatal or self._failures.final_error(self.ledger, self.clock)
         state, message = (SweepState.FAILED, str(error)) if error else (SweepState.FINISHED, None)
         self._write(state=state, error=message)
@@ -187,6 +194,20 @@ class Controller:
         paused = (self._checkpoints.with_saved_results(trial).paused_or_completed() for trial in running)
         self._write(*paused, state=SweepState.INTERRUPTED)
         self._checkpoints.trim(trial.number for trial in running)
+
+    def _explain_unused_trials(self) -> None:
+        tried, is_grid = sum(trial.uses_budget for trial in self.ledger.trials), self._settings.search.sampler == "grid"
+        if not self._scheduler.searcher.is_exhausted or (is_grid and self._settings.trial_limit is None):
+            return
+        if is_grid or self._space.size <= ENUMERABLE:
+            self._reporter.note(
+                f"No new trial was started after {tried}: every valid point of the space has been tried."
+            )
+        else:
+            self._reporter.warn(
+                f"No new trial was started after {tried}: {DRAWS_IN_A_LARGER_SPACE:,} random draws found no valid "
+                "point that is untried. Narrow the ranges to where the constraints hold."
+            )
 
     def _decide(self, workers: int) -> Decision | None:
         if evicted := self._scheduler.evictions(self.ledger.trials):
@@ -222,6 +243,10 @@ class Controller:
             trial = Trial(
                 number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
             )
+            if decision.replica_of is not None:
+                trial = replace(trial, code_digest=self.ledger.trials[decision.replica_of].code_digest)
+        if not self._code.is_outdated(trial):
+            trial = replace(trial, code_digest=self._code.todays_digest(trial.config))
         trial = replace(trial, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds)
         # A test score from an earlier run was that of weights which may now be replaced.
         return replace(trial, state=TrialState.RUNNING, test=None)
@@ -233,10 +258,9 @@ class Controller:
         trials = [trial if other.number == trial.number else other for other in self.ledger.trials]
         return trial in self.ledger.sweep.rank(trials).scored[:1]
 
-    def _may_retry(self, trial: Trial) -> bool:
+    def _may_retry(self, trial: Trial, death: JobResult) -> bool:
         saved = (trial.number, trial.checkpoint_epoch, *self.ledger.checkpoints.snapshots(trial.number))
-        self._worker_deaths[saved] += 1
-        return self._worker_deaths[saved] <= WORKER_RETRIES
+        return self._failures.may_retry(saved, death)
 
     def _record_end(self, trial: Trial, failing: list[int]) -> None:
         self._write(trial, failing=failing)

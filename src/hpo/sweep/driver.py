@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hpo.core.errors import Interrupted, StorageError
-from hpo.core.job import Job, JobResult
+from hpo.core.job import WORKER_DEATHS, Job, JobResult
 from hpo.engine.interface import Engine
 from hpo.storage.transfer import Heartbeats
 from hpo.sweep.budget_advice import advice_from_estimates, advice_from_results
@@ -49,6 +49,10 @@ class Driver:
                 raise Interrupted from None
             raise
 
+    def warn(self, message: str) -> None:
+        self.signals.check()
+        self.reporter.warn(message)
+
     def engine_started(self) -> None:
         self.signals.listen()
         self.signals.check()
@@ -67,6 +71,8 @@ class Driver:
         return self.controller.should_continue(job)
 
     def job_ended(self, job: Job, result: JobResult) -> None:
+        if result.status in WORKER_DEATHS:
+            self.signals.check()  # The signal that stops the sweep may have reached the worker too.
         self.controller.job_ended(job, result)
         if self._expects_gpu and self.controller.ledger.trials[job.trial].device == "cpu":
             self._expects_gpu = False

@@ -1,14 +1,19 @@
 """When failures halt a sweep, and what the user is told about them."""
 
 import re
+from collections import Counter
+from collections.abc import Hashable
 
 from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
-from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.core.job import JobResult, JobStatus
+from hpo.core.trial import BROKEN, MICRO_BATCH_SIZE, Trial, TrialState
 from hpo.storage.ledger import Ledger
 from hpo.sweep.clock import Clock
 from hpo.sweep.reporter import ProgressReporter
 
+WORKER_RETRIES = 3
+"""How often a job is retried when its worker dies of no known cause, without saving a new checkpoint."""
 _FAILURES_IN_A_ROW_AT_FIRST = 3
 _FAILURES_IN_A_ROW = 8
 _AGAIN = "Fix the cause and run the same command again; these failures will not count against the budget."
@@ -19,6 +24,24 @@ class FailurePolicy:
         """`retried` is the number of trials whose failure halted the last run, and that are now tried again."""
         self._reporter, self._retried = reporter, retried
         self._first_trial_with: dict[str, int] = {}
+        self._deaths: Counter[Hashable] = Counter()
+
+    def may_retry(self, progress: Hashable, death: JobResult) -> bool:
+        """`progress` tells the trial and its last save. A new worker takes seconds, so a repeated cause gets few."""
+        retries = WORKER_RETRIES if death.status is JobStatus.WORKER_DIED else 1
+        if _kind(str(death.error)) in self._first_trial_with:
+            retries = 0 if death.status is JobStatus.CRASHED else 1
+        self._deaths[progress] += 1
+        return self._deaths[progress] <= retries
+
+    def announce_micro_batches(self, trial: Trial, since: int) -> None:
+        """Warns if the results after the first `since` show that the trial's batches had to be split further."""
+        sizes = [None, *(result.metrics.get(MICRO_BATCH_SIZE) for result in trial.history)]
+        if sizes[-1] not in (None, *sizes[: since + 1]):
+            self._reporter.warn(
+                f"trial {trial.number} ran out of memory, and went on in micro-batches of {sizes[-1]}. "
+                "BatchNorm, if it has any, takes its statistics from so many images."
+            )
 
     def announce(self, trial: Trial) -> None:
         """Shows each distinct error once."""
@@ -27,8 +50,7 @@ class FailurePolicy:
             self._reporter.note(f"trial {trial.number} diverged: {trial.error}")
             return
         what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
-        kind = re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", trial.error.strip().splitlines()[-1])
-        first = self._first_trial_with.setdefault(kind, trial.number)
+        first = self._first_trial_with.setdefault(_kind(trial.error), trial.number)
         detail = f":\n{trial.error.rstrip()}" if first == trial.number else f", as trial {first} did."
         self._reporter.warn(f"trial {trial.number} {what}{detail}")
 
@@ -63,3 +85,10 @@ class FailurePolicy:
         else:
             reason, advice = "No trial is inside the current space", "Raise the budget, or widen the space,"
         return NoResultError(f"{reason}, so there is no winner. {advice} and run again.")
+
+
+def _kind(error: str) -> str:
+    """What errors of one cause share: their stack, and the message after it, less its numbers and ids."""
+    frames = list(re.finditer(r'^ *File ".*", line \d+', error, re.MULTILINE))
+    message = error[frames[-1].end() :] if frames else error
+    return "".join(frame[0] for frame in frames) + re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", message)

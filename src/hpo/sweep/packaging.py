@@ -29,8 +29,7 @@ def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path,
             placed.append(path := Path(os.path.normpath(sweep_file.parent / named)))
             if not path.is_file():
                 raise document.error(key, f"There is no {path}. Give it relative to this file.")
-            for folder in (sweep_file.parent, path.parent):
-                imported |= local_imports(path, folder)
+            imported |= local_imports(path, path.parent, sweep_file.parent)
 
     # Imports go to the top, which is on the import path of every node.
     top = Path(os.path.commonpath([path.parent for path in placed]))

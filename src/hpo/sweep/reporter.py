@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from hpo.core.formatting import show_config, show_epochs, show_score
+from hpo.core.formatting import printable, show_config, show_epochs, show_score
 from hpo.core.job import Heartbeat
 from hpo.core.trial import BROKEN, Trial
 from hpo.storage.ledger import Ledger
@@ -25,7 +25,7 @@ class ProgressReporter:
         self._noted_at = time.monotonic()
 
     def note(self, message: str) -> None:
-        print(message, file=self._stream, flush=True)
+        print(printable(message, lines=True), file=self._stream, flush=True)
         self._noted_at = time.monotonic()
 
     def phase(self, name: str) -> None:

@@ -8,18 +8,26 @@ from typing import Any
 from hpo.config.space import Space
 from hpo.core.errors import InputError
 from hpo.core.formatting import show
-from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
+from hpo.storage.checkpoints import set_trials_aside
 from hpo.storage.records import SweepRecord, SweepState
 from hpo.sweep.checkpoint_manager import CheckpointManager
+from hpo.sweep.code_versions import CodeVersions
+from hpo.sweep.plan import Plan
 from hpo.sweep.reporter import ProgressReporter
 
 
 def open_ledger(
-    checkpoints: CheckpointManager, wanted: SweepRecord, space: Space, reporter: ProgressReporter
+    checkpoints: CheckpointManager, plan: Plan, code: CodeVersions, reporter: ProgressReporter
 ) -> tuple[Space, int]:
     """Returns the space with the sweep's own defaults, and how many failed trials get another go."""
-    ledger = checkpoints.ledger
+    ledger, wanted, space = checkpoints.ledger, plan.record(), plan.space
     if not ledger.exists:
+        if moved := set_trials_aside(ledger.folder):
+            reporter.warn(
+                f"The ledger is missing or empty, so the sweep starts anew. The old checkpoints are in {moved}."
+            )
+        code.keep_copies()
         ledger.write(sweep=wanted)
         return space, 0
 
@@ -29,19 +37,26 @@ def open_ledger(
         checkpoints.with_saved_results(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials
     ]
     require_compatible(before, wanted, space, trials)
+    _require_same_inputs(before, plan, trials)
+    edited = code.review(before, trials, space.document, plan.settings.accept_code)
+    code.keep_copies()
+    trials = list(map(code.with_code_digest, trials))
     trials = [replace(trial, in_space=space.contains(trial.config)) for trial in trials]
     trials = [replace(trial, test=None) if trial.test and trial.test.cut_short else trial for trial in trials]
     retried = [] if before.state is SweepState.FINISHED else before.failing
     trials = [_without_failure(trial) if trial.number in retried else trial for trial in trials]
+    for trial in trials:
+        if code.is_outdated(trial) and trial.replica_of is None and (trial.number in retried or not trial.history):
+            # It has no score to keep, and the edit may be what mends it.
+            ledger.checkpoints.forget_progress(trial.number)
+            anew = replace(trial, history=(), done=False, measurements={}, code_digest=code.todays_digest(trial.config))
+            trials[trial.number] = anew.paused_or_completed() if anew.state not in BROKEN else anew
 
     reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials):.0f} finished epochs.")
     for change in describe_changes(before.settings.resolved(), wanted.settings.resolved()):
         reporter.note(f"Changed {change}")
-    if before.task.code_digest != wanted.task.code_digest and any(trial.history for trial in trials):
-        reporter.warn(
-            f"The code of {wanted.task.description} has changed since the last run. Earlier scores are kept, and "
-            "paused trials resume. If the scores no longer compare, start anew with --set name=NEW_NAME."
-        )
+    if edited:
+        reporter.note(f"Changed the code in {', '.join(edited)}, as accept_code allows")
     if outside := [str(trial.number) for trial in trials if not trial.in_space]:
         listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
         reporter.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
@@ -84,9 +99,6 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
         for key, old, new in _differences(*task_keys):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
         raise refusal("data", f"The images or their labels have changed (they were {before.task.description})")
-    for name, digest in after.task.inputs.items():
-        if before.task.inputs.get(name, digest) != digest:
-            raise refusal("parameters.model", f"The {name} have changed")
     if before.metric.name != after.metric.name:
         raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
     if before.metric != after.metric:
@@ -112,6 +124,19 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
         ):
             now = parameters.get(name, "left to its default")
             raise refusal(f"parameters.{name}", f"This was fixed at {show(holders[0][name])} and is now {now}")
+
+
+def _require_same_inputs(before: SweepRecord, plan: Plan, trials: Sequence[Trial]) -> None:
+    """Refuses pretrained weights that have changed since a trial started from them."""
+    used = {name for trial in trials if trial.history for name in plan.task.inputs_of(trial.config)}
+    for name, digest in plan.task.record.inputs.items():
+        if name in used - plan.task.code.keys() and before.task.inputs.get(name, digest) != digest:
+            raise plan.space.document.error(
+                ("parameters", "model"),
+                f"The {name} have changed since they produced the scores of sweep '{before.settings.name}'. Either "
+                "restore them, or start a new sweep with --set name=NEW_NAME. To go on with both, restore them and "
+                "list the new ones too, under another path.",
+            )
 
 
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpo.core.errors import NoResultError, StorageError
-from hpo.core.files import write_atomically
+from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
 from hpo.core.job import Deadline
-from hpo.core.task import Task
 from hpo.engine.interface import Engine
 from hpo.engine.ray_engine import RayEngine
 from hpo.results.sweep import Sweep
-from hpo.storage.folder import StrPath, hold, output_folder, require_free
+from hpo.storage.folder import StrPath, hold, keep_copies, output_folder, require_free
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 from hpo.sweep.clock import Clock
@@ -85,7 +83,7 @@ def run_sweep(
         reporter.note(f"Sweep '{settings.name}' in {folder}")
         reporter.note(plan.describe_task())
         controller = Controller(Ledger(folder), plan, reporter, stopwatch)
-        _copy_task_files(plan.task, folder)
+        keep_copies(folder, plan.task.files_to_keep())
         mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
         driver = Driver(controller, plan, mirror, reporter, signals)
         try:
@@ -131,12 +129,3 @@ def write_final_report(folder: Path, reporter: ProgressReporter) -> None:
         write_sweep_report(Sweep(folder))
     except Exception as error:
         reporter.warn(f"The report was not written: {error!r}. `hpo report` tries again.")
-
-
-def _copy_task_files(task: Task, folder: Path) -> None:
-    for name, content in task.files_to_keep().items():
-        try:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / name, content)
-        except OSError as error:
-            raise StorageError.at(folder / name, error.strerror) from None

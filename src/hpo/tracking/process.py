@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hpo.core.environment import stop_signals_blocked
 from hpo.core.secrets import redact
 from hpo.core.task import TaskOutputs
 from hpo.storage.ledger import Ledger
@@ -37,15 +38,16 @@ class MirrorProcess:
         self._warned: set[str] = set()
         self._run_ids: dict[int | None, str] = {}
         self._messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(folder)],
-            # Not as an argument, where any user of the machine could read the credentials.
-            env={**os.environ, **QUIET, "MLFLOW_TRACKING_URI": uri or ""},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the driver. The mirror ends when its input closes.
-        )
+        with stop_signals_blocked():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(folder)],
+                # Not as an argument, where any user of the machine could read the credentials.
+                env={**os.environ, **QUIET, "MLFLOW_TRACKING_URI": uri or ""},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the driver. The mirror ends when its input closes.
+            )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

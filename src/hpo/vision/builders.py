@@ -12,6 +12,7 @@ from torch import nn
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import REQUIRED, UNSET, Config, Declarations, Hyperparameter, declare
+from hpo.core.source_importer import importer_of
 from hpo.core.user_code import load_callable
 from hpo.models.card import ModelAssets, builder_file
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
@@ -23,15 +24,19 @@ _PLAIN = (int, float, bool, str, list)
 
 
 def load(model: str, assets: ModelAssets) -> Callable[..., nn.Module]:
-    file = builder_file(model)
-    name, source = (PurePath(file.name), assets.sources[file.name]) if file else (None, None)
-    return load_callable(model, assets.search_path, name, source)
+    file, code = builder_file(model), assets.code[model]
+    name, source = (PurePath(file.name), code.files[file.name]) if file else (None, None)
+    importer, module_name = importer_of(code), f"hpo_user_code_{code.digest}"
+    with importer.active():
+        folders = map(str, code.folders)
+        return load_callable(model, folders, name, source, module_name=module_name, builtins=importer.builtins)
 
 
 def build(model: str, assets: ModelAssets, arguments: Config) -> nn.Module:
     """Calls the builder with those of `arguments` that its signature names."""
     builder = load(model, assets)
-    network = builder(**{name: arguments[name] for name in _named(builder) if name in arguments})
+    with importer_of(assets.code[model]).active():
+        network = builder(**{name: arguments[name] for name in _named(builder) if name in arguments})
     if not isinstance(network, nn.Module):
         raise TypeError(f"{model} returned {type(network).__name__}; it must return a torch.nn.Module.")
     return network
@@ -42,7 +47,8 @@ def declarations_of(model: str, assets: ModelAssets) -> Declarations:
     builder = load(model, assets)
     if shared := [name for name in _named(builder) if name in _OPTIMIZERS_ONLY]:
         raise InputError(f"{model} takes '{shared[0]}', which is the name of an optimizer's setting. Rename it.")
-    namespace = vars(sys.modules[builder.__module__]) if builder.__module__ in sys.modules else {}
+    with importer_of(assets.code[model]).active():
+        namespace = vars(sys.modules[builder.__module__]) if builder.__module__ in sys.modules else {}
     return declare(
         *(_declare(argument, namespace) for name, argument in _named(builder).items() if name not in _SUPPLIED)
     )

@@ -7,11 +7,11 @@ from pathlib import Path
 from hpo.config.space import identity
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config, Declarations, defaults_of
-from hpo.core.user_code import read_source
+from hpo.core.source_code import SourceCode
 from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
 from hpo.models.backbones import published
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
-from hpo.models.card import ModelAssets, ModelCard, builder_file
+from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.sizes import size_of
 from hpo.vision.data.image_set import ImageSet
 
@@ -55,6 +55,8 @@ class ModelFactory:
         size = config.get("image_size", images.image_size)
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
         card = replace(card, decoded_size=None if size == images.image_size else images.image_size)
+        if (code := self.assets.code.get(model)) and code.files:
+            return replace(card, code_digest=code.digest, code_files=sorted(code.files))
         if not is_backbone(model):
             return card
         key, backbone = weights_key(config), self.backbone(model, config.get("weights"))
@@ -64,6 +66,10 @@ class ModelFactory:
         if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
             card = replace(card, base_weights=self.assets.pretrained[key].sha256)
         return card
+
+    def with_code(self, model: str, code: SourceCode) -> "ModelFactory":
+        """This factory with another version of one builder."""
+        return replace(self, assets=replace(self.assets, code={**self.assets.code, model: code}), _sizes={})
 
     def measure(self, config: Config, quantity: str) -> int:
         """The network's `num_parameters` or `flops`."""
@@ -98,9 +104,5 @@ class ModelFactory:
 
 
 def read_builders(models: Iterable[str], folder: Path) -> ModelAssets:
-    """Reads the builder files that `models` name. `folder` is the sweep file's."""
-    files = {folder / Path(file).expanduser() for model in models if (file := builder_file(model))}
-    if len({file.name for file in files}) < len(files):
-        raise InputError("Two builder files have the same name. Rename one.")
-    sources = {file.name: read_source(file) for file in files}
-    return ModelAssets(sources, search_path=(*sorted({str(file.parent) for file in files}), str(folder)))
+    """Reads the builders that `models` name, with their imports. `folder` is the sweep file's."""
+    return ModelAssets({model: SourceCode.read(model, folder) for model in models if is_builder(model)})

@@ -7,6 +7,7 @@ from pathlib import Path
 from hpo.core.task import PyfuncModel, TaskRecord
 from hpo.core.trial import Trial
 from hpo.models.architectures import TIMM_PREFIX, is_builder, is_plain_dinov2
+from hpo.models.card import builder_file
 from hpo.vision.inference.export import export
 from hpo.vision.inference.model_folder import StoredModel
 
@@ -41,13 +42,13 @@ def _libraries(model: StoredModel) -> list[str]:
     modules = ["timm"] if name.startswith(TIMM_PREFIX) else []
     if model.card.architecture is not None and not is_plain_dinov2(model.card.architecture):
         modules.append("transformers")
-    if model.builder is not None:
-        for node in ast.walk(ast.parse(model.builder.read_bytes())):
+    for source in model.code.files.values() if model.code else ():
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 modules += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 modules.append(node.module)
-    elif is_builder(name):
+    if is_builder(name) and builder_file(name) is None:
         modules.append(name.partition(":")[0])
     packages = [package for module in modules if (package := module.partition(".")[0]) != "hpo"]
     installed = packages_distributions() if packages else {}

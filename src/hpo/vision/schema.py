@@ -6,9 +6,10 @@ from functools import partial
 from hpo.config.building import possible_values
 from hpo.config.document import Document
 from hpo.config.settings import Settings
+from hpo.core.formatting import count
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.task import ParameterSchema
-from hpo.models.architectures import FAMILIES, MODELS, TIMM, broken_rule, is_backbone, published_model
+from hpo.models.architectures import FAMILIES, MODELS, MOST_PARAMETERS, TIMM, broken_rule, is_backbone, published_model
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
 OTHER_MODELS = "of other models"
@@ -51,7 +52,13 @@ def parameter_schema(
         model, size = config["model"], config.get("image_size", image_size)
         if is_backbone(model) and (fault := backbone_fault(model, size)):
             return f"image_size ({size}) does not suit {model}: {fault}"
-        return broken_rule(model, config, size)
+        rule = broken_rule(model, config, size)
+        if rule is None and model in MODELS and (parameters := measure(config, "num_parameters")) > MOST_PARAMETERS:
+            amount = count(parameters) if parameters < 1e15 else "over 1,000T"
+            return (
+                f"this {model} would have {amount} parameters, and a built-in model may have {count(MOST_PARAMETERS)}"
+            )
+        return rule
 
     return ParameterSchema(
         common=TRAINING,

@@ -13,9 +13,8 @@ from hpo.config.settings import Data, Settings
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
-from hpo.models.architectures import is_backbone
+from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
-from hpo.storage.folder import BUILDERS
 from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
 from hpo.vision.data.feature_cache import limit_bytes
 from hpo.vision.data.image_set import ImageSet, MappedPixels
@@ -34,6 +33,7 @@ _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
 class VisionTask:
     has_test_split = True
     saves_every_result = True
+    trials_keep_their_code = True
 
     def __init__(
         self, document: Document, settings: Settings, progress: ProgressCallback, warn: Callable[[str], None]
@@ -51,6 +51,7 @@ class VisionTask:
         with document.blame("parameters", "model"):
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
+        self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
         self.parameters = parameter_schema(
             document,
             settings,
@@ -79,17 +80,16 @@ class VisionTask:
             self._warn(str(slip))
         with self._document.blame("parameters", "model"):
             self._factory.fetch_pretrained(self._pretrained, note)
-        digests = {
-            f"pretrained weights of {model}" + (f" in {weights}" if weights else ""): pretrained.sha256
-            for (model, weights), pretrained in self._factory.assets.pretrained.items()
-        }
-        self.record = replace(self.record, inputs=digests)
+        digests = {_weights_input(*key): each.sha256 for key, each in self._factory.assets.pretrained.items()}
+        self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})
+
+    def inputs_of(self, config: Config) -> list[str]:
+        key = weights_key(config)
+        return [_weights_input(*key) if key else _code_input(config["model"])]
 
     def files_to_keep(self) -> Mapping[str, bytes]:
-        """Copies of the builder files and pretrained weights make the sweep's models loadable wherever it goes."""
-        assets = self._factory.assets
-        builders = {f"{BUILDERS}/{name}": source for name, source in assets.sources.items()}
-        return builders | {base_weights_name(each.sha256): each.read() for each in assets.pretrained.values()}
+        """Copies of the pretrained weights make the sweep's models loadable wherever it goes."""
+        return {base_weights_name(each.sha256): each.read() for each in self._factory.assets.pretrained.values()}
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
         if config.get("fit_head"):
@@ -113,6 +113,14 @@ class VisionTask:
             images, assets = _for_cluster(self.images, cluster), replace(factory.assets, pretrained=sent)
             factory = replace(factory, images=images, assets=assets)
         return partial(_create_runner, factory, cluster is None)
+
+
+def _code_input(model: str) -> str:
+    return f"code of {model}"
+
+
+def _weights_input(model: str, weights: str | None) -> str:
+    return f"pretrained weights of {model}" + (f" in {weights}" if weights else "")
 
 
 def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources) -> JobRunner:

@@ -1,12 +1,17 @@
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from hpo.core.errors import InputError
 from hpo.vision.data.cache import cached_pixels
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import Source
+from tests.support.sweeps import small_folder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (100, 8, 8, 3), dtype=np.uint8)
 
@@ -73,3 +78,16 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(InputError, match="Set HPO_CACHE"):
         cached_pixels("photos", "1", Decoder())
+
+
+def test_a_cache_that_was_zeroed_in_part_is_made_again():
+    cached_pixels("photos", "1", Decoder())[0].path.write_bytes(PIXELS.tobytes()[:-100] + bytes(100))
+    assert np.array_equal(cached_pixels("photos", "1", Decoder())[0][np.arange(100)], PIXELS)
+
+
+@pytest.mark.parametrize("source", [Source(dataset="fashion_mnist_sample"), Source(path=None)], ids=["built in", "own"])
+def test_images_that_the_disk_cannot_hold_are_refused_before_any_is_decoded(source, monkeypatch):
+    source = replace(source, image_size=2048, path=None if source.dataset else small_folder())
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**8))
+    with pytest.raises(InputError, match=r"Decoded at 2048 px, the images need .*B, and the disk of .* has 100MB free"):
+        load(source)

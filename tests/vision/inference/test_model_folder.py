@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from hpo import load_model
 from hpo.core.errors import InputError, NoResultError
 from hpo.storage.folder import hold
 from hpo.vision.inference.model_folder import found_model
@@ -24,7 +25,7 @@ def test_a_sweep_its_name_and_its_checkpoint_all_give_the_winner(sweep, monkeypa
     for place in (sweep.folder, sweep.name, sweep.best.checkpoint):
         model = find_model(place)
         assert (model.weights, model.card.config["lr"]) == (Path(sweep.best.checkpoint), sweep.best.params["lr"])
-        assert model.assets().sources == {"nets.py": NETS.encode()}
+        assert model.code.files == {"nets.py": NETS.encode()}
 
 
 def test_other_trials_can_be_had_while_their_weights_are_kept(sweep):
@@ -41,7 +42,7 @@ def test_a_copy_says_how_to_feed_the_model(sweep, tmp_path):
     card = json.loads((tmp_path / "model.json").read_text())
     assert (card["classes"], card["image_size"], card["channels"]) == (["bag", "sandal", "trouser"], 28, 1)
     assert {"config", "mean", "std", "preprocessing"} <= card.keys()
-    assert find_model(tmp_path).builder == tmp_path / "nets.py"
+    assert find_model(tmp_path).code.folders == (tmp_path,)
 
 
 def test_weights_without_their_builder_ask_for_it(sweep, tmp_path):
@@ -59,6 +60,21 @@ def test_other_files_are_not_taken_for_models(sweep, tmp_path):
         find_model(tmp_path / "modle")
 
 
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_damaged_weights_are_refused_wherever_they_are(sweep, tmp_path, byte):
+    find_model(sweep.folder).copy_to(tmp_path)
+    (weights := tmp_path / "model.safetensors").write_bytes(weights.read_bytes()[:-100] + 100 * byte)
+    with pytest.raises(InputError, match="does not match its checksum"):
+        load_model(tmp_path)
+
+
+def test_weights_of_format_1_have_no_checksum_but_are_refused_if_they_are_nan(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "storage/formats/1/model", tmp_path, dirs_exist_ok=True)
+    (weights := tmp_path / "model.safetensors").write_bytes(weights.read_bytes()[:-100] + 100 * b"\xff")
+    with pytest.raises(InputError, match="some weights are NaN"):
+        load_model(tmp_path)
+
+
 def test_an_interrupted_sweep_gives_its_best_model_so_far(tmp_path):
     with pytest.raises(NoResultError, match=r"no model yet.*`hpo run` continues it"):
         find_model(run_here(small_sweep({"epochs": 9}), tmp_path, jobs=0).folder)
@@ -73,4 +89,4 @@ def test_the_model_of_a_running_sweep_outlasts_the_deletion_of_its_weights(tmp_p
     with hold(running.folder), found_model(running.folder) as model:
         weights = Path(running.best.checkpoint).read_bytes()
         Path(running.best.checkpoint).unlink()  # As the sweep does when better weights arrive.
-        assert (model.weights.read_bytes(), model.assets().sources) == (weights, {"nets.py": NETS.encode()})
+        assert (model.weights.read_bytes(), model.code.files) == (weights, {"nets.py": NETS.encode()})

@@ -9,6 +9,7 @@ import hpo
 from hpo.core.errors import InputError
 from hpo.models.backbones.dinov2 import Embeddings
 from hpo.models.weights import deserialise, serialise
+from hpo.storage.folder import hold
 from hpo.sweep.tasks import export
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.training.fine_tuning import create_trainer
@@ -99,6 +100,8 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     assert [round(22 * result["epoch"]) for result in history] == [4, 8, 16, 22], "as the images double"
     assert sweep.best.value == history[-1]["val_accuracy"]
     assert Path(sweep.best.checkpoint).stat().st_size < 5000, "the backbone is stored once"
+    with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
+        assert hpo.load_model(sweep.folder).classes == sweep.classes
 
     shutil.copy(hf_folder("dinov2", seed=1) / "model.safetensors", backbone)
     with pytest.raises(InputError, match=r"The pretrained weights of hf/.* have changed"):

@@ -6,6 +6,7 @@ import torch
 
 from hpo.models.weights import serialise
 from hpo.vision.hyperparameters import OPTIMIZERS
+from hpo.vision.training import optimizer
 from hpo.vision.training.trainer import DivergedError
 from tests.support.training import SMALLEST, sample, trainer
 
@@ -89,6 +90,32 @@ def test_micro_batches_give_the_whole_batchs_training():
     cramped.network.register_forward_pre_hook(out_of_memory_above(9))
     torch.testing.assert_close(losses(cramped, (1, 2)), losses(roomy, (1, 2)), rtol=1e-4, atol=0)
     assert cramped.micro_batch_size == 8
+
+
+def test_augmentation_that_runs_out_of_memory_is_done_in_micro_batches():
+    roomy, cramped = (trainer(optimizer="sgd", precision="fp32") for _ in range(2))
+    cramped.normalise.register_forward_pre_hook(out_of_memory_above(9))
+    torch.testing.assert_close(losses(cramped, (1, 2)), losses(roomy, (1, 2)), rtol=1e-4, atol=0)
+    resumed = trainer(optimizer="sgd", precision="fp32")
+    resumed.restore(cramped.state())
+    assert resumed.micro_batch_size == 8
+
+
+def test_an_update_that_runs_out_of_memory_goes_on_and_changes_each_weight_once(monkeypatch):
+    expected, orthogonalise = (
+        losses(trainer(optimizer="muon", precision="fp32", depth=2), (1,)),
+        optimizer._orthogonalise,
+    )
+
+    def one_at_most(matrices):
+        if len(matrices) > 1:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return orthogonalise(matrices)
+
+    monkeypatch.setattr(optimizer, "_orthogonalise", one_at_most)
+    cramped = trainer(optimizer="muon", precision="fp32", depth=2)
+    torch.testing.assert_close(losses(cramped, (1,)), expected, rtol=1e-3, atol=0)
+    assert cramped.optimizer.updates_singly
 
 
 def test_what_fits_in_no_micro_batch_is_out_of_memory():

@@ -36,7 +36,8 @@ class Searcher:
         self._warm_start = [(nearest_point(each.params, space, rng), each.percentile) for each in warm_start_trials]
         self._listed = [point for point in listed_points(space, settings) if point is not None]
         self._identities: list[str] = []
-        self._exhausted = False
+        self.is_exhausted = False
+        """Whether it was asked for a point, and found none."""
         self._ask_tell: AskTellStudy | None = None
         self._entered = 0
         """How many of the sweep's trials the ask-and-tell study has seen."""
@@ -49,11 +50,11 @@ class Searcher:
 
     def suggest(self, trials: Sequence[Trial], rungs: Rungs) -> Point | None:
         """A valid point that no trial has had, or None if there is none left."""
-        if self._exhausted:
+        if self.is_exhausted:
             return None
         self._note_tried(trials)
         point = self._suggest_in_turn(self._ask_tell, trials, rungs) if self._ask_tell else self._choose(trials, rungs)
-        self._exhausted = point is None
+        self.is_exhausted = point is None
         return point
 
     def has_points_to_evaluate(self, trials: Sequence[Trial]) -> bool:

@@ -16,7 +16,7 @@ from filelock import FileLock
 from hpo.config.datasets import SAMPLE
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
-from hpo.vision.data.cache import Index, cache_folder, cached_pixels
+from hpo.vision.data.cache import Index, cache_folder, cached_pixels, require_room
 from hpo.vision.data.decoding import from_array, to_pixels
 from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
 from hpo.vision.data.source import TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
@@ -110,6 +110,7 @@ def _resized(pixels: Pixels, content_digest: str, source: Source, progress: Prog
         return pixels
 
     def resize(pixels_file: IO[bytes]) -> Index:
+        require_room((len(pixels), size, size, channels))
         for image in progress(pixels, len(pixels), "Resizing images"):
             pixels_file.write(to_pixels(from_array(image), size, channels).tobytes())
         return {"shape": [len(pixels), size, size, channels]}

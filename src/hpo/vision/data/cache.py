@@ -1,14 +1,17 @@
 """An on-disk cache of decoded images, shared by all trials and sweeps.
 
-Each entry is a folder, pixels/SOURCE/VERSION, that holds the raw uint8 array and a JSON index. A process holds a
-shared `flock` on the array's file while using it, which keeps other processes from deleting the entry.
+Each entry is a folder, pixels/SOURCE/VERSION, that holds the raw uint8 array and a JSON index with a checksum of
+both. A process holds a shared `flock` on the array's file while using it, which keeps others from deleting the entry.
 """
 
+import errno
 import fcntl
 import json
+import math
 import os
 import shutil
 import weakref
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -18,10 +21,12 @@ from platformdirs import user_cache_path
 
 from hpo.core.errors import InputError
 from hpo.core.files import write_atomically
+from hpo.core.formatting import count
 from hpo.vision.data.image_set import MappedPixels
 
 Index = dict[str, Any]
 """JSON metadata stored with a cached array. It holds at least the array's `shape`."""
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def cache_folder() -> Path:
@@ -43,22 +48,42 @@ def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index
             lock_descriptor = os.open(pixels_file, os.O_RDONLY)
             fcntl.flock(lock_descriptor, fcntl.LOCK_SH)
     except OSError as error:
+        need = "on a file system with file locks" if error.errno in _NO_LOCKS else "with room"
         raise InputError(
             f"The decoded images cannot be written to {source_folder}: {error.strerror}. "
-            "Set HPO_CACHE to a folder with room."
+            f"Set HPO_CACHE to a folder {need}."
         ) from None
     weakref.finalize(pixels, os.close, lock_descriptor)
     return pixels, index
 
 
+def require_room(shape: tuple[int, ...]) -> None:
+    """Refuses to start on an array of this shape that the cache's disk cannot hold."""
+    needed, free = math.prod(shape), shutil.disk_usage(cache_folder()).free
+    if needed > free:
+        raise InputError(
+            f"Decoded at {shape[1]} px, the images need {count(needed)}B, and the disk of {cache_folder()} has "
+            f"{count(free)}B free. Lower data.image_size, or set HPO_CACHE to a folder with room."
+        )
+
+
 def _read_entry(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | None:
     """A cache entry, or None if the entry is missing or damaged."""
     try:
-        index, size = json.loads(index_file.read_bytes()), pixels_file.stat().st_size
+        index = json.loads(index_file.read_bytes())
+        if index.pop("checksum", None) != _checksum(pixels_file, index):
+            return None
     except (FileNotFoundError, ValueError):
         return None
-    pixels = MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1))
-    return (pixels, index) if size == pixels.versions * pixels.nbytes else None
+    return MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
+
+
+def _checksum(pixels_file: Path, index: Index) -> int:
+    checksum = zlib.crc32(json.dumps(index).encode())
+    with pixels_file.open("rb") as file:
+        while chunk := file.read(2**22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def _write_entry(
@@ -70,7 +95,7 @@ def _write_entry(
             index = decode(file)
             file.flush()
             os.fsync(file.fileno())
-        write_atomically(index_file, json.dumps(index).encode())
+        write_atomically(index_file, json.dumps({**index, "checksum": _checksum(pixels_file, index)}).encode())
     except BaseException:
         shutil.rmtree(pixels_file.parent)
         raise

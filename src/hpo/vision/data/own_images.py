@@ -16,7 +16,7 @@ from PIL import Image
 
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
-from hpo.vision.data.cache import Index, cached_pixels
+from hpo.vision.data.cache import Index, cached_pixels, require_room
 from hpo.vision.data.decoding import MAX_PIXELS, UnreadableImageError, is_grey, opened, to_square, upright
 from hpo.vision.data.folders import list_folder
 from hpo.vision.data.image_set import MappedPixels, Uncropped
@@ -118,6 +118,7 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
     channels = source.channels or (1 if shapes.is_grey else 3)
     keeps_uncropped = _needs_uncropped(source) and any(shorter < longer for shorter, longer in shapes.sizes)
     versions = [resize, "squash"] if keeps_uncropped else [resize]
+    require_room((len(versions) * len(shapes.sizes), size, size, channels))
 
     def decode(file: str) -> tuple[str, float, list[bytes]]:
         with opened(file) as encoded:

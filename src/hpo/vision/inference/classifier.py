@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from hpo.core.errors import InputError
 from hpo.storage.folder import StrPath
 from hpo.vision.data.augment import augment, resized
 from hpo.vision.data.decoding import opened, to_pixels
@@ -54,7 +55,16 @@ class Classifier:
     def __init__(self, stored: StoredModel) -> None:
         card = stored.card
         network = build_network(card, stored.assets())
-        network.load_state_dict(safetensors.torch.load_file(stored.weights), strict=stored.base_weights is None)
+        weights = safetensors.torch.load_file(stored.weights)
+        if any(tensor.isnan().any() for tensor in weights.values()):  # A file of format 1 has no checksum to show that.
+            raise InputError(f"{stored.weights} is damaged: some weights are NaN. Export or copy it again.")
+        try:
+            network.load_state_dict(weights, strict=stored.base_weights is None)
+        except RuntimeError as error:
+            raise InputError(
+                f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
+                f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
+            ) from None
         self._decoding = card.decoded_size or card.image_size, card.channels, card.resize
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network).eval()

@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 from hpo.core.errors import HpoError, InputError, missing_extra
-from hpo.core.files import read_header
+from hpo.core.files import files_in, read_header
 from hpo.models.card import CARD_KEY
 from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
 
@@ -31,7 +31,11 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
                 _write_onnx(model, Path(staging) / ONNX)
             destination.mkdir(exist_ok=True)
             (destination / ONNX).unlink(missing_ok=True)  # An ONNX file left there would be the earlier model's.
-            return [file.replace(destination / file.name).name for file in sorted(Path(staging).iterdir())]
+            files = files_in(Path(staging))
+            for file in files:
+                (destination / file).parent.mkdir(parents=True, exist_ok=True)
+                Path(staging, file).replace(destination / file)
+            return list(map(str, files))
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
 

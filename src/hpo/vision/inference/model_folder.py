@@ -10,11 +10,13 @@ from pathlib import Path
 import safetensors.numpy
 
 from hpo.core.errors import InputError
-from hpo.core.files import read_header
+from hpo.core.files import read_header, sha256_of
 from hpo.core.secrets import redact
+from hpo.core.source_code import CODE, SourceCode
 from hpo.core.task import VISION
-from hpo.models.architectures import weights_key
+from hpo.models.architectures import is_builder, weights_key
 from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, PretrainedWeights, builder_file
+from hpo.models.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
 from hpo.storage.folder import BACKBONES, BUILDERS, StrPath, find_sweep
 
 WEIGHTS = "model.safetensors"
@@ -35,7 +37,8 @@ _RESIZING = {
 class StoredModel:
     weights: Path
     card: ModelCard
-    builder: Path | None
+    code: SourceCode | None
+    """That of the user's builder, as it was when the weights were trained."""
     base_weights: Path | None = None
     """The sweep's copy of the pretrained weights, if `weights` holds only the tensors that differ from them."""
 
@@ -47,28 +50,23 @@ class StoredModel:
         header = read_header(weights) or {}
         if CARD_KEY not in header:
             raise InputError(f"{weights} is damaged, or is not a model that hpo wrote. Export it again.")
+        if not matches_checksum(weights, header):
+            raise InputError(f"{weights} is damaged: it does not match its checksum. Export or copy it again.")
         card = ModelCard.from_json(header[CARD_KEY])
         if card.base_weights is not None:
             base = weights.resolve().parent.parent.parent / base_weights_name(card.base_weights)
-            if read_header(base) is None:
+            if sha256_of(base) != card.base_weights:
                 raise InputError(
                     f"{weights} holds only the trained layers, and the pretrained ones in {base} are missing or "
                     "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
                 )
             return cls(weights, card, None, base)
-        if (file := builder_file(card.config["model"])) is None:
-            return cls(weights, card, None)
-        for folder in (weights.parent, weights.parent.parent.parent / BUILDERS):
-            if (folder / file.name).is_file():
-                return cls(weights, card, folder / file.name)
-        raise InputError(f"{weights} was built by {file.name}, which is missing. Put that file beside it.")
+        return cls(weights, card, _code_of(weights, card) if is_builder(card.config["model"]) else None)
 
     def assets(self) -> ModelAssets:
         if self.base_weights and (key := weights_key(self.card.config)):
             return ModelAssets(pretrained={key: PretrainedWeights(self.base_weights, str(self.card.base_weights))})
-        if self.builder is None:
-            return ModelAssets()
-        return ModelAssets({self.builder.name: self.builder.read_bytes()}, search_path=(str(self.builder.parent),))
+        return ModelAssets({self.card.config["model"]: self.code} if self.code else {})
 
     def copy_to(self, folder: Path) -> None:
         card = replace(self.card, base_weights=None)
@@ -76,14 +74,35 @@ class StoredModel:
             shutil.copyfile(self.weights, folder / WEIGHTS)
         else:
             tensors = safetensors.numpy.load_file(self.base_weights) | safetensors.numpy.load_file(self.weights)
-            (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, {CARD_KEY: card.to_json()}))
+            content = safetensors.numpy.save(tensors, {CARD_KEY: card.to_json(), **BLANK_CHECKSUM})
+            (folder / WEIGHTS).write_bytes(with_checksum(content))
         resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
         resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
         readable = {**json.loads(card.to_json()), "preprocessing": _PREPROCESSING.format(resizing)}
         text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
         (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
-        if self.builder is not None:
-            shutil.copyfile(self.builder, folder / self.builder.name)
+        if self.code is not None:
+            self.code.write_to(folder)
+
+
+def _code_of(weights: Path, card: ModelCard) -> SourceCode:
+    """Finds the builder's files beside the weights or in their sweep. A card of format 1 has no digest of them."""
+    main = builder_file(card.config["model"])
+    names = card.code_files or ([main.name] if main else [])
+    if any(name.startswith("/") or ".." in name.split("/") for name in names):
+        raise InputError(f"{weights} names files outside its folder, so it is not a model that hpo wrote.")
+    in_sweep = weights.parent.parent.parent / (f"{CODE}/{card.code_digest}" if card.code_digest else BUILDERS)
+    folders = [folder for folder in (weights.parent, in_sweep) if all((folder / name).is_file() for name in names)]
+    if not folders:
+        raise InputError(f"{weights} was built by {', '.join(names)}, which is missing. Put that beside it.")
+    for folder in folders:
+        code = SourceCode({name: (folder / name).read_bytes() for name in names}, (folder,) if names else ())
+        if card.code_digest in (None, code.digest):
+            return code
+    raise InputError(
+        f"The code in {folders[0]} ({', '.join(names)}) is not the one that trained {weights.name}, so the model would "
+        "not have its score. Restore it, or export the model again."
+    )
 
 
 def base_weights_name(sha256: str) -> str:

@@ -9,8 +9,10 @@ import torch
 
 from hpo.core.errors import StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
+from hpo.core.memory import is_out_of_memory
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Timings
+from hpo.models.card import ModelAssets
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.network import count_parameters
@@ -33,29 +35,32 @@ class VisionRunner:
             try:
                 free_memory()
                 torch.set_num_threads(self._threads * (1 + self._is_local * job.idle_workers))
-                trainer = create_trainer(self._factory.card(job.config), self._factory.assets, self._loader, job.seed)
+                factory = self._factory
+                if job.earlier_code is not None:
+                    factory = factory.with_code(job.config["model"], job.earlier_code)
+                trainer = create_trainer(factory.card(job.config), factory.assets, self._loader, job.seed)
                 if job.until_epoch is None:
                     return _evaluate(job, trainer, checkpoints)
-                return JobResult(JobStatus.DONE, timings=self._train(job, trainer, checkpoints))
+                return JobResult(JobStatus.DONE, timings=self._train(job, trainer, factory.assets, checkpoints))
             finally:
                 checkpoints.finish_saving()
         except DivergedError as error:
             return JobResult(JobStatus.DIVERGED, str(error))
-        except torch.OutOfMemoryError as error:
-            return JobResult(JobStatus.OUT_OF_MEMORY, str(error))
         except StorageError as error:
             return JobResult(JobStatus.NOT_SAVED, str(error))
         except torch.AcceleratorError:
             raise  # The device is unusable for the rest of this process, so the worker must be replaced.
-        except Exception:
+        except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                return JobResult(JobStatus.OUT_OF_MEMORY, str(error) or "The machine has run out of memory.")
             return JobResult(JobStatus.FAILED, traceback.format_exc())
 
-    def _train(self, job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> Timings | None:
-        card, device = self._factory.card(job.config), self._loader.device
+    def _train(self, job: Job, trainer: Trainer, assets: ModelAssets, checkpoints: CheckpointIO) -> Timings | None:
+        card, device = trainer.card, self._loader.device
         device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         measurements = {"num_parameters": count_parameters(trainer.network), **job.measurements}
         for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
-            measurements[name] = measure_cost(name, trainer.network, card, self._factory.assets, device)
+            measurements[name] = measure_cost(name, trainer.network, card, assets, device)
         return TrainingJob(job, trainer, card, checkpoints, Progress(job.history, measurements, device_name)).run()
 
 

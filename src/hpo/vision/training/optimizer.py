@@ -74,20 +74,23 @@ def _common_options(settings: ParamGroup) -> dict[str, Any]:
 def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
     """Muon (Jordan et al., 2024), extended to convolution kernels by flattening each to a matrix.
 
-    Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers.
+    Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers. Nothing changes until all
+    of them are computed, so a call that runs out of memory can be repeated.
     """
     lr, momentum = settings["lr"], settings["momentum"]
-    torch._foreach_lerp_(state[0], gradients, 1 - momentum)
-    directions = torch._foreach_lerp(gradients, state[0], momentum)
-    torch._foreach_mul_(weights, 1 - lr * settings["weight_decay"])
-    by_shape = defaultdict(list)
+    directions = torch._foreach_lerp(gradients, torch._foreach_lerp(state[0], gradients, 1 - momentum), momentum)
+    by_shape, steps = defaultdict(list), []
     for weight, direction in zip(weights, directions, strict=True):
         by_shape[weight.shape].append((weight, direction))
     for shape, pairs in by_shape.items():  # Matrices of one shape are orthogonalised together.
         same_shape_weights, same_shape_directions = zip(*pairs, strict=True)
         updates = _orthogonalise(torch.stack(same_shape_directions).flatten(2))
         scale = 0.2 * math.sqrt(max(updates.shape[1:]))
-        torch._foreach_add_(same_shape_weights, updates.float().reshape(-1, *shape).unbind(), alpha=-lr * scale)
+        steps.append((same_shape_weights, updates.float().reshape(-1, *shape).unbind(), scale))
+    torch._foreach_lerp_(state[0], gradients, 1 - momentum)
+    torch._foreach_mul_(weights, 1 - lr * settings["weight_decay"])
+    for same_shape_weights, same_shape_updates, scale in steps:
+        torch._foreach_add_(same_shape_weights, same_shape_updates, alpha=-lr * scale)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
@@ -139,6 +142,8 @@ class Optimizer:
             peak = config["lr"] if config["backbone_lr"] is None else config["backbone_lr"]
             backbone_lrs = {w: peak * config["layer_decay"] ** far for w, far in distances_from_head(network).items()}
 
+        self.updates_singly = False
+        """Whether to update one weight at a time, which is slower and needs less temporary memory."""
         groups = defaultdict(list)
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         for weight in self._names:
@@ -158,12 +163,18 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> None:
-        """Updates the weights that have a gradient, at each group's peak learning rate times `lr_factor`."""
+        """Updates the weights that have a gradient, at each group's peak learning rate times `lr_factor`.
+
+        A gradient is dropped once it is used, so a step that ran out of memory goes on when it is called again.
+        """
         for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            waiting = [weight for weight in group["params"] if weight.grad is not None]
+            for weights in filter(None, [[weight] for weight in waiting] if self.updates_singly else [waiting]):
                 state = [[self._state[weight][name] for weight in weights] for name in group["rule"].state]
                 gradients = [weight.grad for weight in weights]
                 group["rule"].apply(weights, gradients, state, {**group, "lr": group["lr"] * lr_factor})
+                for weight in weights:
+                    weight.grad = None
 
     def zero_grad(self) -> None:
         for weight in self._names:

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
-from hpo.core.trial import AUTO, Evaluation, Result
+from hpo.core.memory import is_out_of_memory
+from hpo.core.trial import AUTO, MICRO_BATCH_SIZE, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.augment import augment, flip_turn_and_jitter, mix, random_resized_crop, resized
 from hpo.vision.data.batch_loader import BatchLoader
@@ -59,6 +60,8 @@ class Trainer:
         self.dtype = compute_dtype(self.config["precision"], loader.device)
         self.scaler = torch.amp.GradScaler(loader.device.type, enabled=self.dtype == torch.float16)
         self.micro_batch_size: int = self.config["batch_size"]
+        self._prepares_micro_batches = False
+        """Whether even augmenting a whole batch has run out of memory."""
         self.class_weights: Tensor | None = None
         if self.config["class_weights"] == "balanced":
             counts = loader.images.counts("train")
@@ -138,7 +141,7 @@ class Trainer:
             if index:
                 set_random_state(self._restored_random_state, self.loader.device)
         batch = self._batches[index]
-        loss = self._retry_if_out_of_memory(partial(self._backward, *self._prepare(batch)))
+        loss = self._gradient(batch)
         self._update(lr_factor(self.config, self.step, self.steps_per_epoch))
         self.step += 1
         self.images += len(batch)
@@ -165,6 +168,11 @@ class Trainer:
                 "train_loss": train_loss,
                 **{f"val_{name}": value for name, value in val.metrics.items()},
                 "images_per_second": self.images / training_seconds,
+                **(
+                    {MICRO_BATCH_SIZE: self.micro_batch_size}
+                    if self.micro_batch_size < self.config["batch_size"]
+                    else {}
+                ),
                 **({"val_images": val.samples} if val.cut_short else {}),
             }
             seconds = time.perf_counter() - started
@@ -209,6 +217,7 @@ class Trainer:
                 "images": torch.tensor(self.images),
                 "seconds": torch.tensor(self.seconds),
                 "loss_sum": self._loss_sum,
+                "micro_batch_size": torch.tensor(self.micro_batch_size),
             },
         }
         return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
@@ -231,6 +240,7 @@ class Trainer:
             self.step, self.images = int(progress["step"]), int(progress["images"])
             self._earlier_seconds = float(progress["seconds"])
             self._loss_sum.copy_(progress["loss_sum"])
+            self.micro_batch_size = int(progress.get("micro_batch_size", self.micro_batch_size))
 
     def _network_state(self) -> dict[str, Tensor]:
         return self.network.state_dict()
@@ -277,14 +287,33 @@ class Trainer:
         images, own_weight = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
         return images, [(labels, own_weight)] + ([(labels.roll(1), 1 - own_weight)] if own_weight < 1 else [])
 
-    def _backward(self, images: Tensor, targets: Targets) -> Tensor:
+    def _gradient(self, rows: Tensor) -> Tensor:
         """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
+        retrying = partial(self._retry_if_out_of_memory, resets_gradients=True)
+        if not self._prepares_micro_batches:
+            try:
+                prepared = self._prepare(rows)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._prepares_micro_batches = True
+            else:  # Outside the retries, so that each has the same random augmentation.
+                return retrying(partial(self._backward, *prepared, len(rows)))
+
+        def in_parts() -> Tensor:
+            parts = _chunks(rows, self.micro_batch_size)
+            return torch.stack([self._backward(*self._prepare(part), len(rows)) for part in parts]).sum()
+
+        return retrying(in_parts)
+
+    def _backward(self, images: Tensor, targets: Targets, batch_size: int) -> Tensor:
+        """Adds these images' share of the batch's gradient to the network's, and returns their share of its loss."""
         losses, start = [], 0
         for micro_batch in _chunks(images, self.micro_batch_size):
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.loader.device, self.dtype):
                 logits = self._forward(micro_batch).float()
-            loss = sum(self._summed_loss(logits, target[part]) * (weight / len(images)) for target, weight in targets)
+            loss = sum(self._summed_loss(logits, target[part]) * (weight / batch_size) for target, weight in targets)
             assert isinstance(loss, Tensor)
             self.scaler.scale(loss).backward()
             losses.append(loss.detach())
@@ -302,20 +331,34 @@ class Trainer:
         self.scaler.unscale_(optimizer)
         if self.config["grad_clip"]:
             nn.utils.clip_grad_norm_(self.network.parameters(), self.config["grad_clip"])
-        self.scaler.step(optimizer, factor)
+        self._retry_update(lambda: self.scaler.step(optimizer, factor))
         self.optimizer.zero_grad()
         self.scaler.update()
 
-    def _retry_if_out_of_memory(self, work: Callable[[], T]) -> T:
+    def _retry_update(self, update: Callable[[], object]) -> None:
+        """An update that runs out of memory goes on where it was, with the weights taken one at a time."""
+        while True:
+            try:
+                update()
+            except Exception as error:
+                if self.optimizer.updates_singly or not is_out_of_memory(error):
+                    raise
+            else:
+                return
+            self.optimizer.updates_singly = True
+            free_memory()
+
+    def _retry_if_out_of_memory(self, work: Callable[[], T], *, resets_gradients: bool = False) -> T:
         """Runs `work`, halving the micro-batch for as long as it runs out of memory."""
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.micro_batch_size <= 2:
+            except Exception as error:
+                if self.micro_batch_size <= 2 or not is_out_of_memory(error):
                     raise
             self.micro_batch_size = max(2, self.micro_batch_size // 2)
-            self.network.zero_grad()
+            if resets_gradients:
+                self.network.zero_grad()
             free_memory()
 
     def _require_finite(self, loss: float, kind: str) -> float:

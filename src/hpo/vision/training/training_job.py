@@ -15,6 +15,7 @@ from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_s
 from hpo.core.job import CheckpointIO, Deadline, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import AUTO, Evaluation, SavedFile, Timings
 from hpo.models.card import CARD_KEY, ModelCard
+from hpo.models.checksum import BLANK_CHECKSUM, with_checksum
 from hpo.models.weights import serialise
 from hpo.vision.training.evaluation import IsEnough
 from hpo.vision.training.trainer import Trainer
@@ -148,7 +149,8 @@ class TrainingJob:
         with trainer.validation() as validate:
             result = validate(self._is_enough_validation(), self._job.deadline is not None)
             if is_best := self._metric.best_result([*history, result]) is result:
-                files[weights.name] = serialise(trainer.weights(), {CARD_KEY: self._card.to_json()})
+                header = {CARD_KEY: self._card.to_json(), **BLANK_CHECKSUM}
+                files[weights.name] = with_checksum(serialise(trainer.weights(), header))
         self._log(result.epoch, "trained")
         files[state.name] = serialise(trainer.state())
         validated = result.metrics.get("val_images", self._split_sizes["val"])

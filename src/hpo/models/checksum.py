@@ -1,0 +1,29 @@
+"""The SHA-256 that a weights file holds of itself, so that damage shows wherever the file goes. Imports no torch.
+
+It is the digest of the whole file, with 64 zeros in the place of the digest.
+"""
+
+import hashlib
+from pathlib import Path
+
+_KEY = "hpo.sha256"
+BLANK_CHECKSUM = {_KEY: "0" * 64}
+"""The entry that a safetensors header needs before `with_checksum`."""
+
+
+def with_checksum(content: bytes) -> bytes:
+    return content.replace(_entry(BLANK_CHECKSUM[_KEY]), _entry(hashlib.sha256(content).hexdigest()), 1)
+
+
+def matches_checksum(path: Path, header: dict[str, str]) -> bool:
+    """True also for a file of format 1, which has no digest."""
+    if _KEY not in header:
+        return True
+    return (
+        hashlib.sha256(path.read_bytes().replace(_entry(header[_KEY]), _entry(BLANK_CHECKSUM[_KEY]), 1)).hexdigest()
+        == header[_KEY]
+    )
+
+
+def _entry(digest: str) -> bytes:
+    return f'"{_KEY}":"{digest}"'.encode()

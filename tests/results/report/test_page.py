@@ -1,11 +1,13 @@
 import math
+import random
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
 
 from hpo.config.domains import Range
-from hpo.core.trial import TrialState
+from hpo.core.trial import SavedFile, TrialState
 from hpo.results.report import page as report
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import hold
@@ -14,7 +16,7 @@ from hpo.storage.records import CaseRecord
 from hpo.sweep.runner import write_final_report, write_sweep_report
 from hpo.vision.outputs import VisionOutputs
 from tests.support.browser import browser_page
-from tests.support.invented import invented_search, likes_high_lr
+from tests.support.invented import invented_result, invented_search, invented_trial, likes_high_lr
 from tests.support.processes import hpo
 from tests.support.sweeps import Notes, function_sweep, run_here, small_folder, small_sweep
 
@@ -99,6 +101,58 @@ def test_a_thousand_trials(sweep_of, page):
     visit(page, write_sweep_report(sweep_of(trials)))
     assert page.locator("#leaderboard tbody tr").count() == page.locator("#size .point").count() == 1000
     assert page.locator("#importance .clear").count() == 1
+
+
+def test_the_leaderboard_sorts_by_value_and_says_that_it_scrolls(sweep_of, page):
+    trials = invented_search(30, likes_high_lr)
+    visit(page, write_sweep_report(sweep_of(trials)))
+    assert "down for all 30 rows" in page.inner_text("#leaderboard .scroll-hint")
+    by_lr = [str(trial.number) for trial in sorted(trials, key=lambda trial: trial.params["lr"])]
+    for expected in (by_lr, by_lr[::-1]):
+        page.locator("#leaderboard").get_by_role("button", name=re.compile("^lr")).click()
+        assert page.locator("#leaderboard td:nth-child(1)").all_inner_texts() == expected
+
+
+def test_a_curves_tooltip_has_the_points_value_and_the_summary_the_kept_epoch(sweep_of, page):
+    history = tuple(
+        replace(invented_result(n, score), weights=SavedFile("w")) for n, score in enumerate((0.25, 0.75, 0.5), 1)
+    )
+    visit(page, write_sweep_report(sweep_of([invented_trial(0, {"lr": 0.1}, 0, history=history)])))
+    page.evaluate("Plotly.Fx.hover('curves', [{curveNumber: 0, pointNumber: 2}])")
+    assert page.text_content("#curves .hovertext").startswith("val_accuracy 0.5 at epoch 3trial 0: 0.7500 at best")
+    assert "the kept weights are from epoch 2" in page.inner_text("#summary")
+
+
+def test_the_page_grows_linearly_with_the_parameters(sweep_of):
+    def size(count):
+        names, rng = [f"p{index:03d}" for index in range(count)], random.Random(0)
+        trials = [invented_trial(n, {name: rng.random() for name in names}, rng.random()) for n in range(20)]
+        return len(render(sweep_of(trials, **{name: [CaseRecord(Range(0, 1))] for name in names})))
+
+    small, middle, large = map(size, (20, 40, 80))
+    assert large - middle == pytest.approx(2 * (middle - small), rel=0.05)
+
+
+def test_on_a_phone_a_swipe_scrolls_and_the_confusion_matrix_is_whole(finished, page, tmp_path):
+    classes, ledger = [f"a long name {index}" for index in range(10)], Ledger(finished.folder)
+    winner = ledger.trials[finished.best.number]
+    details = {"confusion": [[a, b, 900 if a == b else 11] for a in range(10) for b in range(10)], "mistakes": []}
+    sweep = replace(ledger.sweep, task=replace(ledger.sweep.task, details={"classes": classes}))
+    Ledger(tmp_path).write(replace(winner, number=0, test=replace(winner.test, details=details)), sweep=sweep)
+    phone = page.context.browser.new_page(viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
+    visit(phone, write_sweep_report(Sweep(tmp_path)))
+
+    matrix = phone.locator(".matrix").bounding_box()
+    assert 0 < matrix["x"] < matrix["x"] + matrix["width"] < 390 == phone.evaluate("document.body.scrollWidth")
+    phone.locator("#progress").scroll_into_view_if_needed()
+    chart, before = phone.locator("#progress").bounding_box(), phone.evaluate("scrollY")
+    touch = phone.context.new_cdp_session(phone)
+    for kind, moved in (("touchStart", 0), ("touchMove", 30), ("touchMove", 60), ("touchMove", 100)):
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": chart["y"] + 200 - moved}]}
+        )
+    phone.wait_for_function("before => scrollY > before", arg=before)
+    phone.close()
 
 
 @pytest.mark.parametrize("jobs", [0, 1])

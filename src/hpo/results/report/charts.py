@@ -15,10 +15,15 @@ Chart = dict[str, Any]
 _WINNER, _FULL, _PARTIAL, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
 _MOST_CURVES = 200
 _MOST_TICKS = 5
+_MOST_PARAMETERS_IN_A_TOOLTIP = 8
+"""There is a chart for each parameter, so naming them all in each would make the page grow with their square."""
 
 
 class Charts:
-    def __init__(self, sweep: SweepRecord, ranking: Ranking) -> None:
+    def __init__(self, sweep: SweepRecord, ranking: Ranking, parameters: Sequence[str]) -> None:
+        """`parameters` are the searched ones, the most important first."""
+        self._parameters = parameters
+        self._labels: dict[int, str] = {}
         self._sweep, self._ranking, self._metric = sweep, ranking, ranking.metric
         self._scored = [trial for trial in ranking.leaderboard if ranking.metric.score(trial) is not None]
 
@@ -47,7 +52,8 @@ class Charts:
             {
                 "x": [result.epoch for result in trial.history],
                 "y": [_plotted(result.metrics.get(name)) for result in trial.history],
-                "hovertext": self._label(trial),
+                "meta": [escape(name, quote=False), self._label(trial)],
+                "hovertemplate": "<b>%{meta[0]} %{y} at epoch %{x:.3~f}</b><br>%{meta[1]}<extra></extra>",
                 "mode": "lines" if trial.epochs_done > 1 else "markers",
                 "line": {"color": (colour := self._colour(trial)), "width": 3 if colour == _WINNER else 1.3},
                 "marker": {"color": colour, "size": 5},
@@ -106,7 +112,7 @@ class Charts:
 
     def _chart(self, traces: list[dict[str, Any]], axis: dict[str, Any], y_title: str | None = None) -> Chart:
         return {
-            "data": [{**trace, "hoverinfo": "text"} for trace in traces],
+            "data": [{"hoverinfo": "text", **trace} for trace in traces],
             "layout": {"xaxis": axis, "yaxis": {"title": {"text": escape(y_title or self._metric.name, quote=False)}}},
         }
 
@@ -117,10 +123,14 @@ class Charts:
         return sorted(trials, key=lambda trial: (_PARTIAL, _FULL, _WINNER).index(self._colour(trial)))
 
     def _label(self, trial: Trial) -> str:
-        epochs = show_epochs(trial.epochs_done, trial.epochs)
-        lines = [f"trial {trial.number}: {show_score(self._metric.score(trial))} in {epochs} epochs"]
-        lines += [show_config({name: trial.params[name]}) for name in self._sweep.varied if name in trial.params]
-        return "<br>".join(escape(line, quote=False) for line in lines)
+        if trial.number not in self._labels:
+            epochs = show_epochs(trial.epochs_done, trial.epochs)
+            names = [name for name in self._parameters if name in trial.params]
+            shown, others = names[:_MOST_PARAMETERS_IN_A_TOOLTIP], len(names) - _MOST_PARAMETERS_IN_A_TOOLTIP
+            lines = [f"trial {trial.number}: {show_score(self._metric.score(trial))} at best, in {epochs} epochs"]
+            lines += [show_config({name: trial.params[name]}) for name in shown] + [f"and {others} more"] * (others > 0)
+            self._labels[trial.number] = "<br>".join(escape(line, quote=False) for line in lines)
+        return self._labels[trial.number]
 
 
 def _plotted(value: Any) -> float | None:

@@ -35,6 +35,7 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
     more_time = (
         [f"More time would help: {reason}. Raise budget.time and run again."] if (reason := sweep._more_time()) else []
     )
+    parameters = [effect.parameter for effect in importance] or record.varied
     template = template_environment(__package__).get_template("report.html")
     return template.render(
         sweep=sweep,
@@ -43,8 +44,10 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
         has_sizes=any("num_parameters" in trial.measurements for trial in ranking.leaderboard),
         advice=[*more_time, *advise(record, ranking, percentiles, importance)],
         importance=importance,
-        parameters=[effect.parameter for effect in importance] or record.varied,
-        charts=Charts(record, ranking),
+        parameters=parameters,
+        warnings=sweep._score_warnings(),
+        kept=ranking.leader and record.metric.best_checkpoint(ranking.leader.history),
+        charts=Charts(record, ranking, parameters),
         task_sections=outputs.report_sections(record.task, ranking.winner),
         plotly=get_plotlyjs(),
     )

@@ -35,7 +35,7 @@ def loopback_only() -> Iterator[None]:
 
 
 def start_local_ray(temp_dir: Path, seconds: float) -> None:
-    """Waits this long for each of Ray's processes. Ray itself gives them 20 to 30 s, whatever the machine's load."""
+    """Waits this long for Ray's processes. Ray itself gives each 20 to 30 s, whatever the machine's load."""
     find_node: Callable[..., Any] = services.get_node
     give_up_at = time.monotonic() + seconds
 

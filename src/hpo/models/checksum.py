@@ -19,10 +19,8 @@ def matches_checksum(path: Path, header: dict[str, str]) -> bool:
     """True also for a file of format 1, which has no digest."""
     if _KEY not in header:
         return True
-    return (
-        hashlib.sha256(path.read_bytes().replace(_entry(header[_KEY]), _entry(BLANK_CHECKSUM[_KEY]), 1)).hexdigest()
-        == header[_KEY]
-    )
+    blanked = path.read_bytes().replace(_entry(header[_KEY]), _entry(BLANK_CHECKSUM[_KEY]), 1)
+    return hashlib.sha256(blanked).hexdigest() == header[_KEY]
 
 
 def _entry(digest: str) -> bytes:

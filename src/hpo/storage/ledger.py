@@ -130,11 +130,10 @@ class Ledger:
                 yield database
                 database.execute("COMMIT")
         except sqlite3.OperationalError as error:
-            if (
-                getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) == sqlite3.SQLITE_ERROR
-            ):  # A table or text is broken.
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)  # Undecodable text has none.
+            if code == sqlite3.SQLITE_ERROR:  # A table or a text is broken.
                 raise self._damaged(str(error)[:100]) from None
-            is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+            is_full = code == sqlite3.SQLITE_FULL
             raise StorageError.at(path, os.strerror(errno.ENOSPC) if is_full else error) from None
         except sqlite3.DatabaseError as error:
             raise self._damaged(error) from None

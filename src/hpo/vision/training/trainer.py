@@ -337,16 +337,15 @@ class Trainer:
 
     def _retry_update(self, update: Callable[[], object]) -> None:
         """An update that runs out of memory goes on where it was, with the weights taken one at a time."""
-        while True:
-            try:
-                update()
-            except Exception as error:
-                if self.optimizer.updates_singly or not is_out_of_memory(error):
-                    raise
-            else:
-                return
-            self.optimizer.updates_singly = True
-            free_memory()
+        try:
+            update()
+            return
+        except Exception as error:
+            if self.optimizer.updates_singly or not is_out_of_memory(error):
+                raise
+        self.optimizer.updates_singly = True
+        free_memory()
+        update()
 
     def _retry_if_out_of_memory(self, work: Callable[[], T], *, resets_gradients: bool = False) -> T:
         """Runs `work`, halving the micro-batch for as long as it runs out of memory."""

@@ -1,9 +1,14 @@
 """A finished sweep is run again with another sweep file."""
 
+import shlex
+import shutil
+from functools import partial
+
 import pytest
 
 from hpo.core.errors import InputError
-from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
+from hpo.sweep.runner import run_sweep
+from tests.support.sweeps import InProcessEngine, Notes, run_here, small_folder, small_sweep, write_sweep
 
 GRID = {"lr": 3e-3, "dim": [8, 16], "depth": {"min": 1, "max": 2}}
 
@@ -78,3 +83,16 @@ def test_a_change_that_spoils_the_comparison_is_refused_with_both_ways_forward(f
     with pytest.raises(InputError, match=f"{named}.*restore it to continue.*--set name=NEW_NAME"):
         again(first, parameters, **sections)
     assert {file: file.read_bytes() for file in first.folder.rglob("*.s*")} == before
+
+
+def test_changed_images_are_refused_with_a_line_that_starts_a_warm_sweep(tmp_path):
+    shutil.copytree(small_folder(), tmp_path / "my photos")
+    sweep = small_sweep(data={"path": "my photos"}, search={"sampler": "random"})
+    run_here(file := write_sweep(tmp_path / "my sweep.yaml", sweep), tmp_path / "runs")
+    (tmp_path / "my photos/bag/0.png").unlink()
+    run = partial(run_sweep, engine=InProcessEngine(), reporter=Notes(), mirrored=False)
+    with pytest.raises(InputError, match="images or their labels have changed") as refusal:
+        run(file, tmp_path / "runs", overrides=["budget.trials=2"])
+    _, _, path, _, output, *options = shlex.split(str(refusal.value).splitlines()[-1])
+    warm = run(path, output, overrides=options[1::2])
+    assert (warm.name, len(warm.trials), len(warm._record.warm_start_trials)) == ("small-2", 2, 4)

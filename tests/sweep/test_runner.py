@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from hpo.cli.tables import print_sweep
 from hpo.core.errors import InputError
-from tests.support.sweeps import Notes, function_sweep, run_here, small_sweep
+from tests.support.sweeps import Notes, function_sweep, run_here, small_folder, small_sweep
 
 
 def test_a_warm_start_begins_with_the_earlier_winner_and_outlives_its_folder(tmp_path):
@@ -47,3 +48,12 @@ def test_a_space_with_few_valid_points_gets_all_its_trials_or_says_why_not(tmp_p
     few = function_sweep(tmp_path, "yielding", whole, constraints=["x < 3"], search={"sampler": "random"})
     assert len(run_here(few | {"name": "few"}, tmp_path, notes=(notes := Notes())).trials) == 2
     assert "warning: No new trial was started after 2: 50,000 random draws found no valid point" in notes
+
+
+def test_with_no_test_split_the_winner_has_no_test_score_and_the_summary_says_so(tmp_path, capsys):
+    sweep = run_here(small_sweep({"lr": 0.01}, data={"path": str(small_folder()), "test_fraction": 0}), tmp_path)
+    print_sweep(sweep)
+    assert (sweep.state, sweep.best.test_accuracy) == ("finished", None)
+    assert "102 train, 18 val, 0 test" in sweep._record.task.description
+    assert "none, since data.test_fraction is 0" in capsys.readouterr().out
+    assert (sweep.folder / "report.html").exists()

@@ -1,5 +1,6 @@
 """What `check` prints."""
 
+import json
 import math
 
 from rich.table import Table
@@ -52,6 +53,22 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         lines["Confirm"] = f"the best {settings.confirm.top}, on {settings.confirm.seeds} fresh seeds each"
     for label, text in lines.items():
         out.print(f"  {label:8}  {text}", soft_wrap=True)
+
+
+def print_json(plan: Plan, warnings: list[str]) -> None:
+    """A function has no classes, and its counts are empty."""
+    images = plan.task.images if isinstance(plan.task, VisionTask) else None
+    counts = {s: dict(zip(images.classes, images.counts(s).tolist(), strict=True)) if images else {} for s in SPLITS}
+    found = {
+        "name": plan.settings.name,
+        "metric": plan.settings.objectives[0].name,
+        "classes": images.classes if images else [],
+        "multi_label": bool(images and images.multi_label),
+        "images": {split: len(images.splits[split]) if images else 0 for split in SPLITS},
+        "counts": counts,
+        "warnings": warnings,
+    }
+    print(json.dumps(found, indent=2))
 
 
 def _stopping(preview: Preview) -> str:

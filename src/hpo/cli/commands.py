@@ -5,6 +5,8 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -46,6 +48,21 @@ Time = Annotated[
     typer.Option("--time", metavar="TIME", help="The time budget, such as 90s, 10m or 2h. [for images: 10m]"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+DataKeys = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Answers what cannot be guessed, such as data.columns.label=dx."),
+]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An export, a sweep, a checkpoint or an MLflow URI.")]
+Dest = Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")]
+RayAddress = Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")]
+
+
+class Split(StrEnum):
+    TRAIN = "train"
+    VAL = "val"
+    TEST = "test"
+    ALL = "all"
 
 
 class Format(StrEnum):
@@ -75,6 +92,27 @@ def _parse_time(text: str | None) -> float | None:
     return seconds
 
 
+def _form(as_json: bool, as_csv: bool) -> str:
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    return "json" if as_json else "csv" if as_csv else "table"
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    """Ends an interrupted command with the way to continue it."""
+    submitted = SUBMITTED_TO in os.environ
+    try:
+        yield
+    except KeyboardInterrupt:
+        from hpo.core.secrets import redact
+
+        again = printable(redact(shlex.join(["hpo", *sys.argv[1:]])))
+        how = "submit it again." if submitted else f"run the same command:\n  {again}"
+        print(f"Interrupted. No finished epoch is lost. To continue, {how}", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
 @app.callback()
 def _options(
     version: Annotated[
@@ -87,22 +125,23 @@ def _options(
 # `--help` lists the commands in this order, which is the one in which a newcomer needs them.
 @app.command()
 def init(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="An image folder, a CSV, or a W&B sweep file.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder or a table of images, or a W&B sweep file.")],
     budget: Time = None,
+    overrides: DataKeys = None,
 ) -> None:
     """Print a starter sweep file for your images, or from a W&B sweep."""
     from hpo.cli.live import progress_reporter
     from hpo.vision.starter import starter_file
 
     with progress_reporter() as reporter:
-        text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget))
+        text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget), overrides or ())
     print(text, end="")
 
 
 @app.command()
-def check(file: File, overrides: Overrides = None) -> None:
+def check(file: File, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_preview, refuse_slips
+    from hpo.cli.check import print_json, print_preview, refuse_slips
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
@@ -110,22 +149,25 @@ def check(file: File, overrides: Overrides = None) -> None:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
         refuse_slips(plan)
         previewed = preview(plan)
-    print_preview(plan, previewed)
+    if not as_json:
+        print_preview(plan, previewed)
     if previewed.budget_advice:
         reporter.warn(previewed.budget_advice)
+    if as_json:
+        print_json(plan, reporter.warnings)
 
 
 @app.command()
 def run(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, an image folder, or a CSV of images.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, or a folder or a table of images.")],
     budget: Time = None,
     output: Output = None,
     overrides: Overrides = None,
-    address: Annotated[str | None, typer.Option(help="A Ray cluster to join: HOST:PORT, or auto.")] = None,
+    address: RayAddress = None,
 ) -> None:
     """Start a sweep, or continue it. Given images, write a starter sweep file first."""
     began, submitted = time.monotonic(), SUBMITTED_TO in os.environ
-    try:
+    with _resumable():
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary
         from hpo.engine.ray_engine import RayEngine
@@ -140,13 +182,6 @@ def run(
             sweep = run_sweep(
                 path, output, engine=RayEngine(address), reporter=reporter, overrides=changes, began=began
             )
-    except KeyboardInterrupt:
-        from hpo.core.secrets import redact
-
-        again = printable(redact(shlex.join(["hpo", *sys.argv[1:]])))
-        how = "submit it again." if submitted else f"run the same command:\n  {again}"
-        print(f"Interrupted. No finished epoch is lost. To continue, {how}", file=sys.stderr)
-        raise typer.Exit(130) from None
     (print_submitted_summary if submitted else print_summary)(sweep)
 
 
@@ -155,15 +190,13 @@ def status(
     folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="A sweep's folder or name.")] = None,
     output: Output = None,
     as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: AsCsv = False,
     address: Annotated[str | None, typer.Option(metavar="URL", help="Look on the cluster that `submit` used.")] = None,
 ) -> None:
     """Show a sweep's leaderboard or, with no FOLDER, all sweeps."""
     from hpo.cli.status import print_status
 
-    if as_json and as_csv:
-        raise InputError("Give --json or --csv, not both.")
-    form = "json" if as_json else "csv" if as_csv else "table"
+    form = _form(as_json, as_csv)
     if address is not None:
         raise typer.Exit(print_remote_status(folder, address, output, form))
     print_status(folder, output, form)
@@ -199,7 +232,7 @@ def ui(
 @app.command()
 def export(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder or name, or an MLflow URI.")],
-    dest: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to write.")],
+    dest: Dest,
     format: Annotated[Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")] = Format.SAFETENSORS,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
@@ -218,24 +251,73 @@ def export(
 
 @app.command()
 def predict(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An export, a sweep, a checkpoint or an MLflow URI.")],
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Image files.")],
+    model: Model,
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Image files, or folders of them.")],
     as_json: AsJson = False,
+    as_csv: AsCsv = False,
+    top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give the K most probable classes.")] = None,
 ) -> None:
     """Classify images with a trained model."""
-    from hpo.vision.inference.model_folder import model_at
+    from hpo.cli.live import progress_reporter
+    from hpo.cli.predict import predict_rows, print_predictions
 
-    with model_at(model) as stored:
-        from hpo.vision.inference.classifier import Classifier
+    form = _form(as_json, as_csv)
+    with progress_reporter() as reporter:
+        rows, faults = predict_rows(model, paths, top, reporter)
+    if rows:
+        print_predictions(rows, form)
+    if faults:
+        raise InputError("\n".join(faults))
 
-        predictions = Classifier(stored).predict(images)
-    rows = [{"path": path, **vars(prediction)} for path, prediction in zip(images, predictions, strict=True)]
+
+@app.command()
+def evaluate(
+    model: Model,
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="Labelled images: a folder or a table.")],
+    as_json: AsJson = False,
+    split: Annotated[
+        Split | None, typer.Option(case_sensitive=False, help="[default: test, else val, else all]")
+    ] = None,
+    overrides: DataKeys = None,
+) -> None:
+    """Score a trained model on labelled images."""
+    from hpo.cli.evaluate import evaluate_model, print_evaluation
+    from hpo.cli.live import progress_reporter
+
+    with progress_reporter() as reporter:
+        scores = evaluate_model(model, path, split, overrides or (), reporter)
     if as_json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps(scores, indent=2))
     else:
-        print(
-            "\n".join(f"{printable(row['path'])}\t{printable(row['label'])}\t{row['probability']:.1%}" for row in rows)
-        )
+        print_evaluation(scores)
+
+
+@app.command()
+def refit(
+    folder: Folder,
+    dest: Dest,
+    epochs: Annotated[int | None, typer.Option(min=1, help="[default: as many as the winner had]")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="Other images than the sweep's.")] = None,
+    overrides: Overrides = None,
+    address: RayAddress = None,
+) -> None:
+    """Train the winner's settings on all the labelled images, and export the model."""
+    with _resumable():
+        from hpo.cli.live import progress_reporter
+        from hpo.engine.ray_engine import RayEngine
+        from hpo.sweep.refit import refit as run_refit
+
+        with progress_reporter() as reporter:
+            summary = run_refit(
+                folder,
+                dest.absolute(),
+                epochs=epochs,
+                images=data and data.absolute(),
+                overrides=overrides or (),
+                engine=RayEngine(address),
+                reporter=reporter,
+            )
+    echo(*summary, f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
 
 
 @app.command()

@@ -60,8 +60,8 @@ class LiveReporter(ProgressReporter):
     def note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
 
-    def warn(self, message: str) -> None:
-        self._console.print(f"warning: {message}", style="yellow", soft_wrap=True)
+    def _show_warning(self, line: str) -> None:
+        self._console.print(line, style="yellow", soft_wrap=True)
 
     def phase(self, name: str) -> None:
         self._phase, self._phase_began = name, time.monotonic()

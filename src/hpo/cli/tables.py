@@ -16,8 +16,8 @@ from hpo.cli.output import echo
 from hpo.core.formatting import count, duration, printable, show, show_config, show_epochs, show_score
 from hpo.core.ranking import Ranking
 from hpo.core.task import VISION
-from hpo.core.trial import BROKEN, Trial, TrialState
-from hpo.results.sweep import Best, Sweep
+from hpo.core.trial import BROKEN, Evaluation, Trial, TrialState
+from hpo.results.sweep import Best, Sweep, wilson_interval
 from hpo.storage.folder import REPORT, output_folder
 
 _STATUS_ROWS = 50
@@ -133,7 +133,9 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
     lines = {
         title: f"trial {best.number}{', provisional: not yet trained in full' * best.provisional}",
         "Parameters": show_config(best.params),
-        "Validation" if sweep._record.task.kind == VISION else "Score": f"{sweep.metric} {show_score(best.value)}",
+        "Validation"
+        if sweep._record.task.kind == VISION and not sweep._record.settings.refit
+        else "Score": f"{sweep.metric} {show_score(best.value)}",
     }
     result = sweep._record.metric.best_result(sweep._trials[best.number].history)
     if "Validation" in lines and result and "val_images" in result.metrics:
@@ -141,11 +143,12 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
     if (target := sweep._record.settings.budget.target) is not None:
         loss = sweep._record.metric.loss
         lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
-    if best.test_accuracy is not None and best.test_interval is not None:
-        low, high = best.test_interval
-        lines["Test"] = f"accuracy {best.test_accuracy:.4f} (95% interval {low:.3f} to {high:.3f})"
-        if (test := sweep._trials[best.number].test) and test.cut_short:
-            lines["Test"] += f", on the {test.samples:,} images that there was time for. Run again to test on all."
+    if test := sweep._trials[best.number].test:
+        lines["Test"] = _describe_test(test, sweep.metric)
+    elif refit := sweep._record.settings.refit:
+        lines["Test"] = f"none of its own, since it trained on every image. That of '{refit.of}' is the best estimate."
+    elif (data := sweep._record.settings.data) and not data.test_fraction and sweep.state == "finished":
+        lines["Test"] = "none, since data.test_fraction is 0. The validation score chose the winner, and flatters it."
     if confirmed := best.confirmation:
         text = f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {show_score(confirmed['val_mean'])}"
         if confirmed["test_mean"] is not None:
@@ -171,6 +174,18 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Report"] = _short(sweep.folder / REPORT)
     warnings = (("Warning", text) for text in sweep._score_warnings())
     return [f"{label:11} {printable(text)}" for label, text in (*lines.items(), *warnings)]
+
+
+def _describe_test(test: Evaluation, metric: str) -> str:
+    low, high = wilson_interval(test.metrics["accuracy"], test.samples)
+    is_multi_label = "thresholds" in test.details
+    remark = f"{'all labels right; ' * is_multi_label}95% interval {low:.3f} to {high:.3f}"
+    text = f"accuracy {test.metrics['accuracy']:.4f} ({remark})"
+    others = dict.fromkeys([metric.removeprefix("val_"), *["f1"] * is_multi_label])
+    text += "".join(f", {name} {test.metrics[name]:.4f}" for name in others if name not in ("accuracy", "loss"))
+    return (
+        text + f", on the {test.samples:,} images that there was time for. Run again to test on all." * test.cut_short
+    )
 
 
 def _val_accuracy(ranking: Ranking, trial: Trial) -> str:

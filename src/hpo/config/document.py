@@ -36,6 +36,8 @@ class Document:
     folder: Path
     """The folder that relative paths in the file start from."""
     places: dict[Key, str] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+    """The assignments that `override` has applied."""
 
     def error(self, key: Key, message: str) -> LocatedError:
         known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.places)
@@ -76,6 +78,7 @@ class Document:
             if not isinstance(section := section[parent], dict):
                 raise InputError(f"{place}: '{parent}' has no keys to set. Set the whole of it.")
         section[last] = _parse(text, place)[0]
+        self.overrides.append(assignment)
         self.places = {known: at for known, at in self.places.items() if known[: len(key)] != key} | {key: place}
 
 

@@ -27,7 +27,10 @@ from hpo.core.secrets import redact
 from hpo.core.trial import Trial
 
 SAMPLERS = ("auto", "tpe", "gp", "cmaes", "qmc", "nsga2", "random", "grid")
+UNLEARNING_SAMPLERS = ("random", "grid", "qmc")
+"""Those that take no notice of earlier trials' scores."""
 
+_LAYOUT_KEYS = ("splits", "exclude", "images", "split_values", "multi_label", "label_separator", "levels")
 _MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
@@ -125,6 +128,28 @@ def _dump_metrics(metrics: tuple[MetricSetting, ...]) -> Any:
     return asdict(metrics[0]) if len(metrics) == 1 else [asdict(metric) for metric in metrics]
 
 
+def _texts(value: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    return [str(each).lower() if isinstance(each, bool) else each for each in values]
+
+
+def _separator(text: str) -> str:
+    if not text:
+        raise ValueError("This is empty. In YAML, a bar or a space needs quotes: '|'.")
+    return text
+
+
+def _levels(values: Any) -> Any:
+    if not (isinstance(values, list | tuple) and len(values) == 2):
+        raise ValueError("Give the values that become black and white, such as [0, 4095].")
+    low, high = map(_number, values)
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high):
+        raise ValueError(f"{list(values)} is no range. Give two numbers, the lower first.")
+    return low, high
+
+
+Texts = Annotated[list[str], BeforeValidator(_texts)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
@@ -142,22 +167,36 @@ class Section(BaseModel):
 
 class Columns(Section):
     path: str | None = None
-    label: str | None = None
+    label: Texts = []
     split: str | None = None
     group: str | None = None
+
+
+class BySplit(Section):
+    train: Texts = []
+    val: Texts = []
+    test: Texts = []
 
 
 class Data(Section):
     dataset: Annotated[str, _one_of(*DATASETS)] | None = None
     root: str | None = None
     path: str | None = None
+    splits: BySplit = BySplit()
+    exclude: Texts = []
+    images: Texts = []
     columns: Columns = Columns()
+    split_values: BySplit = BySplit()
+    multi_label: bool | None = None
+    label_separator: Annotated[str, AfterValidator(_separator)] | None = None
+    skip_unlabelled: bool = False
+    levels: Annotated[tuple[float, float], BeforeValidator(_levels)] | None = None
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None
     """Unset is `crop`, with a warning if that cuts off much."""
     channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     val_fraction: Fraction = HELD_OUT_FRACTION
-    test_fraction: Fraction = HELD_OUT_FRACTION
+    test_fraction: Annotated[float, BeforeValidator(_number), Field(ge=0, le=0.45)] = HELD_OUT_FRACTION
     seed: Seed = 0
 
     @model_validator(mode="after")
@@ -166,7 +205,18 @@ class Data(Section):
             raise ValueError(f"Give either `path`, to your own images, or `dataset`: {', '.join(DATASETS)}.")
         if self.root and self.dataset in (None, SAMPLE):
             raise ValueError("`root` names a copy of a data set that would be downloaded. Remove it.")
+        if self.dataset and (keys := self.model_dump(exclude_defaults=True, include=set(_LAYOUT_KEYS))):
+            raise ValueError(f"`{next(iter(keys))}` describes your own images. Remove it, or give their `path`.")
+        if self.label_separator and self.multi_label is False:
+            raise ValueError("`label_separator` gives an image several labels. Remove it, or `multi_label: false`.")
+        for place in (*self.splits.train, *self.splits.val, *self.splits.test):
+            if place.count("<class>") > 1:
+                raise ValueError(f"'{place}' in `splits` has <class> twice. Write * for one of them.")
         return self
+
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.multi_label or self.label_separator)
 
 
 class Budget(Section):
@@ -204,6 +254,14 @@ class Confirm(Section):
     seeds: Count = 3
 
 
+class Refit(Section):
+    """Marks the sweep of one trial that `hpo refit` runs: it trains on every image, and keeps its last weights."""
+
+    of: str
+    thresholds: dict[str, float] = {}
+    """By class, for a multi-label model. They are the winner's, since no image is left to choose them on."""
+
+
 class Settings(Section):
     name: Annotated[str, AfterValidator(_folder_name)]
     data: Data | None = None
@@ -213,6 +271,7 @@ class Settings(Section):
     resources: Resources = Resources()
     search: Search = Search()
     confirm: Confirm | None = None
+    refit: Refit | None = None
     tracking: Tracking = Tracking()
     keep_checkpoints: Count = 3
     accept_code: str | None = Field(default=None, exclude=True)
@@ -285,7 +344,7 @@ def _require_consistent(document: Document, settings: Settings) -> None:
     search = settings.search
     if search.sampler == "cmaes" and len(settings.metric) > 1:
         raise document.error(("search", "sampler"), "CMA-ES has one objective. For several, use auto, tpe or nsga2.")
-    if search.warm_start and search.sampler in ("random", "grid", "qmc"):
+    if search.warm_start and search.sampler in UNLEARNING_SAMPLERS:
         message = f"The {search.sampler} sampler learns from nothing. Remove this, or use `sampler: auto`."
         raise document.error(("search", "warm_start"), message)
 

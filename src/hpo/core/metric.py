@@ -19,9 +19,9 @@ class Metric:
         return -value if self.maximize else value
 
     def best_result(self, history: Iterable[Result]) -> Result | None:
-        """The earliest result with the best value or, of a single-pass trial, the latest."""
+        """The earliest result with the best value or, of a single-pass or unvalidated trial, the latest."""
         history = tuple(history)
-        if history and history[-1].single_pass:
+        if history and (history[-1].single_pass or history[-1].unvalidated):
             return history[-1]
         return min(history, key=lambda result: self.loss(result.metrics[self.name]), default=None)
 

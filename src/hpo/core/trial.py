@@ -58,6 +58,8 @@ class Result:
     single_pass: bool = False
     """Whether the trial ends after one epoch, and this result is a new fit to all its data so far. Such a result
     replaces the earlier ones as the trial's best, since one of those could only be ahead by chance."""
+    unvalidated: bool = False
+    """Whether the trial trains on all the data, and so has no validation score. Its latest result is then its best."""
 
     @property
     def training_seconds(self) -> float:

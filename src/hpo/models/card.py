@@ -15,6 +15,7 @@ CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""
 FORMAT = 2
 """The version of a model card's JSON. Format 1 had only the fields that have no default."""
+DEFAULT_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class ModelCard:
     code_digest: str | None = None
     """That of the user's builder and its imports, which are the `code_files`."""
     code_files: list[str] | None = None
+    levels: tuple[float, float] | None = None
+    """The values of an image of more than 8 bits that become black and white."""
+    thresholds: list[float] | None = None
+    """Only a multi-label model has them. It gives a label if the sigmoid of that logit is at least its threshold."""
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}
@@ -47,11 +52,17 @@ class ModelCard:
         return json.dumps({"format": 1 if is_format_1 else FORMAT, **written}, indent=2)
 
     @classmethod
+    def in_weights(cls, content: bytes) -> "ModelCard":
+        """The card in the content of a safetensors file. The library reads a header only from a file on disk."""
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return cls.from_json(header["__metadata__"][CARD_KEY])
+
+    @classmethod
     def from_json(cls, text: str) -> "ModelCard":
         written = json.loads(text)
         if (found := written.pop("format")) > FORMAT:
             raise InputError(f"This model has format {found}, and this hpo reads up to {FORMAT}. Upgrade hpo.")
-        return cls(**written)
+        return cls(**written | ({"levels": tuple(written["levels"])} if "levels" in written else {}))
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ class Best(TrialResult):
     test_accuracy: float | None
     test_interval: tuple[float, float] | None
     """The 95% Wilson interval, for the chance in the choice of test images."""
+    test_metrics: dict[str, float] | None
+    """Every score on the test split, by the name of its `val_` counterpart less that prefix."""
     confirmation: dict[str, float | None] | None
     """With `confirm`: seeds, val_mean, test_mean and test_std over the winner's fresh seeds."""
 
@@ -110,6 +112,7 @@ class Sweep:
             checkpoint=self._checkpoint(trial),
             test_accuracy=_test_accuracy(trial),
             test_interval=wilson_interval(trial.test.metrics["accuracy"], trial.test.samples) if trial.test else None,
+            test_metrics=dict(trial.test.metrics) if trial.test else None,
             confirmation=self._confirmation(trial),
         )
 

@@ -9,6 +9,7 @@ from hpo.core.trial import Evaluation, Trial
 
 _STANDARD_ERRORS_OVER_CHANCE, _STANDARD_ERRORS_OF_A_GAP = 2, 3
 _LARGE_GAP = 0.1
+_GUESSING_YES_OR_NO = 0.55
 
 
 def score_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
@@ -36,6 +37,8 @@ def score_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
 
 def _chance_within_reach(test: Evaluation) -> float | None:
     """The balanced accuracy of guessing, if the test's is not clearly above it."""
+    if "thresholds" in test.details:  # Each label of a multi-label model is a yes or a no.
+        return 0.5 if test.metrics["balanced_accuracy"] <= _GUESSING_YES_OR_NO else None
     images = Counter[int]()
     for label, _, count in test.details.get("confusion", ()):
         images[label] += count

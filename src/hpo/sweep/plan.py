@@ -72,9 +72,11 @@ class Plan:
         )
 
 
-def read_sweep(sweep: StrPath | Mapping[str, Any], overrides: Iterable[str]) -> tuple[Document, Settings]:
+def read_sweep(sweep: StrPath | Mapping[str, Any] | Document, overrides: Iterable[str]) -> tuple[Document, Settings]:
     """Reads a sweep file or a dict, as far as that is possible without its data or its code."""
-    document = document_of(sweep) if isinstance(sweep, Mapping) else read_document(Path(sweep))
+    if isinstance(sweep, Mapping):
+        sweep = document_of(sweep)
+    document = sweep if isinstance(sweep, Document) else read_document(Path(sweep))
     for assignment in overrides:
         document.override(assignment)
     return document, check_metrics(document, parse_settings(document))
@@ -89,28 +91,27 @@ def make_plan(
     track: Track | None = None,
 ) -> Plan:
     """`track` takes the place of the reporter's."""
-    task = create_task(document, settings, track or reporter.track, reporter.warn)
+    own = Ledger(output_folder(output) / settings.name)
+    earlier = own.sweep.task if any(trial.history for trial in own.trials) else None
+    task = create_task(document, settings, track or reporter.track, reporter.warn, earlier)
     space = build_space(document, settings, task.parameters)
     for index, point in enumerate(listed_points(space, settings)):
         if point is None:  # No error, so that `--set` can narrow the space of a file that lists points.
             message = "This is not a valid point of `parameters`, so it is skipped."
             reporter.warn(str(document.error(("search", "points_to_evaluate", index), message)))
     Searcher(settings, space)  # Refuses a sampler of the user's that cannot be loaded.
-    return Plan(settings, space, task, _read_warm_start(document, settings, space, output))
+    return Plan(settings, space, task, _read_warm_start(document, settings, space, own))
 
 
-def _read_warm_start(
-    document: Document, settings: Settings, space: Space, output: StrPath | None
-) -> list[WarmStartTrial]:
+def _read_warm_start(document: Document, settings: Settings, space: Space, own: Ledger) -> list[WarmStartTrial]:
     """A sweep keeps the warm start that it began with, whatever becomes of the earlier sweep's folder."""
     if (named := settings.search.warm_start) is None:
         return []
-    own = Ledger(output_folder(output) / settings.name)
     if own.exists and own.sweep.settings.search.warm_start == named:
         return own.sweep.warm_start_trials
     with document.blame("search", "warm_start"):
         beside = document.folder / Path(named).expanduser()
-        earlier = Ledger(find_sweep(beside if (beside / LEDGER).is_file() else named, output))
+        earlier = Ledger(find_sweep(beside if (beside / LEDGER).is_file() else named, own.folder.parent))
         if own.exists and earlier.sweep.uuid == own.sweep.uuid:
             raise InputError("This is the sweep itself. Give the new one another name, with --set name=NEW_NAME.")
         if not (selected := select_warm_start_trials(earlier.trials, earlier.sweep.metric, space.varied)):

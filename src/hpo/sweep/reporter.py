@@ -23,6 +23,7 @@ class ProgressReporter:
     def __init__(self) -> None:
         self._stream = sys.stderr  # Kept, since sys.stderr leads to Ray's log while Ray runs.
         self._noted_at = time.monotonic()
+        self.warnings: list[str] = []
 
     def note(self, message: str) -> None:
         print(printable(message, lines=True), file=self._stream, flush=True)
@@ -32,7 +33,11 @@ class ProgressReporter:
         """Names what the run does from now on, outside of training. An empty name ends that."""
 
     def warn(self, message: str) -> None:
-        self.note(f"warning: {message}")
+        self.warnings.append(message)
+        self._show_warning(f"warning: {message}")
+
+    def _show_warning(self, line: str) -> None:
+        self.note(line)
 
     def track(self, items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
         for index, item in enumerate(items):

@@ -1,15 +1,22 @@
 """Continues a stored sweep: brings its ledger in line with today's sweep file and with the files on disk."""
 
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 from typing import Any
 
+from hpo.config.settings import UNLEARNING_SAMPLERS
 from hpo.config.space import Space
+from hpo.config.yaml_lines import flow
 from hpo.core.errors import InputError
 from hpo.core.formatting import show
+from hpo.core.secrets import redact
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 from hpo.storage.checkpoints import set_trials_aside
+from hpo.storage.folder import output_folder
 from hpo.storage.records import SweepRecord, SweepState
 from hpo.sweep.checkpoint_manager import CheckpointManager
 from hpo.sweep.code_versions import CodeVersions
@@ -36,7 +43,7 @@ def open_ledger(
     trials = [
         checkpoints.with_saved_results(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials
     ]
-    require_compatible(before, wanted, space, trials)
+    require_compatible(before, wanted, space, trials, ledger.folder)
     _require_same_inputs(before, plan, trials)
     edited = code.review(before, trials, space.document, plan.settings.accept_code)
     code.keep_copies()
@@ -80,14 +87,16 @@ def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
     return [f"{key}: {_show(old)} -> {_show(new)}" for key, old, new in _differences(before, after) if key != "name"]
 
 
-def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, trials: Sequence[Trial]) -> None:
+def require_compatible(
+    before: SweepRecord, after: SweepRecord, space: Space, trials: Sequence[Trial], folder: Path
+) -> None:
     """Refuses a change after which the earlier scores would no longer compare with the new ones."""
 
-    def refusal(key: str, change: str) -> InputError:
+    def refusal(key: str, change: str, more: str = "") -> InputError:
         return space.document.error(
             tuple(key.split(".")),
             f"{change}, so new trials would not compare with those that sweep '{after.settings.name}' has. "
-            "Either restore it to continue that sweep, or start a new one with --set name=NEW_NAME.",
+            "Either restore it to continue that sweep, or start a new one with --set name=NEW_NAME." + more,
         )
 
     trained = [trial for trial in trials if trial.history]
@@ -96,9 +105,10 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
     old_settings, new_settings = before.settings.resolved(), after.settings.resolved()
     if before.task.fingerprint != after.task.fingerprint:
         task_keys = [{key: each.get(key) for key in ("train", "data")} for each in (old_settings, new_settings)]
+        offer = _warm_start_offer(before, after, space, folder)
         for key, old, new in _differences(*task_keys):
-            raise refusal(key, f"This was {_show(old)} and is now {_show(new)}")
-        raise refusal("data", f"The images or their labels have changed (they were {before.task.description})")
+            raise refusal(key, f"This was {_show(old)} and is now {_show(new)}", offer)
+        raise refusal("data", f"The images or their labels have changed (they were {before.task.description})", offer)
     if before.metric.name != after.metric.name:
         raise refusal("metric", f"This was {before.metric.name} and is now {after.metric.name}")
     if before.metric != after.metric:
@@ -124,6 +134,23 @@ def require_compatible(before: SweepRecord, after: SweepRecord, space: Space, tr
         ):
             now = parameters.get(name, "left to its default")
             raise refusal(f"parameters.{name}", f"This was fixed at {show(holders[0][name])} and is now {now}")
+
+
+def _warm_start_offer(before: SweepRecord, after: SweepRecord, space: Space, folder: Path) -> str:
+    """The line that starts a new sweep which learns from the one in `folder`. Empty if it could learn nothing."""
+    if not set(before.varied) & set(space.varied):
+        return ""
+    name = next(name for number in count(2) if not (folder.parent / (name := f"{folder.name}-{number}")).exists())
+    changes = {"name": name, "search.warm_start": folder.name}
+    changes |= {"search.sampler": "auto"} if after.settings.search.sampler in UNLEARNING_SAMPLERS else {}
+    assignments = [f"{key}={flow(value)}" for key, value in changes.items()]
+    offer = "\nThe new one can learn from this one's trials"
+    if not Path(space.document.origin).is_file():
+        return f"{offer}, with {' and '.join(assignments)}."
+    kept = [each for each in space.document.overrides if each.partition("=")[0].strip() not in changes]
+    output = [] if folder.parent == output_folder() else ["--output", str(folder.parent)]
+    options = (word for each in (*kept, *assignments) for word in ("--set", redact(each)))
+    return f"{offer}:\n  {shlex.join(['hpo', 'run', space.document.origin, *output, *options])}"
 
 
 def _require_same_inputs(before: SweepRecord, plan: Plan, trials: Sequence[Trial]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hpo.config.document import Document
 from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
 from hpo.core.job import Deadline
@@ -47,7 +48,7 @@ def run(sweep: StrPath | Mapping[str, Any], output: StrPath | None = None, *, ad
 
 
 def run_sweep(
-    sweep: StrPath | Mapping[str, Any],
+    sweep: StrPath | Mapping[str, Any] | Document,
     output: StrPath | None,
     *,
     engine: Engine,

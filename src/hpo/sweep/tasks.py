@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hpo.config.document import Document
 from hpo.config.settings import Settings
-from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
+from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs, TaskRecord
 from hpo.results.sweep import found_checkpoint, is_sweep
 from hpo.sweep.reporter import Track
 
@@ -19,15 +19,20 @@ def check_metrics(document: Document, settings: Settings) -> Settings:
     return settings.model_copy(update={"metric": resolve_metrics(document, settings)})
 
 
-def create_task(document: Document, settings: Settings, track: Track, warn: Callable[[str], None]) -> Task:
-    """Reads and checks the task's inputs: the images and the models, or the user's function."""
+def create_task(
+    document: Document, settings: Settings, track: Track, warn: Callable[[str], None], earlier: TaskRecord | None
+) -> Task:
+    """Reads and checks the task's inputs: the images and the models, or the user's function.
+
+    `earlier` is the record of the sweep that is continued, if that has scores.
+    """
     if settings.train:
         from hpo.function.task import FunctionTask
 
         return FunctionTask(document, settings, warn)
     from hpo.vision.task import VisionTask
 
-    return VisionTask(document, settings, track, warn)
+    return VisionTask(document, settings, track, warn, earlier)
 
 
 def outputs_of(kind: str) -> TaskOutputs:

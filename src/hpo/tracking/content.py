@@ -146,7 +146,10 @@ def _winners_metrics(winner: Trial, sweep: SweepRecord) -> dict[str, float]:
 
 
 def _test_metrics(trial: Trial) -> dict[str, float]:
-    return {"test_accuracy": trial.test.metrics["accuracy"]} if trial.test else {}
+    if trial.test is None:
+        return {}
+    names = ("accuracy", "f1", "auc", "average_precision") if "thresholds" in trial.test.details else ("accuracy",)
+    return {f"test_{name}": trial.test.metrics[name] for name in names}
 
 
 def _last_activity(trial: Trial) -> float:

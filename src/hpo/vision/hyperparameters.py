@@ -4,6 +4,9 @@ from hpo.core.hyperparameter import UNSET, Declarations, declare
 from hpo.core.hyperparameter import Hyperparameter as H
 from hpo.core.trial import AUTO
 
+AUTO_WARMUP_STEPS = 50
+"""The longest default warm-up of a trial with `epochs: auto`."""
+
 
 def _optimizer(lr: float, weight_decay: float, *own: H) -> Declarations:
     return declare(
@@ -88,7 +91,7 @@ TRAINING = declare(
         "class_weights",
         str,
         "none",
-        "`balanced` weighs each class's loss by the inverse of its frequency.",
+        "`balanced` weighs each class's loss by the inverse of its frequency, or of its odds if multi-label.",
         choices=("none", "balanced"),
     ),
     H(

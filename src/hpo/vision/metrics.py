@@ -11,6 +11,9 @@ METRICS = {
         Metric("val_accuracy", maximize=True),
         Metric("val_balanced_accuracy", maximize=True),
         Metric("val_f1", maximize=True),
+        Metric("val_auc", maximize=True),
+        Metric("val_average_precision", maximize=True),
+        Metric("val_top5_accuracy", maximize=True),
         Metric("val_loss", maximize=False),
     )
 }
@@ -21,13 +24,20 @@ COSTS = {name: Metric(name, maximize=False) for name in ("num_parameters", "flop
 
 def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetting, ...]:
     """The sweep's objectives with their directions: one of METRICS, and then any COSTS."""
+    if settings.refit:
+        return (MetricSetting("train_loss", "min"),)
     known, listed = METRICS | COSTS, {}
+    is_multi_label = settings.data is not None and settings.data.is_multi_label
     with document.blame("metric"):
-        for written in settings.metric or [MetricSetting("val_accuracy")]:
+        for written in settings.metric or [
+            MetricSetting("val_average_precision" if is_multi_label else "val_accuracy")
+        ]:
             name = Hyperparameter("", str, "", choices=tuple(known)).parse(written.name)
             listed[name] = MetricSetting(name, "max" if known[name].maximize else "min")
             if written.mode not in (None, listed[name].mode):
                 raise ValueError(f"The mode of {name} is {listed[name].mode}. Remove `mode`.")
+        if is_multi_label and "val_top5_accuracy" in listed:
+            raise ValueError("val_top5_accuracy needs one label for each image. Use val_average_precision.")
         learning, costs = ([name for name in listed if name in kind] for kind in (METRICS, COSTS))
         if len(learning) != 1:
             raise ValueError(

@@ -11,7 +11,7 @@ from hpo.core.source_code import SourceCode
 from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
 from hpo.models.backbones import published
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
-from hpo.models.card import ModelAssets, ModelCard
+from hpo.models.card import DEFAULT_THRESHOLD, ModelAssets, ModelCard
 from hpo.models.sizes import size_of
 from hpo.vision.data.image_set import ImageSet
 
@@ -24,6 +24,8 @@ class ModelFactory:
     assets: ModelAssets
     folder: Path = Path()
     """The sweep file's, from which the paths of local weights start."""
+    thresholds: list[float] | None = None
+    """Those of a multi-label model that has no validation split to choose its own on."""
     _backbones: dict[tuple[str, str | None], published.Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
@@ -54,7 +56,11 @@ class ModelFactory:
         images, model = self.images, config["model"]
         size = config.get("image_size", images.image_size)
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
-        card = replace(card, decoded_size=None if size == images.image_size else images.image_size)
+        card = replace(
+            card, decoded_size=None if size == images.image_size else images.image_size, levels=images.levels
+        )
+        if images.multi_label:
+            card = replace(card, thresholds=self.thresholds or [DEFAULT_THRESHOLD] * len(images.classes))
         if (code := self.assets.code.get(model)) and code.files:
             return replace(card, code_digest=code.digest, code_files=sorted(code.files))
         if not is_backbone(model):

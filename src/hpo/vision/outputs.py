@@ -11,7 +11,7 @@ from hpo.models.card import builder_file
 from hpo.vision.inference.export import export
 from hpo.vision.inference.model_folder import StoredModel
 
-_LIBRARIES = ("torch", "einops", "safetensors", "pillow", "numpy", "pandas")
+_LIBRARIES = ("torch", "einops", "safetensors", "pillow", "pillow-heif", "numpy", "pandas")
 """What `hpo.load_model` imports, whatever the model."""
 
 
@@ -23,11 +23,13 @@ class VisionOutputs:
         return export(StoredModel.at(checkpoint), destination, onnx=onnx)
 
     def pyfunc_model(self, checkpoint: Path) -> PyfuncModel:
+        model = StoredModel.at(checkpoint)
         return PyfuncModel(
             "hpo.tracking.pyfunc",
             inputs={"image": "binary"},
-            outputs={"label": "string", "probability": "double"},
-            libraries=_libraries(StoredModel.at(checkpoint)),
+            outputs={"label": "string", "probability": "double"}
+            | ({"labels": "string"} if model.card.thresholds else {}),
+            libraries=_libraries(model),
         )
 
     def report_sections(self, record: TaskRecord, winner: Trial | None) -> str:

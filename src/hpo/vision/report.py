@@ -1,23 +1,12 @@
 """The report's sections on the winning classifier: its confusion matrix, scores by class and worst mistakes."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hpo.core.trial import Evaluation, Trial
 from hpo.results.report.page import template_environment
+from hpo.vision.scores import ClassScore, class_scores
 
 _LARGEST_MATRIX = 20
-
-
-@dataclass(frozen=True)
-class ClassScore:
-    index: int
-    name: str
-    images: int
-    recall: float | None
-    precision: float | None
-    f1: float
 
 
 def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
@@ -30,29 +19,9 @@ def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
         test=winner.test,
         classes=classes,
         scores=scores,
-        confusion=confusion_rows(winner.test, scores),
+        thresholds=winner.test.details.get("thresholds"),
+        confusion=confusion_rows(winner.test, scores) if "confusion" in winner.test.details else None,
     )
-
-
-def class_scores(test: Evaluation, classes: Sequence[str]) -> list[ClassScore]:
-    """The scores of each class, worst first. A class that is neither in the test split nor predicted has no score."""
-    actual, claimed, right = Counter[int](), Counter[int](), Counter[int]()
-    for label, predicted, images in test.details["confusion"]:
-        actual[label] += images
-        claimed[predicted] += images
-        right[label] += images * (label == predicted)
-    scores = [
-        ClassScore(
-            index,
-            classes[index],
-            actual[index],
-            recall=right[index] / actual[index] if actual[index] else None,
-            precision=right[index] / claimed[index] if claimed[index] else None,
-            f1=2 * right[index] / (actual[index] + claimed[index]),
-        )
-        for index in actual.keys() | claimed.keys()
-    ]
-    return sorted(scores, key=lambda score: (score.f1, score.index))
 
 
 def confusion_rows(test: Evaluation, scores: Sequence[ClassScore]) -> list[tuple[ClassScore, list[int]]]:

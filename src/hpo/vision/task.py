@@ -3,54 +3,78 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from hpo.config.building import possible_values
 from hpo.config.document import Document
-from hpo.config.settings import Data, Settings
+from hpo.config.settings import Settings
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
+from hpo.models.card import DEFAULT_THRESHOLD
 from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
 from hpo.vision.data.feature_cache import limit_bytes
 from hpo.vision.data.image_set import ImageSet, MappedPixels
 from hpo.vision.data.loading import load
+from hpo.vision.data.own_images import list_images
 from hpo.vision.data.source import ProgressCallback, Source
 from hpo.vision.hyperparameters import TRAINING
 from hpo.vision.inference.model_folder import base_weights_name
+from hpo.vision.layout.misreading import misreading_warnings
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
+_AS_IN_0_1 = "reads_images_as_in_0_1"
+"""A sweep keeps the way of reading images that it began with. Records of hpo 0.1 lack this detail."""
 _FRACTION_OF_OBJECT_STORE = 0.5
 _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
 """What training gets out of a fast device. The estimates should be too low rather than raise a false alarm."""
 
 
 class VisionTask:
-    has_test_split = True
     saves_every_result = True
     trials_keep_their_code = True
 
     def __init__(
-        self, document: Document, settings: Settings, progress: ProgressCallback, warn: Callable[[str], None]
+        self,
+        document: Document,
+        settings: Settings,
+        progress: ProgressCallback,
+        warn: Callable[[str], None],
+        earlier: TaskRecord | None = None,
     ) -> None:
-        """Loads the images, and reads the hyperparameters of every model that the sweep may use."""
+        """Loads the images, and reads the hyperparameters of every model that the sweep may use.
+
+        `earlier` is the record of the sweep that is continued, if that has scores.
+        """
         assert settings.data is not None
         self._document, self._warn = document, warn
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
-        source = _source(settings.data, document.folder)
-        source = replace(source, largest_trial_size=max(sizes, default=0), keep_uncropped=crops)
+        source = replace(
+            Source.of(settings.data, document.folder),
+            largest_trial_size=max(sizes, default=0),
+            keep_uncropped=crops,
+            train_on_all=settings.refit is not None,
+            as_in_0_1=earlier is not None and earlier.details.get(_AS_IN_0_1, True),
+        )
         with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
-            self.images = images = load(source, progress)
+            manifest = list_images(source.path, source) if source.path else None
+            for warning in misreading_warnings(source, manifest) if manifest else ():
+                warn(warning)
+            self.images = images = load(source, progress, manifest)
+        self.has_test_split = len(images.splits["test"]) > 0
+        if settings.objectives[0].name == "val_top5_accuracy" and len(images.classes) <= 5:
+            warn(f"With {len(images.classes)} classes, val_top5_accuracy is 1 for every trial. Choose another metric.")
         with document.blame("parameters", "model"):
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
+        if images.multi_label and settings.refit:
+            factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
         self.parameters = parameter_schema(
             document,
@@ -71,7 +95,13 @@ class VisionTask:
             warn(f"--set has replaced the file's models, so no trial has {', '.join(unused)}.")
         self.slips = slips(document, settings, models)
         """`check` refuses these. `run` only warns, since it has always accepted them."""
-        self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details={"classes": images.classes})
+        details = {
+            "classes": images.classes,
+            "training_images": len(images.splits["train"]),
+            "sweep_file_folder": str(document.folder),
+            _AS_IN_0_1: source.as_in_0_1,
+        }
+        self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details=details)
         for warning in images.warnings:
             warn(warning)
 
@@ -128,11 +158,6 @@ def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResou
     from hpo.vision.training.jobs import VisionRunner
 
     return VisionRunner(factory, resources, is_local)
-
-
-def _source(data: Data, folder: Path) -> Source:
-    paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := getattr(data, key))}
-    return Source(**{**data.model_dump(), **paths, "columns": data.columns.model_dump(exclude_none=True)})
 
 
 def _for_cluster(images: ImageSet, cluster: Cluster) -> ImageSet:

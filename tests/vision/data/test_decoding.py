@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 from PIL import Image
+from pillow_heif import register_heif_opener
 
 from hpo.core.errors import InputError
 from hpo.vision.data.decoding import MAX_PIXELS, UnreadableImageError, opened, to_pixels
@@ -31,6 +32,16 @@ def test_every_way_to_save_gives_the_picture_back(name, channels, tmp_path):
 def test_other_depths_are_scaled_to_eight_bits(levels, tmp_path):
     Image.fromarray(levels).save(tmp_path / "a.tif")
     assert np.array_equal(decode(tmp_path / "a.tif", channels=1)[..., 0], SANDAL)
+
+
+@pytest.mark.parametrize("name", ["a.ppm", "a.PGM", "a.avif", "phone.HEIC"])
+def test_netpbm_avif_and_heic_are_read_upright(name, tmp_path):
+    register_heif_opener()
+    image, exif = Image.fromarray(SANDAL).convert("L" if "PGM" in name else "RGB"), Image.Exif()
+    if name.endswith(("avif", "HEIC")):
+        image, exif[0x0112] = image.transpose(Image.Transpose.ROTATE_90), 6
+    image.save(tmp_path / name, quality=100, exif=exif.tobytes())
+    assert np.abs(decode(tmp_path / name).astype(int) - SANDAL[..., None]).max() <= 3
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])

@@ -3,12 +3,17 @@ from collections import Counter
 import pytest
 
 from hpo.core.errors import InputError
-from hpo.vision.data.folders import list_folder
+from hpo.vision.data import folders
+from hpo.vision.data.source import Source
 from tests.support.pictures import class_folders
 
 
-def tally(root):
-    return Counter(f"{entry.split}:{entry.label}" for entry in list_folder(root).entries)
+def list_folder(root, **keys):
+    return folders.list_folder(root, Source(**keys))
+
+
+def tally(root, **keys):
+    return Counter(f"{entry.split}:{entry.labels[0]}" for entry in list_folder(root, **keys).entries)
 
 
 def test_a_folder_per_class_with_whatever_is_nested_in_it(tmp_path):
@@ -27,16 +32,17 @@ def test_a_class_may_be_called_train(tmp_path):
     assert tally(class_folders(tmp_path, {"train": 2, "bus": 1})) == {"train:train": 2, "train:bus": 1}
 
 
-@pytest.mark.parametrize("folders", [("train", "test"), ("val/cat", "test/cat")])
-def test_splits_are_never_taken_for_classes(folders, tmp_path):
+@pytest.mark.parametrize("names", [("train", "test"), ("val/cat", "test/cat")])
+def test_splits_are_never_taken_for_classes(names, tmp_path):
     with pytest.raises(InputError, match="divided into splits, but has no training images in class folders"):
-        list_folder(class_folders(tmp_path, dict.fromkeys(folders, 3)))
+        list_folder(class_folders(tmp_path, dict.fromkeys(names, 3)))
 
 
-@pytest.mark.parametrize("folders", ["seg_train/a seg_train/b seg_test/a seg_test/b", "a/train a/val b/train b/val"])
-def test_splits_in_another_arrangement_are_pointed_out(folders, tmp_path):
-    (warning,) = list_folder(class_folders(tmp_path, dict.fromkeys(folders.split(), 1))).warnings
-    assert "count as classes, though each holds the same folders" in warning
+def test_a_split_is_a_pattern_or_a_folder_and_must_match_something(tmp_path):
+    class_folders(tmp_path, {"a/cat": 2, "b/cat/small": 1, "b/cat/large": 3})
+    assert tally(tmp_path, splits={"train": ["a"], "val": ["b/<class>/s*/*"]}) == {"train:cat": 2, "val:cat": 1}
+    with pytest.raises(InputError, match=r"matches c/<class>/\*, which data\.splits\.val has"):
+        tally(tmp_path, splits={"train": ["a"], "val": ["c/<class>/*"]})
 
 
 def test_clutter_is_passed_over_in_silence(tmp_path):
@@ -49,9 +55,9 @@ def test_clutter_is_passed_over_in_silence(tmp_path):
 
 def test_pictures_that_are_left_out_are_mentioned(tmp_path):
     class_folders(tmp_path, {"train/cat": 1, "train/empty": 0, "test": 2, "extra/cat": 1})
-    (tmp_path / "train/cat/IMG_1.HEIC").touch()
+    (tmp_path / "train/cat/IMG_1.DCM").touch()
     warnings = "\n".join(list_folder(tmp_path).warnings)
-    for part in ("extra is not train, val or test", "2 image(s) directly in", "empty holds no images", "1 .heic file"):
+    for part in ("extra have no labels", "2 image(s) in", "empty holds no images", "1 .dcm file"):
         assert part in warnings
 
 

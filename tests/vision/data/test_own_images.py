@@ -112,7 +112,7 @@ def test_unusable_folders_name_the_cause(counts, message, tmp_path):
 
 def test_a_table_whose_files_are_elsewhere_says_where_it_looked(tmp_path):
     (tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(8)))
-    with pytest.raises(InputError, match=f"None of the 8 .* {tmp_path}/0.png cannot be read.* its own folder"):
+    with pytest.raises(InputError, match=f"8 row.* no image in {tmp_path}, such as '0.png'.* own folder"):
         load(Source(path=tmp_path / "labels.csv"))
 
 

@@ -2,11 +2,12 @@ import pytest
 
 from hpo.core.errors import InputError
 from hpo.vision.data.manifest import ManifestEntry
-from hpo.vision.data.tables import list_table
+from hpo.vision.data.own_images import list_images
+from hpo.vision.data.source import Source
 
 CLEAN = "path,label,split,group\nimg/a.png,007,train,p1\nimg/b.png,NA,val,p2\nimg/é.png,1.0,test,p3\n"
-ENTRIES = [ManifestEntry("img/a.png", "007", "train", "p1"), ManifestEntry("img/b.png", "NA", "val", "p2")]
-ENTRIES.append(ManifestEntry("img/é.png", "1.0", "test", "p3"))
+ENTRIES = [ManifestEntry("img/a.png", ("007",), "train", "p1"), ManifestEntry("img/b.png", ("NA",), "val", "p2")]
+ENTRIES.append(ManifestEntry("img/é.png", ("1.0",), "test", "p3"))
 HEADER, BODY = CLEAN.split("\n", 1)
 AS_SAVED = {
     "clean": CLEAN,
@@ -31,9 +32,16 @@ AS_SAVED = {
 }
 
 
-def read(tmp_path, text, **columns):
+def listed(tmp_path, text, label=None, **columns):
+    (tmp_path / "img").mkdir()
+    for name in ("img/a.png", "img/b.png", "img/é.png", "a.png", "b.png", "c.png", "a,b.png"):
+        (tmp_path / name).touch()
     (file := tmp_path / "labels.csv").write_bytes(text.encode() if isinstance(text, str) else text)
-    return list_table(file, columns).entries
+    return list_images(file, Source(columns=columns, label_columns=[label] if label else []))
+
+
+def read(tmp_path, text, **columns):
+    return listed(tmp_path, text, **columns).entries
 
 
 @pytest.mark.parametrize("form", AS_SAVED)
@@ -42,12 +50,12 @@ def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
 
 
 def test_split_and_group_are_optional_and_cells_may_hold_the_separator(tmp_path):
-    assert read(tmp_path, 'label,path\n"cat, big","a,b.png"\n') == [ManifestEntry("a,b.png", "cat, big")]
+    assert read(tmp_path, 'label,path\n"cat, big","a,b.png"\n') == [ManifestEntry("a,b.png", ("cat, big",))]
 
 
 def test_columns_can_be_named(tmp_path):
     entries = read(tmp_path, "Scan,label,Finding,Site\na.png,x,ill,7\n", path="scan", label="finding", group="Site")
-    assert entries == [ManifestEntry("a.png", "ill", group="7")]
+    assert entries == [ManifestEntry("a.png", ("ill",), group="7")]
 
 
 @pytest.mark.parametrize(
@@ -58,9 +66,9 @@ def test_columns_can_be_named(tmp_path):
         ("path,label\n\na.png,\n", "csv:3: the label is empty"),
         ("path,label\na.png,cat,big\n", "csv:2: there are more cells than headers"),
         ("path,label,split\na.png,cat,dev\n", "csv:2: the split is 'dev'"),
-        ("path,label\na.png,cat\na.png,dog\n", "csv:3: line 2 says otherwise about a.png"),
-        ("path,label,split,group\na,x,train,7\nb,x,test,7\n", "csv:3: group '7' is in both train and test"),
-        ("file,image,label\n", "both 'file' and 'image' could be the path"),
+        ("path,label\na.png,cat\na.png,dog\n", "csv:3: .*csv:2 says otherwise about a.png"),
+        ("path,label,split,group\na.png,x,train,7\nb.png,x,test,7\n", "csv:3: group '7' is in both train and test"),
+        ("file,image,label\na,b,c\n", "both 'file' and 'image' could be the path"),
         ('path,label,note\na.png,cat,"5 inch\nb.png,dog,\n', "csv:2: .* quote"),
         ('path,label\na.png,"cat\nb.png,dog"\n', "csv:2: the label runs over several lines"),
         (CLEAN.encode("cp1252"), "not UTF-8 text. Save it as 'CSV UTF-8'"),
@@ -78,9 +86,11 @@ def test_a_named_column_must_exist(tmp_path):
 
 def test_spaces_that_look_alike_make_one_class_and_one_group(tmp_path):
     entries = read(tmp_path, "path,label,group\na.png,red fox,den 1\nb.png,red\xa0fox,den  1\n")
-    assert {(entry.label, entry.group) for entry in entries} == {("red fox", "den 1")}
+    assert {(*entry.labels, entry.group) for entry in entries} == {("red fox", "den 1")}
 
 
 def test_rows_without_a_group_are_pointed_out(tmp_path):
-    (file := tmp_path / "labels.csv").write_text("path,label,patient\na.png,ill,7\nb.png,ill,\nc.png,well,\n")
-    assert list_table(file, {}).warnings == [f"{file}:3: 2 row(s) have no group, so each may land in any split."]
+    assert listed(tmp_path, "path,label,patient\na.png,ill,7\nb.png,ill,\nc.png,well,\n").warnings == [
+        f"{tmp_path}/labels.csv:3: 2 row(s) have no group, so each may land in any split.",
+        f"1 image(s) in {tmp_path} have no labels, and are left out.",
+    ]

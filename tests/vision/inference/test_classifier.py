@@ -50,7 +50,7 @@ def test_predictions_reproduce_the_recorded_test_accuracy(photos, sweep, classif
     assert 0 < metrics.accuracy_score([file.parent.name for file in files], labels) == sweep.best.test_accuracy < 1
 
 
-@pytest.mark.parametrize("metric", ["val_balanced_accuracy", "val_f1", "val_loss"])
+@pytest.mark.parametrize("metric", ["val_balanced_accuracy", "val_f1", "val_loss", "val_auc"])
 def test_each_metric_for_imbalance_is_scikit_learns(metric, photos, tmp_path):
     sweep, files = train(photos, tmp_path, metric), files_of(photos, "val")
     classifier, truth = hpo.load_model(sweep.folder), [file.parent.name for file in files]
@@ -59,6 +59,7 @@ def test_each_metric_for_imbalance_is_scikit_learns(metric, photos, tmp_path):
         "val_balanced_accuracy": metrics.balanced_accuracy_score(truth, labels),
         "val_f1": metrics.f1_score(truth, labels, average="macro"),
         "val_loss": metrics.log_loss(truth, classifier.probabilities(files).numpy()),
+        "val_auc": metrics.roc_auc_score(truth, classifier.probabilities(files).numpy(), multi_class="ovr"),
     }
     scores = [epoch[metric] for epoch in sweep.best.history]
     assert sweep.best.value == (min if metric == "val_loss" else max)(scores)

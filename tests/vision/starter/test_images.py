@@ -1,3 +1,4 @@
+import json
 import random
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from hpo.cli.commands import check
 from hpo.config.building import listed_points
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL, RESNET18
@@ -15,6 +17,7 @@ from hpo.vision.starter import starter_file
 from hpo.vision.starter.hardware import Hardware
 from hpo.vision.training.fine_tuning import is_linear_probe
 from tests.support.backbones import download
+from tests.support.layouts import lines, write
 from tests.support.pictures import class_folders
 from tests.support.sweeps import Notes
 
@@ -121,3 +124,20 @@ def test_it_does_without_torch():
     subprocess.run(
         [sys.executable, "-c", "import sys, hpo.vision.starter; assert 'torch' not in sys.modules"], check=True
     )
+
+
+def test_the_answers_of_set_are_written_down_and_check_gives_the_counts_as_json(tmp_path, capsys):
+    table = lines("id,kind,site", lambda n, kind: f"{n},{kind},{n // 4}")
+    root = write(tmp_path / "set", "train/{n}.png", "extra/b{n}.png", **{"meta.csv": table})
+    overrides = ["data.columns.label=kind", "data.test_fraction=0", "name=mine", "budget.trials=3"]
+    text = starter_file(root, (notes := Notes()).warn, notes.note, 90, overrides)
+    assert notes.lines[0].splitlines()[1].split() == ["fox", "3", "1", "0"] and "extra have no labels" in notes
+    assert "# decoded once" in text
+    (tmp_path / "sweep.yaml").write_text(text)
+    assert read_sweep(tmp_path / "sweep.yaml", ())[1].budget.model_dump(exclude_none=True) == {"time": 90, "trials": 3}
+    check(tmp_path / "sweep.yaml", as_json=True)
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["name"], shown["classes"], shown["warnings"][0]) == ("mine", ["fox", "owl"], notes.warnings[0])
+    assert shown["counts"] == {
+        name: dict.fromkeys(["fox", "owl"], n) for name, n in (("train", 3), ("val", 1), ("test", 0))
+    }

@@ -152,7 +152,7 @@ def test_spellings(written, expected, parameters):
         ("lr: {value: 0.1}, learning_rate: {value: 0.2}", "learning_rate: {value: 0.2} is left out: lr already sets"),
         ("mlp_ratio: 2, d_ff: 64", "d_ff: {value: 64} is left out: mlp_ratio already sets"),
         ("momentum: {value: 0.9}", "momentum: {value: 0.9} is left out: it is no setting of vit, adamw"),
-        ("arch: {values: [resnet18, lenet]}", "arch: lenet is left out: it is not built in"),
+        ("arch: {values: [resnet18, lenet]}", "arch: lenet is left out: it is neither built in"),
         ("lr: {values: [1, 2], probabilities: [0.9, 0.1]}", "lr.probabilities: [0.9, 0.1] is left out"),
         ("lr: {distribution: log_uniform, min: 1e-4, max: 0.1}", "write {min: 0.0001, max: 0.1, log: true}"),
         ("lr: {distribution: loguniform, min: 1, max: 2}", "Did you mean 'log_uniform'?"),
@@ -179,8 +179,10 @@ def test_nothing_is_dropped_in_silence(written, remark, parameters):
         ("{name: test_acc}", "val_accuracy", "compared on the validation split"),
         ("{name: val_loss, goal: maximize}", "val_loss", "metric.goal: maximize is left out"),
         ("{name: val_acc, target: 95}", "val_accuracy", "metric.target: 95 is left out"),
-        ("{name: val_auc}", "val_accuracy", "{name: val_auc} is left out"),
-        ("{name: val_acc_top5}", "val_accuracy", "{name: val_acc_top5} is left out"),
+        ("{name: val_auroc}", "val_auc", None),
+        ("{name: val/mAP}", "val_average_precision", None),
+        ("{name: val_acc_top5}", "val_top5_accuracy", None),
+        ("{name: val_acc_top3}", "val_accuracy", "{name: val_acc_top3} is left out"),
     ],
 )
 def test_metrics(written, metric, remark, convert):
@@ -222,3 +224,38 @@ def test_a_name_keeps_its_accents_however_they_are_stored_and_whatever_the_local
     (file := tmp_path / "wandb.yaml").write_bytes("name: Cafe\u0301\xa0one\nparameters: {lr: {value: 1}}\n".encode())
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "\nname: Café one\n" in hpo("init", file, env=ascii_locale, encoding="utf-8").stdout
+
+
+@pytest.mark.parametrize(
+    ("entries", "name", "value"),
+    [
+        ("base-lr: {value: 2e-6}, lr: {values: [0.003, 0.03]}", "lr", [0.003, 0.03]),
+        ("base_lr: {value: 2e-6}, lr: {value: 0.01}", "lr", 0.01),
+        ("lr: {value: 0.01}, learning_rate: {values: [0.1, 0.2]}", "lr", [0.1, 0.2]),
+        ("model: {values: [finetuned]}, model.architecture: {values: [resnet34]}", "model", "resnet34"),
+        ("model_name: {values: [resnet26d, convnext_tiny]}", "model", ["timm/resnet26d", "timm/convnext_tiny"]),
+        ("batch_size_train: {values: [16, 32]}, batch_size_eval: {value: 8}", "batch_size", [16, 32]),
+    ],
+)
+def test_the_usable_searched_and_exact_entry_wins(entries, name, value, parameters):
+    assert parameters(entries)[0][name] == value
+
+
+@pytest.mark.parametrize("entry", ["model: {value: my_net}", "lr: {value: 0.1}"])
+def test_a_stand_in_model_gets_a_warning_of_its_own(entry, convert):
+    convert(f"method: grid\nparameters: {{{entry}}}", (warnings := []).append)
+    assert any("names no model that hpo can build, so" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "tool"),
+    [
+        ("a.yaml", "defaults:\n  - override hydra/sweeper: optuna\nlr: 0.1", "a Hydra config"),
+        ("a.yaml", "searchSpaceFile: space.json\ntrialCommand: python train.py", "an NNI experiment"),
+        ("a.json", '{"lr": {"_type": "loguniform", "_value": [0.001, 0.1]}}', "an NNI search space"),
+    ],
+)
+def test_other_tools_files_are_named(name, text, tool, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"is {tool}, and `init` converts only W&B"):
+        starter_file(tmp_path / name, print, print)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -12,12 +13,17 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from hpo.core.errors import InputError
 from hpo.vision.data.image_set import Pixels
 
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"}
-UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+NEWER_SUFFIXES = {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
+"""Those that hpo 0.1 did not read."""
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *NEWER_SUFFIXES}
+FORMAT_NAMES = "JPEG, PNG, WebP, BMP, TIFF, PPM, PGM, AVIF or HEIC"
+UNREAD_SUFFIXES = {".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 """Image formats that are not read from folders. Skipping such a file gives a warning, unlike skipping a non-image."""
 MAX_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+
+Levels = tuple[float, float]
+"""The values of an image of more than 8 bits that become black and white."""
 
 # MAX_PIXELS replaces Pillow's decompression-bomb warning, whose threshold is below the size of some phone photos.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -29,6 +35,16 @@ class UnreadableImageError(InputError):
     """A file cannot be opened or decoded as an image. Loading a dataset skips such files with a warning."""
 
 
+@cache
+def _formats() -> tuple[str, ...]:
+    """Pillow's names of the formats that are opened. Training on decoded images does without pillow-heif."""
+    from pillow_heif import register_heif_opener
+
+    Image.init()
+    register_heif_opener()
+    return "JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF"
+
+
 @contextmanager
 def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image.Image]:
     """Opens the image file `name`, or the stream `content` if given, without decoding the pixels yet.
@@ -36,8 +52,9 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
     Errors from opening, or from decoding inside the `with` block, become an `InputError` that mentions `name`.
     """
     too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink or remove it.")
+    formats = _formats()
     try:
-        with Image.open(content or name, formats=_FORMATS) as image:
+        with Image.open(content or name, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             yield image
@@ -48,7 +65,7 @@ def opened(name: Path | str, content: IO[bytes] | None = None) -> Iterator[Image
     except IsADirectoryError:
         raise UnreadableImageError(f"{name} is a folder. Name the images in it, as in {Path(name, '*')}.") from None
     except UnidentifiedImageError:
-        raise UnreadableImageError(f"{name} is not a JPEG, PNG, WebP, BMP or TIFF image.") from None
+        raise UnreadableImageError(f"{name} is not a {FORMAT_NAMES} image.") from None
     except Exception as error:  # Pillow raises many exception types for a damaged file, from OSError to struct.error.
         raise UnreadableImageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -57,25 +74,32 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in _GREY_MODES
 
 
-def to_pixels(image: Image.Image, size: int, channels: int, resize: str = "crop") -> Pixels:
+def is_deep(image: Image.Image) -> bool:
+    """Whether the image has more than 8 bits a value."""
+    return image.mode.startswith(("I", "F"))
+
+
+def to_pixels(
+    image: Image.Image, size: int, channels: int, resize: str = "crop", levels: Levels | None = None
+) -> Pixels:
     """Converts an image to a uint8 array of shape (size, size, channels).
 
     Applies the EXIF rotation, reduces the depth to 8 bits, and puts transparent parts on white. Then `resize` makes
     the image square: `crop` keeps its centre, `squash` scales each side on its own, and `pad` adds black borders.
     """
-    return to_square(upright(image, size, channels), size, resize)
+    return to_square(upright(image, size, channels, levels), size, resize)
 
 
-def upright(image: Image.Image, size: int, channels: int) -> Image.Image:
+def upright(image: Image.Image, size: int, channels: int, levels: Levels | None) -> Image.Image:
     """The decoded image in 8-bit grey or RGB, with enough detail for a square of side `size`."""
     image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
+    if is_deep(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
-        levels = np.asarray(image, dtype=np.float32)
-        float_scale = 255 if levels.max() <= 1 else 1  # Float images come in 0..1 or in 0..255.
-        scale = float_scale if image.mode == "F" else 255 / 65535
-        image = Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
+        values = np.asarray(image, dtype=np.float32)
+        low, high = levels or (0, 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255)
+        scaled = (np.nan_to_num(values.clip(low, high), nan=low) - low) * (255 / (high - low))
+        image = Image.fromarray(scaled.round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")

@@ -1,117 +1,80 @@
-"""Lists the images in an ImageFolder layout: ROOT/CLASS/..., or ROOT/SPLIT/CLASS/... with train, val and test."""
+"""Reads classes and splits from the paths of images, by the patterns in `data.splits`."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.vision.data.decoding import SUFFIXES, UNREAD_SUFFIXES
-from hpo.vision.data.manifest import SPLIT_NAMES, Manifest, ManifestEntry, clean
+from hpo.vision.data.decoding import FORMAT_NAMES
+from hpo.vision.data.image_set import SPLITS
+from hpo.vision.data.listing import CLASS, Listing, compile_pattern, escape, list_files
+from hpo.vision.data.manifest import INIT_ADVICE, SPLIT_NAMES, Manifest, ManifestEntry, clean
+from hpo.vision.data.source import Source
 
-_SUPPORTED_FORMATS = "JPEG, PNG, WebP, BMP and TIFF are read."
+CLASS_FOLDERS = f"{CLASS}/**"
+"""The pattern of a folder for each class, with any depth of folders inside."""
 
 
-def list_folder(root: Path) -> Manifest:
+def list_folder(root: Path, source: Source) -> Manifest:
     """Lists the images under `root` with their classes and splits, and warns of any that are left out."""
-    folders = _subfolders(root)
-    splits = {folder: SPLIT_NAMES[name] for folder in folders if (name := clean(folder.name).lower()) in SPLIT_NAMES}
-    # A class may be called "train" too, so such a folder counts as a split only if it has class folders inside.
-    train_folders = [folder for folder, split in splits.items() if split == "train"]
-    if not any(_has_images(inner) for folder in train_folders for inner in _subfolders(folder)):
-        if len(splits) == len(folders) > 1:
-            raise InputError(
-                f"{root} is divided into splits, but has no training images in class folders. Arrange them as "
-                f"{root / 'train' / 'cat' / '1.jpg'}, or give a CSV of paths and labels."
-            )
-        splits = {root: "train"}
-
-    entries, warnings, unread = [], [], Counter[str]()
-    if root not in splits:
-        others = [folder for folder in folders if folder not in splits and _has_images(folder)]
-        warnings += [f"{folder} is not train, val or test, and is left out." for folder in others]
-    for top, split in splits.items():
-        if loose := sum(_suffix(item.name) in SUFFIXES for item in _visible(top)):
-            warnings.append(f"{loose} image(s) directly in {top} have no class folder, and are left out.")
-        for folder in _subfolders(top):
-            label, files = clean(folder.name), list(_files(folder, frozenset({top.resolve()})))
-            found = [
-                ManifestEntry(os.path.relpath(file, root), label, split) for file in files if _suffix(file) in SUFFIXES
-            ]
-            unread.update(suffix for suffix in map(_suffix, files) if suffix in UNREAD_SUFFIXES)
-            if not found:
-                warnings.append(f"{folder} holds no images, and is left out.")
-            entries += found
-    others_found = ", ".join(f"{count:,} {suffix}" for suffix, count in unread.items())
+    everything = list_files(root)
+    listing = everything.without(source.exclude)
+    splits = source.splits or default_splits(listing)
+    splits = {split: list(map(_as_pattern, places)) for split, places in splits.items()}
+    entries, warnings = label_by_patterns(listing, splits), []
+    for split, patterns in splits.items():
+        for pattern in patterns:
+            if source.splits and not any(map(compile_pattern(pattern).fullmatch, listing.images)):
+                raise InputError(f"No image in {root} matches {pattern}, which data.splits.{split} has. {INIT_ADVICE}")
+            warnings += _empty_class_warnings(everything, pattern) if pattern.endswith(CLASS_FOLDERS) else []
     if not entries:
+        unread = listing.unread_formats()
         raise InputError(
             f"{root} has no class folders with images in them. Put each class in a folder of its own, such as "
-            f"{root / 'cat' / '1.jpg'}, or give a CSV of paths and labels. {_SUPPORTED_FORMATS}"
-            + (f" Convert the {others_found} file(s)." if unread else "")
+            f"{root / 'cat' / '1.jpg'}, or give a table of paths and labels. "
+            + (f"Convert the {unread} file(s) to {FORMAT_NAMES}." if unread else INIT_ADVICE)
         )
-    if unread:
-        warnings.append(f"{others_found} file(s) are left out. Convert them: {_SUPPORTED_FORMATS}")
-    if root in splits:
-        warnings += _layout_warnings(entries)
-    return Manifest(root, entries, warnings)
+    return Manifest(root, list(entries.values()), [*warnings, *listing.left_out_warnings(entries)])
 
 
-def _layout_warnings(entries: list[ManifestEntry]) -> Iterator[str]:
-    """Warns if the class folders look like splits with unusual names, such as `seg_train` and `seg_test`.
+def _as_pattern(place: str) -> str:
+    """A plain folder stands for the class folders inside it."""
+    return place if CLASS in place else f"{escape(place.rstrip('/'))}/{CLASS_FOLDERS}"
 
-    The sign is that they all contain subfolders of the same names.
-    """
-    inner: dict[str, set[str]] = {}
-    for entry in entries:
-        _, *folders, _ = entry.path.split("/")
-        inner.setdefault(entry.label, set()).add(folders[0] if folders else "")
-    shared = set.intersection(*inner.values()) - {""}
-    if len(inner) > 1 and len(shared) > 1:
-        yield (
-            f"{', '.join(list(inner)[:3])} count as classes, though each holds the same folders, such as "
-            f"{' and '.join(sorted(shared)[:2])}. Splits are read only as the top level, named train, val and test."
+
+def label_by_patterns(listing: Listing, splits: Mapping[str, Sequence[str]]) -> dict[str, ManifestEntry]:
+    """The images that match a pattern, by path."""
+    entries: dict[str, ManifestEntry] = {}
+    labels_of = cache(lambda name: (clean(name),))
+    # Training goes first, and gives way: its pattern may also match a `test` folder beside the class folders.
+    for split in SPLITS:
+        for match in (compile_pattern(pattern).fullmatch for pattern in splits.get(split, ())):
+            found = filter(None, map(match, listing.images))
+            entries |= {each[0]: ManifestEntry(each[0], labels_of(each[1]), split) for each in found}
+    return entries
+
+
+def default_splits(listing: Listing) -> Mapping[str, Sequence[str]]:
+    """What an unset `data.splits` stands for: ROOT/CLASS, or ROOT/SPLIT/CLASS with splits of the usual names."""
+    folders = [folder for folder in listing.folders if folder and "/" not in folder]
+    named = {folder: SPLIT_NAMES[name] for folder in folders if (name := clean(folder).lower()) in SPLIT_NAMES}
+    # A class may be called "train" too, so such a folder counts as a split only if it has class folders inside.
+    with_classes = {image.partition("/")[0] for image in listing.images if image.count("/") > 1}
+    if any(named.get(folder) == "train" for folder in with_classes):
+        splits: dict[str, list[str]] = {}
+        for folder, split in named.items():
+            splits.setdefault(split, []).append(f"{folder}/{CLASS_FOLDERS}")
+        return splits
+    if len(named) == len(folders) > 1:
+        raise InputError(
+            f"{listing.root} is divided into splits, but has no training images in class folders. Arrange them as "
+            f"{listing.root / 'train' / 'cat' / '1.jpg'}, or give a table of paths and labels. {INIT_ADVICE}"
         )
+    return {"train": [CLASS_FOLDERS]}
 
 
-def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries sorted by name, without hidden ones and the metadata folders of macOS and Synology."""
-    try:
-        with os.scandir(folder) as items:
-            return sorted(
-                (item for item in items if not item.name.startswith((".", "__MACOSX", "@eaDir"))),
-                key=lambda item: item.name,
-            )
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from None
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [Path(item) for item in _visible(folder) if _is_folder(item)]
-
-
-def _is_folder(item: os.DirEntry[str]) -> bool:
-    try:
-        return item.is_dir()
-    except OSError:  # A symlink that points to itself.
-        return False
-
-
-def _suffix(name: str) -> str:
-    return name[name.rfind(".") :].lower()
-
-
-def _has_images(folder: Path) -> bool:
-    return any(_suffix(file) in SUFFIXES for file in _files(folder, frozenset()))
-
-
-def _files(folder: Path, ancestors: frozenset[Path]) -> Iterator[str]:
-    """Yields the files under `folder`, following symlinks. `ancestors` are the resolved folders above it."""
-    real = folder.resolve()
-    # A symlink to a parent folder would list this class again, or list the other classes as part of it.
-    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
-        return
-    for item in _visible(folder):
-        if _is_folder(item):
-            yield from _files(Path(item), ancestors | {real})
-        elif item.is_symlink() or item.is_file():  # A broken link is reported with the other unreadable images.
-            yield item.path
+def _empty_class_warnings(listing: Listing, pattern: str) -> list[str]:
+    """Names the class folders that hold no image at all."""
+    is_class_folder = compile_pattern(pattern.removesuffix("/**")).fullmatch
+    empty = filter(is_class_folder, listing.folders_without_images())
+    return [f"{listing.root / folder} holds no images, and is left out." for folder in empty]

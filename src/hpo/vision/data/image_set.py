@@ -13,6 +13,8 @@ SPLITS = ("train", "val", "test")
 
 Rows = NDArray[np.int64]
 """A vector of integers: usually indices of images in a dataset, but also labels or counts."""
+Labels = NDArray[Any]
+"""A vector of class numbers or, in a multi-label set, a float32 (image, class) matrix of 0 and 1."""
 Pixels = NDArray[np.uint8]
 """Images as (image, height, width, channel), or one image without the first axis."""
 
@@ -68,7 +70,7 @@ class ImageSet:
 
     name: str
     pixels: Pixels | MappedPixels
-    labels: Rows
+    labels: Labels
     splits: dict[str, Rows]
     classes: list[str]
     mean: list[float]
@@ -80,6 +82,12 @@ class ImageSet:
     pixels_digest: str = ""
     """A hash of what decides `pixels`, which does not depend on the labels or the splits."""
     uncropped: Uncropped | None = None
+    levels: tuple[float, float] | None = None
+    """The values that became black and white, if some images have more than 8 bits."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim > 1
 
     @property
     def image_size(self) -> int:
@@ -91,9 +99,24 @@ class ImageSet:
 
     def counts(self, split: str) -> Rows:
         """The number of images of each class in a split."""
-        return np.bincount(self.labels[self.splits[split]], minlength=len(self.classes))
+        return class_counts(self.labels[self.splits[split]], len(self.classes))
 
     def describe(self) -> str:
         sizes = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS)
         colour = "grey" if self.channels == 1 else "colour"
-        return f"{self.name}: {sizes}; {len(self.classes)} classes; {self.image_size} px {colour}"
+        classes = f"{len(self.classes)} classes{', multi-label' * self.multi_label}"
+        levels = ", from levels {:g} to {:g}".format(*self.levels) if self.levels else ""
+        return f"{self.name}: {sizes}; {classes}; {self.image_size} px {colour}{levels}"
+
+
+def class_counts(labels: Labels, classes: int) -> Rows:
+    """The number of images of each class."""
+    return np.count_nonzero(labels, axis=0) if labels.ndim > 1 else np.bincount(labels, minlength=classes)
+
+
+def strata_of(labels: Labels) -> Rows:
+    """The class to stratify each image by: its rarest label or, if it has none, the number after the last class."""
+    if labels.ndim == 1:
+        return labels
+    rarest: Rows = (labels / np.maximum(1, labels.sum(axis=0))).argmax(axis=1)
+    return np.where(labels.any(axis=1), rarest, labels.shape[1])

@@ -7,18 +7,24 @@ import numpy as np
 
 from hpo.core.hashing import digest
 from hpo.vision.data.builtin import read_builtin
-from hpo.vision.data.image_set import SPLITS, ImageSet, Rows
-from hpo.vision.data.own_images import read_own_images
+from hpo.vision.data.image_set import SPLITS, ImageSet, Labels, Rows, class_counts
+from hpo.vision.data.levels import STANDARD_LEVELS
+from hpo.vision.data.manifest import Manifest
+from hpo.vision.data.own_images import list_images, read_own_images
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source, no_progress
 from hpo.vision.data.splitting import complete_splits
 
 _PIXELS_FOR_STATISTICS = 2_000_000
 
 
-def load(source: Source, progress: ProgressCallback = no_progress) -> ImageSet:
-    """Decodes the images, makes any missing splits, and computes the normalisation and the fingerprint."""
+def load(source: Source, progress: ProgressCallback = no_progress, manifest: Manifest | None = None) -> ImageSet:
+    """Decodes the images, makes any missing splits, and computes the normalisation and the fingerprint.
+
+    `manifest` saves listing the user's own images, if that has been done already.
+    """
     if source.path is not None:
-        name, decoded = source.path.name, read_own_images(source.path, source, progress)
+        manifest = manifest or list_images(source.path, source)
+        name, decoded = source.path.name, read_own_images(source.path, manifest, source, progress)
     else:
         assert source.dataset is not None
         name, decoded = source.dataset, read_builtin(source.dataset, source, progress)
@@ -27,15 +33,17 @@ def load(source: Source, progress: ProgressCallback = no_progress) -> ImageSet:
     mean, std = _mean_and_std(decoded, splits["train"])
     resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
     # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
-    preprocessing = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
-    fingerprint = digest(*preprocessing, classes, labels.tolist(), [splits[split].tolist() for split in SPLITS])
+    preprocessing: tuple[object, ...] = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
+    preprocessing += () if decoded.levels in (None, *STANDARD_LEVELS) else (decoded.levels,)
+    numbers = np.argwhere(labels) if labels.ndim > 1 else labels
+    fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
     warnings = (
         *decoded.warnings,
         *_leakage_warnings(decoded, splits),
         *_missing_class_warnings(labels, classes, splits),
     )
     images = ImageSet(name, decoded.pixels, labels, splits, classes, mean, std, fingerprint, warnings, resize)
-    return replace(images, pixels_digest=digest(*preprocessing), uncropped=decoded.uncropped)
+    return replace(images, pixels_digest=digest(*preprocessing), uncropped=decoded.uncropped, levels=decoded.levels)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:
@@ -60,10 +68,10 @@ def _leakage_warnings(decoded: DecodedImages, splits: dict[str, Rows]) -> Iterat
         yield f"{len(leaks)} identical image(s) are in more than one split, which flatters the scores: {examples}."
 
 
-def _missing_class_warnings(labels: Rows, classes: list[str], splits: dict[str, Rows]) -> Iterator[str]:
+def _missing_class_warnings(labels: Labels, classes: list[str], splits: dict[str, Rows]) -> Iterator[str]:
     """Warns of classes that have no image in the validation or test split."""
     for split, score in {"val": "the search", "test": "the test accuracy"}.items():
-        absent = np.setdiff1d(np.arange(len(classes)), labels[splits[split]])
-        if len(absent):
+        absent = np.flatnonzero(class_counts(labels[splits[split]], len(classes)) == 0)
+        if len(absent) and len(splits[split]):
             names = ", ".join(f"'{classes[label]}'" for label in absent[:3]) + (", ..." if len(absent) > 3 else "")
             yield f"The {split} split has no image of {len(absent):,} class(es), so {score} overlooks them: {names}."

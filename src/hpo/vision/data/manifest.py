@@ -1,13 +1,14 @@
 """The list of a user's image files with their labels, splits and groups, before any file is decoded."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.vision.data.image_set import SPLITS
+from hpo.vision.data.image_set import SPLITS, Labels
 from hpo.vision.data.source import Annotations
 
 SPLIT_NAMES = {
@@ -15,13 +16,15 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+INIT_ADVICE = "`hpo init` works out the keys of `data` for many layouts."
 
 
 @dataclass(frozen=True, slots=True)
 class ManifestEntry:
     path: str
     """Relative to the manifest's `root`, unless the user gave an absolute path."""
-    label: str
+    labels: tuple[str, ...]
+    """Exactly one, unless the dataset is multi-label."""
     split: str = "train"
     group: str | None = None
     """Images of one group, such as a patient, are kept in the same split."""
@@ -29,7 +32,7 @@ class ManifestEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The images that a folder or CSV file lists, and warnings about that listing."""
+    """The images that a folder or a table lists, and warnings about that listing."""
 
     root: Path
     entries: list[ManifestEntry]
@@ -40,25 +43,34 @@ class Manifest:
         return [entry.path if entry.path[0] == "/" else f"{self.root}/{entry.path}" for entry in self.entries]
 
 
-def annotate(path: Path, entries: list[ManifestEntry]) -> Annotations:
+def annotate(path: Path, entries: list[ManifestEntry], *, multi_label: bool) -> Annotations:
     """Turns manifest entries into arrays of labels and split indices. `path` is only for error messages.
 
     Classes are numbered in sorted order over all splits, so labels agree even if a split lacks a class.
     """
-    classes = sorted({entry.label for entry in entries})
+    classes = sorted({label for entry in entries for label in entry.labels})
     if len(classes) < 2:
         found = f"only one class, '{classes[0]}'" if classes else "no readable image"
         nested = path.is_dir() and classes and len(Path(entries[0].path).parts) > 2 and (path / classes[0]).is_dir()
         advice = f" If the class folders are inside {path / classes[0]}, name that folder." if nested else ""
         raise InputError(f"{path} has {found}. A classifier needs images of at least two classes.{advice}")
-    numbers = {name: number for number, name in enumerate(classes)}
     has_groups = any(entry.group for entry in entries)
     return Annotations(
-        np.array([numbers[entry.label] for entry in entries], dtype=np.int64),
+        encode_labels(entries, classes, multi_label=multi_label),
         classes,
         {split: np.flatnonzero([entry.split == split for entry in entries]) for split in SPLITS},
         [entry.group or row for row, entry in enumerate(entries)] if has_groups else None,
     )
+
+
+def encode_labels(entries: Sequence[ManifestEntry], classes: Sequence[str], *, multi_label: bool) -> Labels:
+    numbers = {name: number for number, name in enumerate(classes)}
+    found = np.array([numbers[label] for entry in entries for label in entry.labels], dtype=np.int64)
+    if not multi_label:
+        return found
+    multi_hot = np.zeros((len(entries), len(classes)), dtype=np.float32)
+    multi_hot[np.repeat(np.arange(len(entries)), [len(entry.labels) for entry in entries]), found] = 1
+    return multi_hot
 
 
 def clean(text: str) -> str:

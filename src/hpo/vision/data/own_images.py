@@ -1,65 +1,96 @@
-"""Reads the user's own images, from a folder or a CSV file, and decodes them into the cache on first use."""
+"""Reads the user's own images, from folders or tables, and decodes them into the cache on first use."""
 
 import math
-import os
 import statistics
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import numpy as np
-from PIL import Image
 
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cached_pixels, require_room
-from hpo.vision.data.decoding import MAX_PIXELS, UnreadableImageError, is_grey, opened, to_square, upright
+from hpo.vision.data.decoding import (
+    MAX_PIXELS,
+    NEWER_SUFFIXES,
+    UnreadableImageError,
+    is_deep,
+    is_grey,
+    opened,
+    to_square,
+    upright,
+)
 from hpo.vision.data.folders import list_folder
 from hpo.vision.data.image_set import MappedPixels, Uncropped
+from hpo.vision.data.levels import common_levels, range_of
+from hpo.vision.data.listing import CLASS, suffix_of
 from hpo.vision.data.manifest import Manifest, annotate, clean
+from hpo.vision.data.parallel import read_in_parallel, size_and_times
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source
 from hpo.vision.data.splitting import complete_splits
-from hpo.vision.data.tables import list_table
+from hpo.vision.data.tables import list_tables
 
-T = TypeVar("T")
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
-_INDEX_FORMAT = 2
-_FILES_IN_FLIGHT = 256
-_SMALL_FILE_BYTES = 8_000
-"""Reading such a file is mostly Python's work, and threads that contend for the GIL make it slower."""
+_INDEX_FORMAT = 3
+_UNREADABLE_FILES_NAMED = 20
 
 
 def list_images(path: Path, source: Source) -> Manifest:
-    """Lists the images of a folder or CSV file, sorted by path."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Name a folder of class folders, or a CSV file.")
-    manifest = list_folder(path) if path.is_dir() else list_table(path, source.columns)
+    """Lists the images that the keys of `data` describe, sorted by path."""
+    require_exists(path)
+    if not path.is_dir():
+        if source.splits:
+            raise InputError(f"data.splits starts from a folder, and {path} is a file. Name its folder as data.path.")
+        manifest = list_tables(path.parent, [(path, "train")], source)
+    elif tables := tables_of_splits(path, source):
+        manifest = list_tables(path, tables, source)
+    else:
+        manifest = list_folder(path, source)
+    if source.as_in_0_1:
+        older = [entry for entry in manifest.entries if suffix_of(entry.path) not in NEWER_SUFFIXES]
+        if newer := len(manifest.entries) - len(older):
+            warning = f"{newer:,} image(s) are left out, as when this sweep began. A new sweep reads their formats."
+            manifest = Manifest(manifest.root, older, [*manifest.warnings, warning])
     # Sorted, so that the splits depend neither on the order of CSV rows nor on the file system's order.
     manifest.entries.sort(key=lambda entry: clean(entry.path))
     return manifest
 
 
-def read_own_images(path: Path, source: Source, progress: ProgressCallback) -> DecodedImages:
-    """Decodes the images at `path`, unless they are cached. Unreadable files are left out with a warning."""
-    manifest = list_images(path, source)
+def require_exists(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a folder of images, or a table of them.")
+
+
+def tables_of_splits(root: Path, source: Source) -> list[tuple[Path, str]]:
+    """The tables in `data.splits`, each with its split. Empty if it has patterns or folders instead."""
+    places = [(place, split) for split, places in source.splits.items() for place in places]
+    tables = [(root / place, split) for place, split in places if CLASS not in place and not (root / place).is_dir()]
+    if tables and len(tables) < len(places):
+        raise InputError(f"data.splits has folders or patterns, but {tables[0][0]} is not a folder. Give one kind.")
+    return tables
+
+
+def read_own_images(path: Path, manifest: Manifest, source: Source, progress: ProgressCallback) -> DecodedImages:
+    """Decodes the images listed at `path`, unless they are cached. Unreadable files are left out with a warning."""
     files = manifest.files()
     # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
-    complete_splits(annotate(path, manifest.entries), source)
+    complete_splits(annotate(path, manifest.entries, multi_label=source.multi_label), source)
     resize = source.resize or "crop"
+    options = _needs_uncropped(source), source.levels, source.as_in_0_1, _INDEX_FORMAT
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, resize),
-        digest(files, list(map(_size_and_times, files)), _needs_uncropped(source), _INDEX_FORMAT),
+        digest(files, list(map(size_and_times, files)), *options),
         lambda pixels_file: _decode_all(files, source, pixels_file, progress),
     )
     unreadable = dict(index["unreadable"])
     entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
-    annotations, uncropped = annotate(path, entries), None
+    annotations, uncropped = annotate(path, entries, multi_label=source.multi_label), None
     if pixels.versions > 1:
         whole = MappedPixels(pixels.path, pixels.shape, pixels.versions, version=1)
         uncropped = Uncropped(whole, np.array(index["aspect_ratios"], dtype=np.float32))
@@ -69,13 +100,20 @@ def read_own_images(path: Path, source: Source, progress: ProgressCallback) -> D
         index["digest"],
         warnings=[
             *manifest.warnings,
-            *(f"{reason} It is left out." for reason in unreadable.values()),
+            *unreadable_warnings(list(unreadable.values())),
             *_similar_class_warnings(annotations.classes),
             *_lost_detail_warnings(index, source),
         ],
         duplicates=[{row: entries[row].path for row in rows} for rows in index["duplicates"]],
         uncropped=uncropped,
+        levels=index["levels"] and tuple(index["levels"]),
     )
+
+
+def unreadable_warnings(reasons: Sequence[str]) -> Iterator[str]:
+    yield from (f"{reason} It is left out." for reason in reasons[:_UNREADABLE_FILES_NAMED])
+    if len(reasons) > _UNREADABLE_FILES_NAMED:
+        yield f"{len(reasons) - _UNREADABLE_FILES_NAMED:,} more file(s) cannot be read, and are left out."
 
 
 @dataclass(frozen=True)
@@ -85,6 +123,8 @@ class ImageShapes:
     sizes: list[tuple[int, int]]
     """The shorter and the longer side of each image."""
     is_grey: bool
+    deep_files: list[str]
+    """Those of more than 8 bits."""
 
     @property
     def elongation(self) -> float:
@@ -101,14 +141,12 @@ class ImageShapes:
 
 
 def read_shapes(files: Sequence[str], progress: ProgressCallback) -> ImageShapes:
-    results = list(progress(_in_parallel(_header, files), len(files), "Reading headers"))
+    results = list(progress(read_in_parallel(_header, files), len(files), "Reading headers"))
     headers = [header for header in results if not isinstance(header, UnreadableImageError)]
     if not headers:
-        raise InputError(
-            f"None of the {len(files)} images can be read. The first: {results[0]} "
-            "A CSV's paths start from its own folder."
-        )
-    return ImageShapes([sides for sides, _ in headers], all(grey for _, grey in headers))
+        raise InputError(f"None of the {len(files)} images can be read. The first: {results[0]}")
+    sides, greys, deep_files = zip(*headers, strict=True)
+    return ImageShapes(list(sides), all(greys), list(filter(None, deep_files)))
 
 
 def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progress: ProgressCallback) -> Index:
@@ -119,17 +157,21 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
     keeps_uncropped = _needs_uncropped(source) and any(shorter < longer for shorter, longer in shapes.sizes)
     versions = [resize, "squash"] if keeps_uncropped else [resize]
     require_room((len(versions) * len(shapes.sizes), size, size, channels))
+    levels = source.levels
+    if levels is None and (deep := shapes.deep_files) and not source.as_in_0_1:
+        ranges = progress(read_in_parallel(range_of, deep), len(deep), "Measuring levels")
+        levels = common_levels(each for each in ranges if isinstance(each, tuple))
 
     def decode(file: str) -> tuple[str, float, list[bytes]]:
         with opened(file) as encoded:
-            image = upright(encoded, size, channels)
+            image = upright(encoded, size, channels, levels)
             squares = [to_square(image, size, version).tobytes() for version in versions]
             return digest(Path(file).read_bytes()), image.width / image.height, squares
 
     file_digests: list[str] = []
     unreadable, aspect_ratios = [], []
     rows_by_pixel_digest: dict[str, list[int]] = defaultdict(list)
-    for position, decoded in enumerate(progress(_in_parallel(decode, files), len(files), "Decoding images")):
+    for position, decoded in enumerate(progress(read_in_parallel(decode, files), len(files), "Decoding images")):
         if isinstance(decoded, UnreadableImageError):
             unreadable.append((position, str(decoded)))
         else:
@@ -143,6 +185,7 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
         "versions": len(versions),
         "digest": digest(file_digests),
         "unreadable": unreadable,
+        "levels": levels,
         "duplicates": [rows for rows in rows_by_pixel_digest.values() if len(rows) > 1],
         "aspect_ratios": aspect_ratios,
         "elongation": shapes.elongation,
@@ -171,40 +214,10 @@ def _lost_detail_warnings(index: Index, source: Source) -> Iterator[str]:
         )
 
 
-def _header(file: str) -> tuple[tuple[int, int], bool]:
-    """An image's shorter and longer side, and whether the image is grey."""
+def _header(file: str) -> tuple[tuple[int, int], bool, str | None]:
+    """An image's shorter and longer side, whether it is grey, and its file if it has more than 8 bits."""
     with opened(file) as image:
-        return (min(image.size), max(image.size)), is_grey(image)
-
-
-def _in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator[T | UnreadableImageError]:
-    """Yields `read(file)` for each file in order, or the error for a file that is unreadable."""
-
-    def attempt(file: str) -> T | UnreadableImageError:
-        try:
-            return read(file)
-        except UnreadableImageError as error:
-            return error
-
-    Image.init()
-    sampled = filter(None, map(_size_and_times, files[:: 1 + len(files) // _FILES_IN_FLIGHT]))
-    if all(size < _SMALL_FILE_BYTES for size, *_ in sampled):
-        yield from map(attempt, files)
-        return
-    # Pillow decodes without holding the GIL, so threads use every core.
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(files), _FILES_IN_FLIGHT):
-            yield from pool.map(attempt, files[start : start + _FILES_IN_FLIGHT])
-
-
-def _size_and_times(file: str) -> tuple[int, int, int] | None:
-    """The file metadata whose change invalidates the cache, or None if the file cannot be reached."""
-    try:
-        status = Path(file).stat()
-    except (OSError, ValueError):
-        return None
-    # ctime also changes when a file is replaced by a copy with the same mtime, or its permissions are fixed.
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return (min(image.size), max(image.size)), is_grey(image), file if is_deep(image) else None
 
 
 def _similar_class_warnings(classes: list[str]) -> Iterator[str]:

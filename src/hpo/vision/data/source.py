@@ -1,12 +1,16 @@
 """The input and output types of the dataset readers: `Source` says what to read, and `DecodedImages` holds it."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpo.config.datasets import HELD_OUT_FRACTION
-from hpo.vision.data.image_set import MappedPixels, Pixels, Rows, Uncropped
+from hpo.vision.data.image_set import Labels, MappedPixels, Pixels, Rows, Uncropped
+
+if TYPE_CHECKING:
+    from hpo.config.settings import Data
 
 TORCHVISION = {
     "mnist": "MNIST",
@@ -31,7 +35,19 @@ class Source:
     dataset: str | None = None
     root: Path | None = None
     path: Path | None = None
+    splits: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
+    images: Sequence[str] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
+    """The headers of the path, split and group columns."""
+    label_columns: Sequence[str] = ()
+    split_values: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    multi_label: bool = False
+    is_single_label: bool = False
+    """Whether the sweep file says so, with `multi_label: false`."""
+    label_separator: str | None = None
+    skip_unlabelled: bool = False
+    levels: tuple[float, float] | None = None
     image_size: int | None = None
     resize: str | None = None
     channels: int | None = None
@@ -42,13 +58,33 @@ class Source:
     """The largest `image_size` among the sweep's parameters."""
     keep_uncropped: bool = False
     """Whether trials take random crops from the whole picture."""
+    train_on_all: bool = False
+    """Whether every labelled image is for training, whichever split the dataset puts it in."""
+    as_in_0_1: bool = False
+    """Whether to leave out the formats that hpo 0.1 did not read, and to scale deep images as it did."""
+
+    @classmethod
+    def of(cls, data: "Data", folder: Path) -> "Source":
+        """`folder` is the one from which relative paths start."""
+        keys: dict[str, Any] = data.model_dump()
+        keys |= {
+            "splits": data.splits.model_dump(exclude_defaults=True),
+            "split_values": data.split_values.model_dump(exclude_defaults=True),
+            "images": list(map(os.path.normpath, data.images)),
+            "columns": data.columns.model_dump(exclude_none=True, exclude={"label"}),
+            "label_columns": data.columns.label,
+            "multi_label": data.is_multi_label,
+            "is_single_label": data.multi_label is False,
+        }
+        paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
+        return cls(**keys | paths)
 
 
 @dataclass(frozen=True)
 class Annotations:
     """A dataset's labels, class names and groups, and only those splits that the dataset itself defines."""
 
-    labels: Rows
+    labels: Labels
     classes: list[str]
     splits: dict[str, Rows]
     groups: Sequence[Hashable] | None = None
@@ -66,3 +102,4 @@ class DecodedImages:
     duplicates: Sequence[Mapping[int, str]] = ()
     """Groups of identical images. Each maps row indices to file names."""
     uncropped: Uncropped | None = None
+    levels: tuple[float, float] | None = None

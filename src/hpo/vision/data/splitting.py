@@ -6,28 +6,33 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.vision.data.image_set import Rows
+from hpo.vision.data.image_set import SPLITS, Rows, class_counts, strata_of
 from hpo.vision.data.source import Annotations, Source
 
 
 def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]:
     """Returns the rows of train, val and test. A split that the dataset lacks is held out from its training rows."""
-    given, groups = annotations.splits, annotations.groups
-    labels, classes = annotations.labels, annotations.classes
+    labels, classes, groups = annotations.labels, annotations.classes, annotations.groups
+    splits = dict.fromkeys(SPLITS, np.arange(0))
+    if source.train_on_all:
+        return splits | {"train": np.arange(len(labels))}
+    splits |= annotations.splits
     fractions = {"test": source.test_fraction, "val": source.val_fraction}
-    splits = {name: rows for name, rows in given.items() if len(rows)}
-    available = np.bincount(labels[given["train"]], minlength=len(classes))
+    available = class_counts(labels[splits["train"]], len(classes))
     if not available.all():
         raise InputError(
             f"Class '{classes[available.argmin()]}' has no training images. "
             f"Add some, or correct its name. The classes found are: {', '.join(classes[:20])}."
         )
-    missing = [name for name in fractions if name not in splits]
+    missing = [name for name, fraction in fractions.items() if fraction and not len(splits[name])]
+    strata = strata_of(labels)
+    sizes = np.bincount(strata[splits["train"]], minlength=len(classes))
     for name in missing:
-        quotas = np.maximum(1, np.round(available * fractions[name])).astype(int).tolist()
-        splits["train"], splits[name] = cut(splits["train"], labels, quotas, source.seed, groups)
-        held = np.bincount(labels[splits[name]], minlength=len(classes))
-        if not held.all():
+        quotas = np.maximum(1, np.round(sizes * fractions[name])).astype(int).tolist()
+        splits["train"], splits[name] = cut(splits["train"], strata, quotas, source.seed, groups)
+        held = class_counts(labels[splits[name]], len(classes))
+        # A multi-label set often has a few very rare labels. Those get a warning when it is loaded.
+        if not (held.any() if source.multi_label else held.all()):
             label = held.argmin()
             raise InputError(
                 f"Class '{classes[label]}' is too small to split: it has {available[label]} image(s), and needs "
@@ -53,7 +58,9 @@ def cut(
     left = Counter(labels[rows].tolist())
     held: list[int] = []
     # RandomState's stream is frozen across NumPy releases, so a sweep keeps its split after an upgrade.
-    for index in np.random.RandomState(seed).permutation(len(group_rows)):
+    for index in np.random.RandomState(seed).permutation(len(group_rows)).tolist():
+        if all(wanted[label_of[row]] <= 0 for row in group_rows[index]):
+            continue
         counts = Counter(label_of[row] for row in group_rows[index])
         still_wanted = sum(count for label, count in counts.items() if wanted[label] > 0)
         adds_new_class = any(wanted[label] == quotas[label] for label in counts)

@@ -2,9 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,14 @@ from torch import Tensor, nn
 from hpo.core.errors import InputError
 from hpo.storage.folder import StrPath
 from hpo.vision.data.augment import augment, resized
-from hpo.vision.data.decoding import opened, to_pixels
+from hpo.vision.data.decoding import UnreadableImageError, opened, to_pixels
 from hpo.vision.data.image_set import Pixels
+from hpo.vision.data.parallel import read_in_parallel
+from hpo.vision.data.source import ProgressCallback
 from hpo.vision.inference.model_folder import StoredModel, found_model
 from hpo.vision.network import Normalise, build_network
+from hpo.vision.scores import predictions_of
+from hpo.vision.training.losses import probabilities_of
 
 Picture = StrPath | bytes | Image.Image
 """An image file's path, an image file's bytes, or a PIL image."""
@@ -28,10 +32,18 @@ _BATCH_SIZE = 64
 
 @dataclass(frozen=True)
 class Prediction:
-    """The most probable class of one image, and its softmax probability."""
+    """The most probable class of one image, and its probability."""
 
     label: str
     probability: float
+
+
+@dataclass(frozen=True)
+class MultiLabelPrediction(Prediction):
+    """What a multi-label model says of one image. Its most probable class need not be among its `labels`."""
+
+    labels: list[str]
+    """The classes whose probabilities reach their thresholds. There may be none."""
 
 
 class Classifier:
@@ -44,6 +56,7 @@ class Classifier:
         classes: The class names, in the order of the logits.
         image_size: The side, in pixels, of the square to which images are scaled.
         channels: 1 for grey input, 3 for colour.
+        thresholds: For a multi-label model, the probability from which an image has each class. Else None.
         module: The network in eval mode, with input normalisation.
 
     Example:
@@ -65,12 +78,12 @@ class Classifier:
                 f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
-        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize
+        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
+        self.thresholds = card.thresholds
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
 
-    @torch.no_grad()
     def probabilities(self, images: Picture | Iterable[Picture]) -> Tensor:
         """Computes the probability of every class for each image.
 
@@ -78,7 +91,8 @@ class Classifier:
             images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
 
         Returns:
-            A CPU tensor with a row for each image, and a column for each of `classes`.
+            A CPU tensor with a row for each image, and a column for each of `classes`. The rows of a multi-label
+            model need not sum to 1.
 
         Raises:
             HpoError: An image file cannot be read.
@@ -88,16 +102,11 @@ class Classifier:
             >>> dict(zip(classifier.classes, row.tolist()))
             {'cat': 0.75, 'dog': 0.25}
         """
-        waiting = iter([images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images)
-        device = next(self.module.buffers()).device
-        rows = [torch.empty(0, len(self.classes))]
-        while batch := [self._pixels(image) for image in islice(waiting, _BATCH_SIZE)]:
-            pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
-            rows.append(self.module(augment(pixels, "none")).softmax(dim=1).cpu())
-        return torch.cat(rows)
+        pictures = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
+        return self._probabilities(self._logits(map(self._pixels, pictures)))
 
     def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
-        """Finds the most probable class of each image.
+        """Finds the most probable class of each image and, with a multi-label model, all its `labels`.
 
         Args:
             images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
@@ -112,8 +121,50 @@ class Classifier:
             >>> classifier.predict(["a.jpg", "b.jpg"])
             [Prediction(label='cat', probability=0.75), Prediction(label='dog', probability=0.98)]
         """
-        probabilities, labels = (column.tolist() for column in self.probabilities(images).max(dim=1))
-        return [Prediction(self.classes[label], p) for label, p in zip(labels, probabilities, strict=True)]
+        return self._predictions(self.probabilities(images))
+
+    @torch.no_grad()
+    def _logits(self, images: Iterator[Pixels]) -> Tensor:
+        device = next(self.module.buffers()).device
+        rows = [torch.empty(0, len(self.classes))]
+        while batch := list(islice(images, _BATCH_SIZE)):
+            pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
+            rows.append(self.module(augment(pixels, "none")).cpu())
+        return torch.cat(rows)
+
+    def _logits_of_files(self, files: Sequence[str], progress: ProgressCallback) -> tuple[Tensor, dict[int, str]]:
+        """The logits of the readable files, and the fault of each other file by its position."""
+        unreadable = {}
+
+        def pixels_or_fault(file: str) -> Pixels:
+            try:
+                return self._pixels(file)
+            except InputError as error:  # An image past the size limit does not cost the others either.
+                raise UnreadableImageError(str(error)) from None
+
+        def readable() -> Iterator[Pixels]:
+            decoded = progress(read_in_parallel(pixels_or_fault, files), len(files), "Classifying images")
+            for position, pixels in enumerate(decoded):
+                if isinstance(pixels, UnreadableImageError):
+                    unreadable[position] = str(pixels)
+                else:
+                    yield pixels
+
+        return self._logits(readable()), unreadable
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return probabilities_of(logits, multi_label=self.thresholds is not None)
+
+    def _predictions(self, probabilities: Tensor) -> list[Prediction]:
+        highest, labels = (column.tolist() for column in probabilities.max(dim=1))
+        best = [(self.classes[label], probability) for label, probability in zip(labels, highest, strict=True)]
+        if self.thresholds is None:
+            return [Prediction(*each) for each in best]
+        given = predictions_of(probabilities.numpy(), self.thresholds)
+        return [
+            MultiLabelPrediction(*each, list(compress(self.classes, row)))
+            for each, row in zip(best, given, strict=True)
+        ]
 
     def _pixels(self, image: Picture) -> Pixels:
         if isinstance(image, Image.Image):

@@ -21,8 +21,7 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
     `destination` must be new, empty, or an earlier export. In an earlier export the model's files are replaced, and
     any other files are kept.
     """
-    if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
-        raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
+    require_replaceable(destination)
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as staging:
@@ -38,6 +37,11 @@ def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
             return list(map(str, files))
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
+
+
+def require_replaceable(destination: Path) -> None:
+    if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
+        raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
 
 
 def _is_export(folder: Path) -> bool:
@@ -79,6 +83,8 @@ def _write_onnx(model: StoredModel, path: Path) -> None:
             raise HpoError(f"torch cannot export this model to ONNX: {error.__cause__ or error}") from None
     assert program is not None
     program.model.metadata_props["classes"] = json.dumps(card.classes)
+    if card.thresholds:
+        program.model.metadata_props["thresholds"] = json.dumps(card.thresholds)
     program.save(path)
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -26,6 +26,10 @@ _PREPROCESSING = (
     "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, {}. The network then takes "
     "(pixel / 255 - mean) / std. model.onnx does that last step itself."
 )
+_LEVELS = "If the image has more than 8 bits, scale the range `levels` to 0..255, and clip to that. "
+_THRESHOLDS = (
+    "An image has each class for which the sigmoid of the logit is at least that class's entry in `thresholds`."
+)
 _RESIZING = {
     "crop": "scale the shorter side to `{}` (bicubic) and crop the centre",
     "squash": "scale both sides to `{}` (bicubic)",
@@ -78,7 +82,11 @@ class StoredModel:
             (folder / WEIGHTS).write_bytes(with_checksum(content))
         resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
         resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
-        readable = {**json.loads(card.to_json()), "preprocessing": _PREPROCESSING.format(resizing)}
+        readable = {
+            **json.loads(card.to_json()),
+            "preprocessing": _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
+        }
+        readable |= {"postprocessing": _THRESHOLDS} if card.thresholds else {}
         text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
         (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
         if self.code is not None:

@@ -1,21 +1,51 @@
 """`hpo init`: writes a first sweep file, from the user's images or from a Weights & Biases sweep."""
 
-from collections.abc import Callable
+import io
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
+from hpo.config.document import Document
+from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError
-from hpo.vision.starter.images import DEFAULT_SECONDS, starter_for_images
+from hpo.vision.data.table_formats import is_table
+from hpo.vision.starter.images import settings_for_images, starter_for_images
 from hpo.vision.starter.wandb import convert_wandb
 
 __all__ = ["starter_file"]
 
 
 def starter_file(
-    path: Path, warn: Callable[[str], None], note: Callable[[str], None], seconds: float | None = None
+    path: Path,
+    warn: Callable[[str], None],
+    note: Callable[[str], None],
+    seconds: float | None = None,
+    overrides: Sequence[str] = (),
 ) -> str:
-    """The YAML text of a sweep file for `path`: a W&B sweep if it is YAML or JSON, else an image folder or CSV."""
-    if path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir():
+    """The YAML text of a sweep file for `path`: a W&B sweep, a folder of images, or a table of them."""
+    if path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir() and not is_table(path):
         if seconds is not None:
             raise InputError("--time fits a search to images. For a converted W&B sweep, give it to `hpo run`.")
-        return convert_wandb(path, warn)
-    return starter_for_images(path, seconds or DEFAULT_SECONDS, warn, note)
+        return _with_overrides(convert_wandb(path, warn), overrides)
+    settings = settings_for_images(path, [*([f"budget.time={seconds}"] if seconds else []), *overrides])
+    others = [each for each in overrides if not each.strip().startswith("data.")]
+    return _with_overrides(starter_for_images(settings, warn, note), others)
+
+
+def _with_overrides(text: str, overrides: Sequence[str]) -> str:
+    """The sweep file with these assignments made in it, and its comments kept."""
+    if not overrides:
+        return text
+    yaml, written = YAML(), io.StringIO()
+    yaml.width = sys.maxsize
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    document = Document(yaml.load(text), "sweep", Path.cwd())
+    for assignment in overrides:
+        document.override(assignment)
+    if document.is_overridden(("data", "path")):
+        document.data["data"].pop("dataset", None)
+    parse_settings(document)
+    yaml.dump(document.data, written)
+    return written.getvalue()

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hpo.models.architectures import FAMILIES, MODELS, TIMM
+from hpo.models.architectures import FAMILIES, MODELS, TIMM, TIMM_PREFIX
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
 
 DATA_KEYS = ("dataset", "image_size")
@@ -30,7 +30,7 @@ _NAMES = {plain(name): name for declarations in _DECLARED for name in declaratio
     beta1="adam_beta1",
     beta2="adam_beta2",
     epochs="epoch n_epochs num_epochs max_epochs num_train_epochs",
-    batch_size="bs batch train_batch_size per_device_train_batch_size",
+    batch_size="bs batch train_batch_size per_device_train_batch_size batch_size_train train_bs",
     schedule="scheduler sched lr_schedule lr_scheduler lr_scheduler_type",
     label_smoothing="smoothing label_smoothing_factor",
     grad_clip="clip_grad clip_grad_norm gradient_clip gradient_clip_val gradient_clipping max_grad_norm",
@@ -82,15 +82,26 @@ def parameter_name(path: str) -> str | None:
     return next((_NAMES[ending] for ending in endings if ending in _NAMES), None)
 
 
+def is_exact(path: str, name: str) -> bool:
+    """Whether a dotted W&B name ends in hpo's own name for the parameter, and not in an alias."""
+    return plain(path.rpartition(".")[2]) == plain(name)
+
+
 def value_of(name: str, value: Any) -> Any:
     """hpo's spelling of a value of the parameter `name`. An unknown value is returned unchanged."""
+    if name == "model" and plain(value) not in _VALUES[name] and isinstance(value, str) and ":" not in value:
+        from hpo.models.backbones import timm_models  # It imports torch, so only where no built-in model is meant.
+
+        spellings = (value.strip(), value.strip().lower().replace("-", "_"))
+        return next((TIMM_PREFIX + each for each in spellings if timm_models.is_model(each)), value)
     return _VALUES.get(name, {}).get(plain(value), value)
 
 
 def metric_name(name: object) -> str | None:
-    """The hpo metric that a W&B metric's name suggests, or None if there is none, as for top-5 accuracy."""
+    """The hpo metric that a W&B metric's name suggests, or None if there is none, as for top-3 accuracy."""
     text = plain(name)
-    if re.search(r"top[2-9]|acc(uracy)?[2-9]", text):
-        return None
-    patterns = {"val_loss": "loss", "val_f1": "f1", "val_balanced_accuracy": "bal.*acc", "val_accuracy": "acc|top1"}
+    if rank := re.search(r"(?:top|acc(?:uracy)?)([2-9]\d*|1\d+)", text):
+        return "val_top5_accuracy" if rank[1] == "5" else None
+    patterns = {"val_average_precision": "averageprecision|auprc|prauc|aucpr|map$", "val_auc": "auc|auroc"}
+    patterns |= {"val_loss": "loss", "val_f1": "f1", "val_balanced_accuracy": "bal.*acc", "val_accuracy": "acc|top1"}
     return next((metric for metric, pattern in patterns.items() if re.search(pattern, text)), None)

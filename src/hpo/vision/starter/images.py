@@ -1,26 +1,35 @@
-"""Writes a first sweep file for an image folder or CSV, fitted to the images, the hardware and the time."""
+"""Writes a first sweep file for a folder or a table of images, fitted to the images, the hardware and the time."""
 
+import os
 import random
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hpo.config.datasets import HELD_OUT_FRACTION
+from hpo.config.document import document_of
+from hpo.config.settings import Data, Settings, parse_settings
+from hpo.config.yaml_lines import cases, comment, flow, setting, shortest_form
+from hpo.core.formatting import printable
 from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
-from hpo.vision.data.manifest import Manifest, annotate
+from hpo.vision.data.image_set import SPLITS, Rows, class_counts
+from hpo.vision.data.manifest import annotate
 from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes
 from hpo.vision.data.source import Annotations, Source, no_progress
 from hpo.vision.data.splitting import complete_splits
+from hpo.vision.layout.detection import find_layout
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
 from hpo.vision.starter.hardware import detect_hardware
-from hpo.vision.starter.yaml_lines import cases, comment, flow, setting
 
 DEFAULT_SECONDS = 600
 _SAMPLED_HEADERS = 1_000
+_CLASSES_SHOWN = 30
 _WANTED_VAL_IMAGES, _LARGEST_VAL_FRACTION = 100, 0.25
 _IMBALANCE_RATIO = 2
 """A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
@@ -36,25 +45,49 @@ _IS_SCRATCH = f'model == "{_SCRATCH}"'
 Message = Callable[[str], None]
 
 
-def starter_for_images(path: Path, seconds: float, warn: Message, note: Message, name: str | None = None) -> str:
-    """The YAML text. The weights that it names are downloaded now, so that it names none that cannot be had."""
-    manifest = list_images(path, Source(path=path))
-    annotations = annotate(path, manifest.entries)
-    source = Source(path=path, val_fraction=_val_fraction(annotations))
-    counts = {split: len(rows) for split, rows in complete_splits(annotations, source).items()}
+def settings_for_images(path: Path, overrides: Sequence[str]) -> Settings:
+    """The settings that a command line gives for the images at `path`, before anything is known about them."""
+    # Absolute, since there is no telling where the file will be saved. This keeps the name of a symbolic link.
+    path = Path(os.path.abspath(path))  # noqa: PTH100
+    name = re.sub(r"[\\\x00-\x1f]", "_", path.name if path.is_dir() else path.stem).lstrip(".")
+    name = os.fsencode(name)[:200].decode(errors="ignore").strip() or "sweep"  # What can name the sweep's folder.
+    document = document_of({"name": name, "data": {"path": path}, "parameters": {}})
+    for assignment in overrides:
+        document.override(assignment)
+    return parse_settings(document)
+
+
+def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_for_a_run: bool = False) -> str:
+    """The YAML text. The weights that it names are downloaded now, so that it names none that cannot be had.
+
+    A run shows the warnings about the images itself, and keeps the file in the sweep's folder.
+    """
+    assert settings.data is not None
+    seconds, data = settings.budget.time or DEFAULT_SECONDS, find_layout(settings.data)
+    source = Source.of(data, Path.cwd())
+    assert source.path is not None
+    manifest = list_images(source.path, source)
+    annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
+    given = data.model_dump(exclude_unset=True, exclude_none=True) | {"path": str(source.path)}
+    source = source if "val_fraction" in given else replace(source, val_fraction=_val_fraction(annotations))
+    splits = complete_splits(annotations, source)
+    counts = {split: len(rows) for split, rows in splits.items()}
     files = manifest.files()
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
-    if name is None:  # A run gives these itself.
+    if not is_for_a_run:
+        note(_counts_table(annotations, splits))
         for warning in manifest.warnings:
             warn(warning)
 
-    resize, why = _choose_resize(shapes)
+    resize, why = (data.resize, "") if data.resize else _choose_resize(shapes)
     hardware = detect_hardware()
-    work = Workload(counts, len(annotations.classes), shapes.natural_size(resize, 2048), hardware, seconds)
+    work = Workload(
+        counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
+    )
     candidates = _available_candidates(work, warn, note)
     largest = max([_scratch_size(work), *(each.image_size for each in candidates)])
     points = _first_points(work, candidates)
-    metric, metric_remark = _metric(manifest, counts["val"] if candidates else None)
+    metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
     resources = {"gpus_per_trial": 0, "cpus_per_trial": hardware.cores, "max_concurrent": hardware.workers}
 
@@ -62,20 +95,19 @@ def starter_for_images(path: Path, seconds: float, warn: Message, note: Message,
         comment(f"{len(files):,} images in {work.classes:,} classes, in a search for {time} on {hardware.describe()}."),
         comment(
             "Edit it as you like, and run the same command again."
-            if name
+            if is_for_a_run
             else "Save this as sweep.yaml. `hpo check sweep.yaml` shows the plan, and `hpo run sweep.yaml` starts it."
         ),
         *(
             comment(f"{model}: {CATALOGUE[model].megabytes:,} MB from huggingface.co, under {CATALOGUE[model].licence}")
             for model in dict.fromkeys(each.model for each in candidates)
         ),
-        *([setting("name", name)] if name else []),
+        *([setting("name", settings.name)] if is_for_a_run else []),
         "data:",
-        # Absolute, since there is no telling where the printed file will be saved.
-        setting("  path", str(path.absolute())),
+        *_data_lines(given),
         setting(
             "  image_size",
-            min(work.natural_size, largest),
+            data.image_size or min(work.natural_size, largest),
             "decoded once at this size; each trial scales from it",
         ),
         setting("  resize", resize, why),
@@ -90,11 +122,34 @@ def starter_for_images(path: Path, seconds: float, warn: Message, note: Message,
         setting("  epochs", "auto"),
         setting("  batch_size", _batch_size(work)),
         *([setting("  class_weights", "balanced")] if metric == "val_balanced_accuracy" else []),
-        *([setting("  label_smoothing", 0)] if metric == "val_loss" else []),
+        *([setting("  label_smoothing", 0)] if metric in ("val_loss", "val_average_precision") else []),
         *_models(work, candidates),
         *_training(work, candidates, resize),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _counts_table(annotations: Annotations, splits: dict[str, Rows]) -> str:
+    """The images of each class in each split, as lines of text."""
+    classes = annotations.classes
+    by_split = (class_counts(annotations.labels[splits[split]], len(classes)).tolist() for split in SPLITS)
+    rows = [(printable(name), *map("{:,}".format, counts)) for name, *counts in zip(classes, *by_split, strict=True)]
+    rows[_CLASSES_SHOWN:] = [(f"and {len(rows) - _CLASSES_SHOWN:,} more", "", "", "")] * (len(rows) > _CLASSES_SHOWN)
+    title = "label" if annotations.labels.ndim > 1 else "class"
+    rows = [(title, *SPLITS), *rows, ("all images", *(f"{len(splits[split]):,}" for split in SPLITS))]
+    width = max(len(name) for name, *_ in rows)
+    return "\n".join(f"{name:{width}}" + "".join(f"{cell:>9}" for cell in cells).rstrip() for name, *cells in rows)
+
+
+def _data_lines(keys: dict[str, Any]) -> list[str]:
+    """The lines of `data` that the layout and the command line give, but for those that the starter always writes."""
+    lines = []
+    for name in (name for name in Data.model_fields if name in keys.keys() - {"image_size", "resize", "val_fraction"}):
+        if isinstance(value := keys[name], dict):
+            lines += [f"  {name}:", *(setting(f"    {inner}", shortest_form(each)) for inner, each in value.items())]
+        else:
+            lines.append(setting(f"  {name}", shortest_form(list(value) if isinstance(value, tuple) else value)))
+    return lines
 
 
 def _available_candidates(work: Workload, warn: Message, note: Message) -> list[Candidate]:
@@ -137,9 +192,12 @@ def _choose_resize(shapes: ImageShapes) -> tuple[str, str]:
     return "pad" if varies else "squash", f"`crop` would cut off {1 - 1 / shapes.elongation:.0%} of a usual image"
 
 
-def _metric(manifest: Manifest, val_images: int | None) -> tuple[str, str]:
+def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]:
     """The metric, and the reason for it. `val_images` is None if all trials are from scratch."""
-    (common, most), *_, (rare, fewest) = Counter(entry.label for entry in manifest.entries).most_common()
+    if annotations.labels.ndim > 1:
+        return "val_average_precision", "it does not depend on the thresholds of the labels"
+    sizes = class_counts(annotations.labels, len(annotations.classes)).tolist()
+    (common, most), *_, (rare, fewest) = Counter(dict(zip(annotations.classes, sizes, strict=True))).most_common()
     if most >= _IMBALANCE_RATIO * fewest:
         return "val_balanced_accuracy", f"'{common}' has {most:,} images, and '{rare}' only {fewest:,}"
     if val_images is not None and val_images < _FEWEST_IMAGES_TO_RANK_BY_ACCURACY:

@@ -10,6 +10,7 @@ from hpo.config.building import build_space
 from hpo.config.datasets import SAMPLE
 from hpo.config.document import Document, document_of, read_document
 from hpo.config.settings import parse_settings
+from hpo.config.yaml_lines import comment, setting, shortest_form
 from hpo.core.errors import InputError, suggest
 from hpo.core.hyperparameter import Hyperparameter, as_number
 from hpo.models.architectures import declarations_of
@@ -18,7 +19,6 @@ from hpo.vision.metrics import METRICS
 from hpo.vision.schema import parameter_schema
 from hpo.vision.starter.aliases import metric_name, plain
 from hpo.vision.starter.wandb_parameters import Converted, convert_parameters
-from hpo.vision.starter.yaml_lines import comment, setting
 
 _SAMPLERS = {"bayes": "auto", "random": "random", "grid": "grid"}
 _CANDIDATE_IMAGE_SIZES = (32, 48, 56, 64, 96, 112, 224)
@@ -30,6 +30,11 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
     rest = _lowered(document.data)  # Each step pops the keys that it converts. Those left over are reported.
     if "data" in rest and "method" not in rest:
         raise InputError(f"{path} is a sweep file for hpo already. Start it with `hpo run`.")
+    if other := _other_format(rest):
+        raise InputError(
+            f"{path} is {other}, and `init` converts only W&B sweep files. Start from `hpo init IMAGES`, and copy your "
+            "ranges into its `parameters`."
+        )
     section = rest.pop("parameters", None)
     if not isinstance(section, dict) or not section:
         raise document.error(("parameters",), "A W&B sweep file has a mapping of parameters. Add it.")
@@ -40,9 +45,11 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
         sweep.setdefault("budget", {})["target"] = target
     for key, value in rest.items():
         result.leave_out(key, value, "it has no counterpart")
-    parameters = {name: _entry(entry) for name, entry in result.parameters.items()}
+    parameters = {name: shortest_form(entry) for name, entry in result.parameters.items()}
     if fault := _fault({**sweep, "parameters": parameters}):
         warn(f"The converted file needs a change before it runs: {fault}")
+    if result.stand_in:
+        warn(f"{path} names no model that hpo can build, so {result.stand_in} stands in. Set `model` to yours.")
     if result.notes:
         warn(f"{len(result.notes)} thing(s) in {path} did not carry over as they were. The opening comment lists them.")
 
@@ -58,6 +65,17 @@ def convert_wandb(path: Path, warn: Callable[[str], None]) -> str:
         origin = result.origins.get(name, name)
         lines.append(setting(f"  {name}", entry, "" if origin == name else f"was {origin}"))
     return "\n".join(lines) + "\n"
+
+
+def _other_format(keys: dict[str, Any]) -> str | None:
+    """Names the tool whose file this is, if that is not W&B."""
+    if "parameters" in keys and "method" in keys:
+        return None
+    is_nni_space = any(isinstance(entry, dict) and "_type" in entry for entry in keys.values())
+    if is_nni_space or set(map(plain, keys)) & {"searchspace", "searchspacefile", "searchspacepath", "trialcommand"}:
+        return "an NNI search space" if is_nni_space else "an NNI experiment"
+    has_target = any(isinstance(entry, dict) and "_target_" in entry for entry in keys.values())
+    return "a Hydra config" if has_target or keys.keys() & {"hydra", "defaults", "_target_"} else None
 
 
 def _names(rest: dict[str, Any], result: Converted) -> dict[str, Any]:
@@ -131,11 +149,6 @@ def _search(document: Document, rest: dict[str, Any], result: Converted) -> dict
         sections["budget"] = {"trials": 20}
         result.notes.append("run_cap: there is none, so the search ends after 20 trials. Raise it under `budget`.")
     return sections
-
-
-def _entry(converted: Any) -> Any:
-    """A parameter as the sweep file shows it: a list of one value becomes that value."""
-    return converted[0] if isinstance(converted, list) and len(converted) == 1 else converted
 
 
 def _fault(sweep: dict[str, Any]) -> str | None:

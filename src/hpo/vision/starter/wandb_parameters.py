@@ -5,18 +5,19 @@ or log-uniform range. Whatever is changed or left out is recorded in `Converted.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from hpo.config.datasets import DATASETS
+from hpo.config.yaml_lines import flow
 from hpo.core.errors import suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import Hyperparameter, as_number, declare
 from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of, published_model
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
-from hpo.vision.starter.aliases import DATA_KEYS, parameter_name, value_of
-from hpo.vision.starter.yaml_lines import flow
+from hpo.vision.starter.aliases import DATA_KEYS, is_exact, parameter_name, value_of
 
 _UNIFORM = ("uniform", "log_uniform", "log_uniform_values")
 _NON_UNIFORM = ("normal", "log_normal", "beta")
@@ -29,7 +30,7 @@ _DISTRIBUTIONS = (
 RANGE_KEYS = ("min", "max", "q", "mu", "sigma", "a", "b")
 _LISTED_KEYS = ("value", "values", "distribution")
 _KEYS = (*_LISTED_KEYS, *RANGE_KEYS, "probabilities")
-_MUTUALLY_EXCLUSIVE = {"mlp_dim": "mlp_ratio", "mlp_ratio": "mlp_dim"}
+_SETS_THE_SAME = {"mlp_dim": "mlp_ratio"}
 _DATA = declare(
     Hyperparameter("dataset", str, "", choices=DATASETS), Hyperparameter("image_size", int, 0, low=4, high=2048)
 )
@@ -143,6 +144,8 @@ class Converted:
     """Each parameter's dotted name in the W&B file, by hpo's name."""
     data: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    stand_in: str | None = None
+    """The model that is searched because the file names none that can be used."""
 
     def leave_out(self, path: str, entry: Any, reason: str) -> None:
         """Notes that the W&B entry at the dotted `path` is dropped, and why."""
@@ -179,7 +182,7 @@ class Converted:
             try:
                 parsed = declared.parse(value_of(name, value))
                 if name == "model" and parsed not in MODELS and not parsed.startswith(TIMM_PREFIX):
-                    raise ValueError("it is not built in. Name it as timm/NAME, or as a builder such as nets.py:build")
+                    raise ValueError("it is neither built in nor in timm. Name a builder, such as nets.py:build")
             except ValueError as error:
                 self.leave_out(self.origins[name], value, str(error))
             else:
@@ -192,16 +195,20 @@ def convert_parameters(section: Mapping[str, Any]) -> Converted:
     """Converts a W&B `parameters` section. Entries that cannot be converted become notes, not errors."""
     result = Converted()
     entries: dict[str, dict[str, Any]] = {}
+    rivals: dict[str, list[tuple[str, str, dict[str, Any]]]] = defaultdict(list)
     for path, entry in _flatten(section, ""):
         name = parameter_name(path)
         if name == "layers" and not any(isinstance(value, list) for value in _listed(entry)):
             name = "depth"
         if name is None:
             result.leave_out(path, entry, "it has no counterpart")
-        elif earlier_path := result.origins.get(name) or result.origins.get(_MUTUALLY_EXCLUSIVE.get(name, "")):
-            result.leave_out(path, entry, f"{earlier_path} already sets this")
         else:
-            entries[name], result.origins[name] = entry, path
+            rivals[_SETS_THE_SAME.get(name, name)].append((name, path, entry))
+    for each in rivals.values():
+        (name, path, entry), *others = sorted(each, key=lambda rival: _precedence(*rival), reverse=True)
+        entries[name], result.origins[name] = entry, path
+        for _, other_path, other_entry in others:
+            result.leave_out(other_path, other_entry, f"{path} already sets this")
 
     # The model and the optimizer decide which other parameters there are.
     for name in ("model", "optimizer"):
@@ -218,6 +225,16 @@ def convert_parameters(section: Mapping[str, Any]) -> Converted:
     return result
 
 
+def _precedence(name: str, path: str, entry: Mapping[str, Any]) -> tuple[bool, bool, bool]:
+    """Of several entries for one parameter, a usable one wins, then one that is searched, then the exact name."""
+    is_usable = True
+    if name in TRAINING:
+        trial = Converted(origins={name: path})
+        trial.add(name, entry, TRAINING[name])
+        is_usable = bool(trial.parameters or trial.data)
+    return is_usable, len(_listed(entry)) != 1, is_exact(path, name)
+
+
 def _choose_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Sets and returns the models to search, using timm's versions if `pretrained` is asked for.
 
@@ -231,6 +248,7 @@ def _choose_models(result: Converted, entries: Mapping[str, Mapping[str, Any]]) 
             "resnet18" if pretrained else max(FAMILIES, key=lambda family: len(FAMILIES[family].keys() & entries))
         ]
         result.origins.pop("model", None)
+        result.stand_in = models[0]
         result.notes.append(f"model: none is named that can be used, so {models[0]} stands in.")
     if pretrained:
         models = [published_model(model) or model for model in models]

@@ -24,6 +24,10 @@ def set_up_device(cpus: float, gpus: float) -> torch.device:
     return torch.device("cuda", 0)
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def _keep_freed_memory() -> None:
     """Makes glibc's malloc keep freed memory for reuse.
 

@@ -3,21 +3,24 @@
 import base64
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.trial import Evaluation
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.decoding import from_array
+from hpo.vision.data.image_set import Labels
+from hpo.vision.scores import Probabilities, choose_thresholds, predictions_of, score
 from hpo.vision.training.device import autocast
+from hpo.vision.training.losses import image_losses, probabilities_of
 
 _MISTAKES_KEPT = 24
 _THUMBNAIL_SIDE = 96
@@ -47,31 +50,35 @@ def evaluate(
     detailed: bool = False,
     is_enough: IsEnough | None = None,
     shuffle: bool = False,
+    thresholds: Sequence[float] | None = None,
 ) -> Evaluation:
     """Scores `predict`, which maps rows of the dataset to logits, on one split.
 
     Args:
-        detailed: Adds two details. `confusion` has [true class, predicted class, count] for each pair that occurs.
-            `mistakes` has the most confident errors, each with its label, prediction, probability and image as base64
-            PNG.
+        detailed: Adds `mistakes` to the details: the most confident errors, each with its label, prediction,
+            probability and image as base64 PNG. In a multi-label set, it has the one class that was most wrong, as
+            the label if that was missed and else as the prediction, and None for the other.
         is_enough: Asked after each batch. If it returns True, only the images so far are scored.
         shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
+        thresholds: Those of a multi-label model. Without them, they are chosen on these images.
     """
     rows, done = evaluation_order(loader, split, shuffle=shuffle), 0
-    parts: list[tuple[Tensor, ...]] = []
+    is_multi_label, parts = loader.images.multi_label, list[tuple[Tensor, ...]]()
 
-    def columns() -> list[Tensor]:
-        return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+    def columns() -> list[Any]:
+        return [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
 
     def score_so_far() -> Evaluation:
-        losses, _, predicted, labels = columns()
-        return replace(score(labels, predicted, float(losses.double().mean())), cut_short=len(labels) < len(rows))
+        losses, probabilities, labels = columns()
+        used = (thresholds or choose_thresholds(probabilities, labels)) if is_multi_label else None
+        loss = float(losses.mean(dtype=float))
+        return replace(score(probabilities, labels, loss, used), cut_short=len(labels) < len(rows))
 
     for batch in rows.split(batch_size):
         labels = loader.labels_of(batch)
         with autocast(loader.device, dtype):
             logits = predict(batch).float()
-        parts.append((F.cross_entropy(logits, labels, reduction="none"), *logits.softmax(dim=1).max(dim=1), labels))
+        parts.append((image_losses(logits, labels), probabilities_of(logits, multi_label=is_multi_label), labels))
         done += len(batch)
         if is_enough is not None and is_enough(done, score_so_far):
             break
@@ -79,37 +86,28 @@ def evaluate(
     evaluation = score_so_far()
     if not detailed:
         return evaluation
-    _, confidence, predicted, labels = columns()
-    pairs, counts = torch.stack([labels, predicted], dim=1).unique(dim=0, return_counts=True)
-    wrong = (labels != predicted).nonzero().flatten()
-    worst = wrong[confidence[wrong].argsort(descending=True, stable=True)][:_MISTAKES_KEPT]
-    mistakes: list[dict[str, Any]] = [
-        {
-            "label": int(labels[i]),
-            "predicted": int(predicted[i]),
-            "probability": float(confidence[i]),
-            "png": _thumbnail(loader, int(rows[i])),
-        }
-        for i in worst.tolist()
-    ]
-    return replace(
-        evaluation, details={"confusion": torch.column_stack([pairs, counts]).tolist(), "mistakes": mistakes}
-    )
+    _, probabilities, all_labels = columns()
+    worst = islice(_mistakes(probabilities, all_labels, evaluation.details.get("thresholds")), _MISTAKES_KEPT)
+    mistakes = [mistake | {"png": _thumbnail(loader, int(rows[index]))} for index, mistake in worst]
+    return replace(evaluation, details={**evaluation.details, "mistakes": mistakes})
 
 
-def score(labels: Tensor, predicted: Tensor, loss: float) -> Evaluation:
-    """Balanced accuracy averages over the classes present; F1 over those present or predicted."""
-    classes = int(max(labels.max(), predicted.max())) + 1
-    actual, claimed, right = (
-        x.bincount(minlength=classes).double() for x in (labels, predicted, labels[labels == predicted])
-    )
-    metrics = {
-        "loss": loss,
-        "accuracy": float(right.sum() / len(labels)),
-        "balanced_accuracy": float((right / actual).nanmean()),
-        "f1": float((2 * right / (actual + claimed)).nanmean()),
-    }
-    return Evaluation(metrics, samples=len(labels))
+def _mistakes(
+    probabilities: Probabilities, labels: Labels, thresholds: Sequence[float] | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each wrong image's position and its error, the most confident first."""
+    predicted = predictions_of(probabilities, thresholds)
+    if thresholds:
+        errors = (predicted != labels) * abs(probabilities - labels)
+    else:
+        errors = (predicted != labels)[:, None] * probabilities
+    confidence = errors.max(axis=1)
+    for index in np.argsort(-confidence, kind="stable")[: np.count_nonzero(confidence)].tolist():
+        worst = int(errors[index].argmax())
+        pair = (
+            (int(labels[index]), worst) if not thresholds else (worst, None) if labels[index, worst] else (None, worst)
+        )
+        yield index, {"label": pair[0], "predicted": pair[1], "probability": float(probabilities[index, worst])}
 
 
 def _thumbnail(loader: BatchLoader, row: int) -> str:

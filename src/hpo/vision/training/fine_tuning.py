@@ -19,6 +19,7 @@ from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.weights import deserialise
 from hpo.vision.data.augment import changes_images
 from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.image_set import strata_of
 from hpo.vision.network import pretrained_weights
 from hpo.vision.training.evaluation import IsEnough, evaluation_order
 from hpo.vision.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
@@ -62,9 +63,9 @@ class FineTuner(Trainer):
         """The training rows in an order that all trials share, and of which every first part is stratified."""
         images = self.loader.images
         rows = np.random.RandomState(0).permutation(images.splits["train"])
-        labels, places = images.labels[rows], np.empty(len(rows))
-        for label, count in enumerate(images.counts("train")):
-            places[labels == label] = np.arange(count) / count
+        strata, places = strata_of(images.labels[rows]), np.empty(len(rows))
+        for stratum, count in zip(*np.unique(strata, return_counts=True), strict=True):
+            places[strata == stratum] = np.arange(count) / count
         return [int(row) for row in rows[places.argsort(stable=True)]]
 
     def set_up(self) -> Iterator[None]:

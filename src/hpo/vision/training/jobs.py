@@ -12,7 +12,7 @@ from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Pha
 from hpo.core.memory import is_out_of_memory
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Timings
-from hpo.models.card import ModelAssets
+from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.network import count_parameters
@@ -67,7 +67,9 @@ class VisionRunner:
 def _evaluate(job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> JobResult:
     weights = job.objectives[0].best_weights(job.history)
     assert weights is not None
-    trainer.load_weights(safetensors.torch.load(checkpoints.read(weights.name)))
+    content = checkpoints.read(weights.name)
+    trainer.load_weights(safetensors.torch.load(content))
+    trainer.card = ModelCard.in_weights(content)  # It has the thresholds that were chosen with these weights.
 
     def is_out_of_time(images: int, score: object) -> bool:
         checkpoints.heartbeat(lambda: Heartbeat(Phase.TESTING))

@@ -1,4 +1,4 @@
-"""Fits a linear head to a backbone's features, by multinomial logistic regression with L-BFGS.
+"""Fits a linear head to a backbone's features, by logistic regression with L-BFGS: multinomial, or one for each label.
 
 scipy's L-BFGS drives it, because `torch.optim.LBFGS` takes seconds to import. The arithmetic is torch's, on the
 features' device.
@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+
+from hpo.vision.data.image_set import strata_of
+from hpo.vision.training.losses import cell_weights, image_losses
 
 INVERSE_STRENGTHS = (3.0, 30.0, 300.0)
 """The values of scikit-learn's `C` that are tried, each times the number of features."""
@@ -39,15 +42,16 @@ def fit_head(features: Tensor, labels: Tensor, class_weights: Tensor) -> LinearH
         inverse_strength, start = _cross_validate(inputs, labels, class_weights)
         fitted = minimise(inputs, labels, class_weights, inverse_strength, start, _ITERATIONS)
     weight = fitted[:, :-1] / std
-    return LinearHead(weight, fitted[:, -1] - weight @ mean, float(F.cross_entropy(inputs @ fitted.T, labels)))
+    return LinearHead(weight, fitted[:, -1] - weight @ mean, float(image_losses(inputs @ fitted.T, labels).mean()))
 
 
 def _cross_validate(inputs: Tensor, labels: Tensor, class_weights: Tensor) -> tuple[float, Tensor]:
     """The best inverse strength, and coefficients to start the final fit from."""
-    folds = torch.empty_like(labels)
-    folds[labels.argsort(stable=True)] = torch.arange(len(labels), device=labels.device) % _FOLDS
+    strata = torch.from_numpy(strata_of(labels.cpu().numpy())).to(labels.device)
+    folds = torch.empty_like(strata)
+    folds[strata.argsort(stable=True)] = torch.arange(len(labels), device=labels.device) % _FOLDS
     # A class's only image is never held out, since no strength could get it right.
-    folds[labels.bincount()[labels] == 1] = -1
+    folds[strata.bincount()[strata] == 1] = -1
     losses, starts, scored = dict.fromkeys(INVERSE_STRENGTHS, 0.0), {}, 0
     for fold in range(_FOLDS):
         held, coefficients = folds == fold, inputs.new_zeros(len(class_weights), inputs.shape[1])
@@ -55,7 +59,7 @@ def _cross_validate(inputs: Tensor, labels: Tensor, class_weights: Tensor) -> tu
             coefficients = minimise(inputs[~held], labels[~held], class_weights, strength, coefficients, _ITERATIONS)
             starts[strength] = coefficients
             logits = inputs[held] @ coefficients.T
-            losses[strength] += float(F.cross_entropy(logits, labels[held], class_weights, reduction="sum"))
+            losses[strength] += float(image_losses(logits, labels[held], class_weights=class_weights).sum())
         scored += int(held.sum())
         if scored >= _IMAGES_FOR_ONE_FOLD:
             break
@@ -67,18 +71,24 @@ def minimise(
     inputs: Tensor, labels: Tensor, class_weights: Tensor, inverse_strength: float, start: Tensor, iterations: int
 ) -> Tensor:
     """The (class, input) coefficients with the least penalised cross-entropy. The last input is the constant 1."""
-    image_weights = class_weights[labels] / len(labels)
+    weights = (class_weights[labels, None] if labels.ndim == 1 else cell_weights(labels, class_weights)) / len(labels)
+    targets = F.one_hot(labels, len(class_weights)).to(inputs) if labels.ndim == 1 else labels
     penalty = (inputs.shape[1] - 1) / inverse_strength / len(labels)
-    rows = torch.arange(len(labels), device=labels.device)
 
     def loss_and_gradient(flat: Any) -> tuple[float, Any]:
         coefficients = torch.from_numpy(flat).to(inputs).view_as(start)
         penalised = F.pad(coefficients[:, :-1], (0, 1))
-        log_probabilities = (inputs @ coefficients.T).log_softmax(dim=1)
-        loss = penalty / 2 * penalised.square().sum() - log_probabilities[rows, labels] @ image_weights
-        errors = log_probabilities.exp_()
-        errors[rows, labels] -= 1
-        gradient = (errors * image_weights[:, None]).T @ inputs + penalty * penalised
+        logits = inputs @ coefficients.T
+        if labels.ndim == 1:
+            log_probabilities = logits.log_softmax(dim=1)
+            losses, probabilities = -log_probabilities.gather(1, labels[:, None]), log_probabilities.exp()
+        else:
+            losses, probabilities = (
+                F.binary_cross_entropy_with_logits(logits, labels, reduction="none"),
+                logits.sigmoid(),
+            )
+        loss = penalty / 2 * penalised.square().sum() + (losses * weights).sum()
+        gradient = probabilities.sub_(targets).mul_(weights).T @ inputs + penalty * penalised
         return float(loss), gradient.flatten().cpu().double().numpy()
 
     options = {"maxiter": iterations, "ftol": 1e-5, "gtol": 1e-5}

@@ -20,13 +20,13 @@ from hpo.core.hyperparameter import Config
 from hpo.core.trial import AUTO
 from hpo.models.architectures import is_backbone
 from hpo.models.backbones.layers import distances_from_head
+from hpo.vision.hyperparameters import AUTO_WARMUP_STEPS
 from hpo.vision.training.device import has_bf16
 
 Tensors = list[Tensor]
 ParamGroup = Mapping[str, Any]
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
-_AUTO_WARMUP_STEPS = 50
 _LR_SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
@@ -201,7 +201,7 @@ def lr_factor(config: Config, step: int, steps_per_epoch: int) -> float:
     """
     if config["epochs"] == AUTO:  # There is no end to decay towards. Weight averaging takes the place of the decay.
         given = config["warmup_epochs"]
-        warmup: int = min(steps_per_epoch, _AUTO_WARMUP_STEPS) if given is None else round(given * steps_per_epoch)
+        warmup: int = min(steps_per_epoch, AUTO_WARMUP_STEPS) if given is None else round(given * steps_per_epoch)
         return (step + 1) / warmup if step < warmup else 1.0
     epochs: int = config["epochs"]
     # Warm-up is set in epochs so that searching batch_size does not change the fraction of training that it takes.

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
@@ -22,6 +22,7 @@ from hpo.vision.network import Normalise, build_network
 from hpo.vision.training.averaging import WeightAverage
 from hpo.vision.training.device import autocast, compute_dtype
 from hpo.vision.training.evaluation import IsEnough, evaluate
+from hpo.vision.training.losses import balanced_weights, image_losses
 from hpo.vision.training.optimizer import Optimizer, lr_factor
 from hpo.vision.training.random_state import get_random_state, seed_everything, set_random_state
 
@@ -64,8 +65,7 @@ class Trainer:
         """Whether even augmenting a whole batch has run out of memory."""
         self.class_weights: Tensor | None = None
         if self.config["class_weights"] == "balanced":
-            counts = loader.images.counts("train")
-            self.class_weights = torch.tensor(counts.mean() / counts, dtype=torch.float32, device=loader.device)
+            self.class_weights = balanced_weights(loader.images).to(loader.device)
         averages = self.config["weight_averaging"]
         averages = self.config["epochs"] == AUTO if averages is None else averages
         self.average = WeightAverage(self.network) if averages else None
@@ -156,14 +156,17 @@ class Trainer:
         """Yields a function that validates, and takes `evaluate`'s `is_enough` and `shuffle`.
 
         Inside the block, `network` has the weights that are scored, which may be the averaged ones. Afterwards training
-        goes on as if there had been no validation.
+        goes on as if there had been no validation, and `card` has the thresholds that it chose, if any.
         """
         train_loss = self._require_finite(self.loss, "training")  # Waits for a GPU, so it precedes the timing.
         training_seconds, started = self.seconds, time.perf_counter()
 
         def validate(is_enough: IsEnough | None, shuffle: bool) -> Result:
-            val = self.evaluate("val", self.dtype, is_enough=is_enough, shuffle=shuffle)
-            self._require_finite(val.metrics["loss"], "validation")
+            val = Evaluation({}, samples=0)
+            if len(self.loader.images.splits["val"]):
+                val = self.evaluate("val", self.dtype, is_enough=is_enough, shuffle=shuffle)
+                self._require_finite(val.metrics["loss"], "validation")
+                self.card = replace(self.card, thresholds=val.details.get("thresholds"))
             metrics = {
                 "train_loss": train_loss,
                 **{f"val_{name}": value for name, value in val.metrics.items()},
@@ -176,7 +179,8 @@ class Trainer:
                 **({"val_images": val.samples} if val.cut_short else {}),
             }
             seconds = time.perf_counter() - started
-            return Result(self.epoch, metrics, training_seconds + seconds, time.time(), validation_seconds=seconds)
+            result = Result(self.epoch, metrics, training_seconds + seconds, time.time(), validation_seconds=seconds)
+            return replace(result, unvalidated=not val.samples)
 
         random_state = get_random_state(self.loader.device)
         with self.average.applied(self._batch_norm_pass) if self.average else nullcontext():
@@ -195,8 +199,11 @@ class Trainer:
     ) -> Evaluation:
         self.network.eval()
         predict = partial(self._predict, split=split)
+        thresholds = None if split == "val" else self.card.thresholds
         run = partial(evaluate, predict, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
-        return self._retry_if_out_of_memory(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
+        return self._retry_if_out_of_memory(
+            lambda: run(batch_size=self.micro_batch_size, detailed=detailed, thresholds=thresholds)
+        )
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors of a weights file."""
@@ -323,8 +330,7 @@ class Trainer:
         classes = len(self.loader.images.classes)
         if logits.shape != (len(labels), classes):
             raise ValueError(f"The model's output has shape {tuple(logits.shape)}, not ({len(labels)}, {classes}).")
-        losses = F.cross_entropy(logits, labels, label_smoothing=self.config["label_smoothing"], reduction="none")
-        return (losses if self.class_weights is None else losses * self.class_weights[labels]).sum()
+        return image_losses(logits, labels, self.config["label_smoothing"], self.class_weights).sum()
 
     def _update(self, factor: float) -> None:
         optimizer = cast(torch.optim.Optimizer, self.optimizer)

@@ -149,13 +149,13 @@ class TrainingJob:
         with trainer.validation() as validate:
             result = validate(self._is_enough_validation(), self._job.deadline is not None)
             if is_best := self._metric.best_result([*history, result]) is result:
-                header = {CARD_KEY: self._card.to_json(), **BLANK_CHECKSUM}
+                header = {CARD_KEY: trainer.card.to_json(), **BLANK_CHECKSUM}
                 files[weights.name] = with_checksum(serialise(trainer.weights(), header))
         self._log(result.epoch, "trained")
         files[state.name] = serialise(trainer.state())
         validated = result.metrics.get("val_images", self._split_sizes["val"])
         frozen_seconds = trainer.frozen_seconds - frozen_seconds
-        self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / validated
+        self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / max(1, validated)
         # The previous result's checkpoint was being written while this one was trained.
         history = (
             *self._checkpoints.finish_saving(),

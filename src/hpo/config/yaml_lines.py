@@ -22,6 +22,11 @@ def flow(value: Any) -> str:
     return text.getvalue().strip()[1:-1]
 
 
+def shortest_form(value: Any) -> Any:
+    """A list of one value as that value, for the keys that take either."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 def comment(text: str) -> str:
     """A YAML comment, with line breaks and other unprintable characters escaped."""
     return "# " + "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

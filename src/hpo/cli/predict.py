@@ -1,0 +1,93 @@
+"""The `predict` command."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpo.cli.status import to_csv
+from hpo.core.errors import InputError
+from hpo.core.formatting import printable
+from hpo.sweep.reporter import ProgressReporter
+from hpo.vision.data.listing import list_files
+from hpo.vision.data.source import no_progress
+from hpo.vision.inference.model_folder import model_at
+
+if TYPE_CHECKING:
+    from hpo.vision.inference.classifier import Classifier
+
+Row = dict[str, Any]
+_FEWEST_IMAGES_FOR_PROGRESS = 100
+
+
+def load_classifier(model: str) -> "Classifier":
+    with model_at(model) as stored:
+        from hpo.vision.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
+        from hpo.vision.training.device import best_device
+
+        classifier = Classifier(stored)
+    classifier.module.to(best_device())
+    return classifier
+
+
+def predict_rows(
+    model: str, paths: Sequence[str], top: int | None, reporter: ProgressReporter
+) -> tuple[list[Row], list[str]]:
+    """A row for each readable image, and the faults of the files that were named themselves and could not be read.
+
+    An unreadable file that was found in a folder gets only a warning, as in training.
+    """
+    files = [file for path in paths for file in _images_at(path, reporter)]
+    classifier, named = load_classifier(model), set(paths)
+    progress = reporter.track if len(files) >= _FEWEST_IMAGES_FOR_PROGRESS else no_progress
+    logits, unreadable = classifier._logits_of_files(files, progress)
+    faults = [reason for position, reason in unreadable.items() if files[position] in named or not len(logits)]
+    for position, reason in unreadable.items():
+        if files[position] not in named and len(logits):
+            reporter.warn(f"{reason} It is left out.")
+    probabilities = classifier._probabilities(logits)
+    read = (file for position, file in enumerate(files) if position not in unreadable)
+    rows = [
+        {"path": file, **vars(each)} for file, each in zip(read, classifier._predictions(probabilities), strict=True)
+    ]
+    if top is not None:
+        values, indices = (each.tolist() for each in probabilities.topk(min(top, len(classifier.classes))))
+        for row, own_values, own_indices in zip(rows, values, indices, strict=True):
+            pairs = zip(own_indices, own_values, strict=True)
+            row["top"] = [{"label": classifier.classes[index], "probability": value} for index, value in pairs]
+    return rows, faults
+
+
+def _images_at(path: str, reporter: ProgressReporter) -> list[str]:
+    if not Path(path).is_dir():
+        return [path]
+    listing = list_files(Path(path))
+    for warning in listing.left_out_warnings(set(listing.images)):
+        reporter.warn(warning)
+    if not listing.images:
+        raise InputError(f"{path} holds no images. Name image files, or a folder that has some.")
+    return [str(listing.root / image) for image in listing.images]
+
+
+def print_predictions(rows: list[Row], form: str) -> None:
+    if form == "json":
+        print(json.dumps(rows, indent=2))
+    elif form == "csv":
+        print(to_csv(list(map(_flat, rows))), end="")
+    else:
+        sys.stdout.writelines(f"{_line(row)}\n" for row in rows)
+
+
+def _flat(row: Row) -> Row:
+    flat = {name: "|".join(value) if name == "labels" else value for name, value in row.items() if name != "top"}
+    for place, each in enumerate(row.get("top", [])[1:], start=2):
+        flat |= {f"{name}_{place}": value for name, value in each.items()}
+    return flat
+
+
+def _line(row: Row) -> str:
+    cells = [row["path"], *([", ".join(row["labels"]) or "(no label)"] if "labels" in row else [])]
+    for each in row.get("top", [] if "labels" in row else [row]):
+        cells += [each["label"], f"{each['probability']:.1%}"]
+    return "\t".join(map(printable, cells))

@@ -1,0 +1,182 @@
+"""Works out what a table's columns hold, from their headers and their values."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, permutations
+from pathlib import Path
+
+from hpo.vision.data.manifest import SPLIT_NAMES, clean
+from hpo.vision.data.names import is_only_a_split, split_in, words_in
+from hpo.vision.data.source import Source
+from hpo.vision.data.tables import FLAGS, HEADERS, columns_named, header_key, labels_in, listed_labels
+from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
+
+Columns = Mapping[str, Sequence[str]]
+"""The cells of each column, by header."""
+_LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "target", "choice", "choices", "tags"}
+_PLURAL_WORDS = {"labels", "tags", "classes", "categories", "choices", "targets", "genres", "findings"}
+_BOOKKEEPING_WORDS = {
+    *("fold", "kfold", "width", "height", "annotator", "created", "updated", "completed", "time", "date", "index"),
+    *("unlabeled", "unlabelled", "url", "license", "licence", "filesize", "unnamed", "split"),
+}
+_MORE_GROUP_HEADERS = ("lesionid", "caseid", "studyid")
+_SPLIT_HEADERS = (*HEADERS["split"], "dataset", "usage", "phase")
+_MOST_UNLABELLED_FRACTION = 0.1
+"""If more rows than this have no 1 in any label's column, having no label is taken to be an answer."""
+
+
+def find_split_keys(file: Path, columns: Columns, given: Source) -> Keys:
+    """The split column and the meaning of its values, if the table has such a column."""
+    if (named := given.columns.get("split")) == "":
+        return {}
+    headers = list(columns)
+    usual = [headers[column] for column in columns_named(headers, "split", named)]
+    for name in usual if named else dict.fromkeys([*usual, *headers]):
+        if name in given.label_columns:
+            continue
+        if given.split_values and name in usual:
+            return {"columns.split": name}
+        if values := _split_values(file, name, Counter(filter(None, columns[name])), is_named=bool(named)):
+            is_usual = all(columns[name]) and all(SPLIT_NAMES.get(v.lower()) == split for v, split in values.items())
+            is_usual &= len(values) == len(set(columns[name]))
+            return {"columns.split": name} | ({} if is_usual or given.split_values else _by_split(values))
+    return {"columns.split": ""} if usual else {}
+
+
+def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool) -> dict[str, str]:
+    """The split of each value. Empty if the column does not hold splits."""
+    says_split = is_named or header_key(name) in _SPLIT_HEADERS or "split" in words_in(name)
+    by_words = {value: split for value in counts if (split := split_in(value))}
+    are_all_splits = len(counts) > 1 and all(map(is_only_a_split, counts)) and "train" in by_words.values()
+    if by_words and (says_split or are_all_splits):
+        return by_words
+    if (flagged := split_in(name)) and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
+        no, yes = sorted(counts, key=lambda value: FLAGS[value.lower()])
+        if flagged == "train":  # Without "is", a column called `train` is that of a label.
+            return {yes: "train", no: "test"} if words_in(name)[0] == "is" else {}
+        return {yes: flagged, no: "train"} if counts[yes] <= counts[no] or is_named else {}
+    if not (says_split and len(counts) > 1 and all(re.fullmatch(r"-?\d+", value) for value in counts)):
+        return {}
+    numbers, order = sorted(counts, key=int), ("train", "val", "test")
+    if len(numbers) <= len(order) and counts[numbers[0]] > max(counts[number] for number in numbers[1:]):
+        return dict(zip(numbers, order, strict=False))
+    largest, *others = (number for number, _ in counts.most_common())
+    if len(numbers) <= len(order):
+        options = [dict(zip((largest, *rest), order, strict=False)) for rest in permutations(others)]
+    else:
+        options = [dict.fromkeys(numbers, "train") | {numbers[0]: "val"}]
+    readings = [
+        Reading(
+            ", ".join(f"{number} is {split}" for number, split in option.items()),
+            {"columns.split": name} | _by_split(option),
+        )
+        for option in options
+    ]
+    question = f"The numbers in the column '{name}' of {file} do not say which split is which."
+    raise AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
+
+
+def _by_split(values: Mapping[str, str]) -> Keys:
+    splits = (split for split in ("train", "val", "test") if split in values.values())
+    return {f"split_values.{split}": [value for value in values if values[value] == split] for split in splits}
+
+
+def find_group_column(columns: Columns, *, has_splits: bool) -> str | None:
+    """A dataset that has its own splits may well divide a lesion's or a study's images, so those count only without."""
+    headers = list(columns)
+    if len(usual := columns_named(headers, "group", None)) == 1:
+        return headers[usual[0]]
+    repeating = (name for name, cells in columns.items() if len(set(cells)) < len(cells) and not has_splits)
+    return next((name for name in repeating if header_key(name) in _MORE_GROUP_HEADERS), None)
+
+
+def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[list[str]]:
+    """The plausible values of `data.columns.label`. One that lists several headers is one-hot or multi-hot."""
+    known = {clean(name).casefold() for name in known_classes}
+    counts = {name: Counter(filter(None, cells)) for name, cells in columns.items()}
+    counts = {name: each for name, each in counts.items() if each and not set(words_in(name)) & _BOOKKEEPING_WORDS}
+    flags = [name for name, each in counts.items() if all(value.lower() in FLAGS for value in each)]
+    if len(hot := [name for name in flags if clean(name).casefold() in known]) > 1:
+        return [hot]
+
+    def could_be_labels(name: str) -> bool:
+        values = counts[name]
+        if known:
+            parts = (part for value in values for each in (r"[|;,\"']", r"\s") for part in re.split(each, value))
+            return any(clean(text).casefold() in known for text in chain(values, parts))
+        if len(values) < 2 or all(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in list(values)[:2]):
+            return False
+        return len(values) <= max(2, values.total() / 2) or bool(set(words_in(name)) & _LABEL_WORDS)
+
+    names = list(filter(could_be_labels, counts))
+    hot = [name for name in flags if any(FLAGS[value.lower()] for value in counts[name])]
+    hot = [name for name in hot if not all(FLAGS[cell.lower()] for cell in columns[name])]
+    if usual := columns_named(names, "label", None):
+        names, hot = [names[column] for column in usual], []
+    elif worded := [name for name in names if set(words_in(name)) & _LABEL_WORDS and (len(hot) < 2 or name not in hot)]:
+        names, hot = worded, []
+    groups = [hot] if len(hot) > 1 and not known else []
+    singles = _without_repeats([name for name in names if not (groups and name in hot)], columns)
+    return [*([name] for name in singles), *groups]
+
+
+def _without_repeats(names: list[str], columns: Columns) -> list[str]:
+    """Of columns that divide the images alike, such as a class's number and its name, keeps the one with words."""
+    kept: dict[tuple[int, ...], str] = {}
+    for name in sorted(names, key=lambda name: all(map(str.isdigit, columns[name]))):
+        numbers: dict[str, int] = {}
+        kept.setdefault(tuple(numbers.setdefault(cell, len(numbers)) for cell in columns[name]), name)
+    return [name for name in names if name in kept.values()]
+
+
+def describe_labels(label: Sequence[str], columns: Columns) -> str:
+    if len(label) > 1:
+        return f"A column for each of {len(label):,} labels: {some_of(label)}"
+    values = set(filter(None, columns[label[0]]))
+    return f"{label[0]}, with {len(values):,} values: {some_of(values)}"
+
+
+def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, given: Source) -> Keys:
+    """Whether an image may have several labels, and how a cell separates them."""
+    if len(label) > 1:
+        rows = zip(*(columns[name] for name in label), strict=True)
+        ones = Counter(sum(FLAGS.get(cell.lower(), False) for cell in row) for row in rows)
+        is_multi_label = given.multi_label or max(ones) > 1 or ones[0] > _MOST_UNLABELLED_FRACTION * ones.total()
+        return {"multi_label": True} if is_multi_label else {}
+    cells = set(map(clean, filter(None, columns[label[0]])))
+    if any(listed_labels(cell) is not None for cell in cells):
+        return {"multi_label": True}
+    separator, is_certain = find_separator(cells)
+    if separator is None:
+        return {}
+    keys: Keys = {"multi_label": True, "label_separator": separator}
+    if is_certain or given.multi_label or set(words_in(label[0])) & _PLURAL_WORDS:
+        return keys
+    labels = {each for cell in cells for each in labels_in(cell, separator)}
+    readings = [
+        Reading(f"Several of {len(labels):,} labels: {some_of(labels)}", {"label_separator": separator}),
+        Reading(f"One of {len(cells):,} classes: {some_of(cells)}", {"multi_label": False}),
+    ]
+    raise AmbiguousLayoutError(f"A cell of the column '{label[0]}' in {file} may hold one label or several.", readings)
+
+
+def find_separator(cells: Collection[str]) -> tuple[str | None, bool]:
+    """The sign that seems to join labels in these distinct cells, and whether it clearly does.
+
+    Joined labels recur in other company, and in varying numbers. The words of `golden retriever` do not.
+    """
+    for separator in "|;, ":
+        parts = [labels_in(cell, separator) for cell in cells]
+        if not any(len(each) > 1 for each in parts):
+            continue
+        uses, alone = Counter(label for each in parts for label in set(each)), {e[0] for e in parts if len(e) == 1}
+        recurs, varies = max(uses.values()) > 1, len(set(map(len, parts))) > 1
+        joins_lone_labels = any(len(each) > 1 and set(each) <= alone for each in parts)
+        if separator in "|;" and (recurs or varies):
+            return separator, True
+        if varies and (
+            len(uses) < len(parts) or joins_lone_labels or (separator == "," and recurs and len(uses) == len(parts))
+        ):
+            return separator, 2 * len(uses) <= len(parts) or (separator == "," and bool(alone))
+    return None, False

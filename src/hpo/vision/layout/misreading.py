@@ -1,0 +1,52 @@
+"""Checks a `data` section that has no keys of a layout, for signs that the default reading is wrong."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from hpo.core.errors import InputError
+from hpo.vision.data.folders import default_splits
+from hpo.vision.data.listing import list_files
+from hpo.vision.data.manifest import INIT_ADVICE, Manifest
+from hpo.vision.data.names import is_generic, split_in
+from hpo.vision.data.source import Source
+from hpo.vision.layout.columns import find_separator
+from hpo.vision.layout.folders import find_folder_keys
+from hpo.vision.layout.masks import find_masks
+from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
+
+
+def misreading_warnings(source: Source, manifest: Manifest) -> Iterator[str]:
+    """Warns where `init` would read the images otherwise, and raises where the classes are clearly none."""
+    assert source.path is not None
+    classes = {label for entry in manifest.entries for label in entry.labels}
+    found = f"With no keys that say otherwise, the classes in {source.path} are {some_of(classes)}."
+    keys, is_certain = _better_keys(source, classes)
+    if keys is None:
+        return
+    advice = f"The data seems to need {Reading('', keys).as_options()}" if keys else INIT_ADVICE
+    if is_certain and not source.as_in_0_1:
+        confirm = "splits: {train: <class>/**}" if source.path.is_dir() else "multi_label: false"
+        raise InputError(f"{found} {advice}\nIf they are right, add `{confirm}` to `data`.")
+    yield f"{found} {advice}"
+
+
+def _better_keys(source: Source, classes: set[str]) -> tuple[Keys | None, bool]:
+    """None if the default reading seems right, and empty if it seems wrong and no better one is clear."""
+    assert source.path is not None
+    if not source.path.is_dir():
+        separator, is_certain = find_separator(classes)
+        is_open = separator and not (source.multi_label or source.is_single_label)
+        return ({"label_separator": separator}, is_certain and separator == "|") if is_open else (None, False)
+    if source.splits or source.exclude:
+        return None, False
+    everything = list_files(source.path)
+    listing, keys = everything.without(find_masks(everything)), Keys()
+    with suppress(AmbiguousLayoutError):
+        keys = find_folder_keys(listing, {}, ()) or {}
+    excluded = [*listing.excluded, *keys.pop("exclude", ())]
+    if not excluded and keys == {f"splits.{split}": each for split, each in default_splits(everything).items()}:
+        return None, False
+    has_only_masks_beside = bool(listing.excluded) and not keys
+    are_splits = sum(bool(split_in(name)) for name in classes) > 1 and len(keys) > 1
+    is_certain = are_splits or (has_only_masks_beside and any(map(is_generic, classes)))
+    return keys | ({"exclude": excluded} if keys and excluded else {}), is_certain

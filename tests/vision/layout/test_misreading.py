@@ -1,0 +1,35 @@
+import pytest
+
+from hpo.core.errors import InputError
+from hpo.sweep.plan import make_plan, read_sweep
+from tests.support.layouts import lines, write
+from tests.support.sweeps import Notes, small_sweep
+
+
+def plan(path, **keys):
+    """The classes and the warnings."""
+    made = make_plan(*read_sweep(small_sweep(data={"path": str(path), "image_size": 28, **keys}), ()), notes := Notes())
+    return made.task.images.classes, notes.warnings
+
+
+def test_splits_masks_and_joined_labels_are_refused_as_classes_unless_a_key_says_so(tmp_path):
+    splits = write(tmp_path / "a", "seg_train/{kind}/{n}.png", "seg_test/{kind}/{n}.png")
+    with pytest.raises(InputError, match=r"are seg_test, seg_train\. .*data\.splits\.train=seg_train/<class>/\*\*"):
+        plan(splits)
+    assert plan(splits, splits={"train": "<class>/**"}) == (["seg_test", "seg_train"], [])
+    with pytest.raises(InputError, match="are images, masks"):
+        plan(write(tmp_path / "b", "images/{n}.png", masks=["masks/{n}.png"]))
+    write(tmp_path / "c", "{n}.png", **{"l.csv": lines("path,label", lambda n, kind: f"{n}.png,fox{'|wet' * (n % 2)}")})
+    with pytest.raises(InputError, match="label_separator="):
+        plan(tmp_path / "c/l.csv")
+    assert plan(tmp_path / "c/l.csv", multi_label=False) == (["fox", "fox|wet"], [])
+
+
+def test_a_doubtful_class_is_read_as_it_always_was_with_a_warning(tmp_path):
+    classes, (warning,) = plan(write(tmp_path, "{kind}/{n}.png", "test/{n}.png"))
+    assert classes == ["fox", "owl", "test"] and "data.exclude=test/**" in warning
+
+
+@pytest.mark.parametrize("patterns", [["{kind}/2024/{n}.png"], ["Train/{kind}/{n}.png", "valid/{kind}/{n}.png"]])
+def test_the_usual_layouts_get_no_warning(patterns, tmp_path):
+    assert plan(write(tmp_path, *patterns)) == (["fox", "owl"], [])

@@ -86,7 +86,10 @@ def format_of(folder):
 
 
 def status(folder):
-    return json.loads(json.dumps(hpo.open_sweep(folder)._as_json()).replace(str(folder.parent), "OUTPUT"))
+    """Without the one key that has been added since format 1's release."""
+    shown = json.loads(json.dumps(hpo.open_sweep(folder)._as_json()).replace(str(folder.parent), "OUTPUT"))
+    assert shown["best"].pop("test_metrics")["accuracy"] == shown["best"]["test_accuracy"]
+    return shown
 
 
 def test_format_1_gives_the_json_that_its_release_gave_before_and_after_migration(format_1):

@@ -97,7 +97,9 @@ def test_a_builder_is_refitted_with_the_code_that_won(tmp_path):
 def test_a_probe_and_a_trial_of_no_fixed_length_get_a_number_of_epochs(tmp_path):
     probe = run_here(backbone_sweep({"fit_head": True, "freeze": 1}, name="probe"), tmp_path / "a")
     assert refitted(probe, tmp_path / "model")[1].trials[0].epochs_done == 1
-    auto = run_here(small_sweep({"epochs": "auto", "lr": 0.01}, budget={"time": 600, "target": 0.4, "trials": 1}), tmp_path / "b")
+    auto = run_here(
+        small_sweep({"epochs": "auto", "lr": 0.01}, budget={"time": 600, "target": 0.4, "trials": 1}), tmp_path / "b"
+    )
     config = refitted(auto, tmp_path / "model")[1].trials[0].config
     assert (config["schedule"], config["weight_averaging"], config["warmup_epochs"]) == ("constant", True, 1)
     assert (

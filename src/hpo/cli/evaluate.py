@@ -6,9 +6,11 @@ from pathlib import Path
 
 from hpo.cli.predict import Row, load_classifier
 from hpo.cli.tables import console, table
+from hpo.core.errors import InputError
 from hpo.core.formatting import printable, show_score
-from hpo.results.sweep import is_sweep, open_sweep, wilson_interval
+from hpo.results.sweep import open_sweep, wilson_interval
 from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.starter import names_images
 from hpo.vision.scores import class_scores
 from hpo.vision.starter.images import settings_for_images
 
@@ -43,15 +45,11 @@ def evaluate_model(
 
 
 def _was_trained_on(model: str, path: Path) -> bool:
-    if not is_sweep(model):
+    try:
+        record = open_sweep(model)._record
+    except InputError:  # An exported model does not say where its images were.
         return False
-    record = open_sweep(model)._record
-    own = record.settings.data and record.settings.data.path
-    folder = Path(record.task.details.get("sweep_file_folder", ""))
-    return bool(own) and path.resolve() in (
-        (place := (folder / Path(str(own)).expanduser()).resolve()),
-        place.parent if place.is_file() else place,
-    )
+    return names_images(record.settings.data, Path(record.task.details.get("sweep_file_folder", "")), path)
 
 
 def print_evaluation(scores: Row) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpo.config.settings import Data
 from hpo.core.errors import InputError, StorageError
 from hpo.core.files import write_atomically
 from hpo.storage.folder import LEDGER, STARTER, StrPath, hold, output_folder
@@ -54,10 +55,18 @@ def sweep_file_for(
     return file, downloading
 
 
+def names_images(data: Data | None, folder: Path, images: Path) -> bool:
+    """Whether `data`, in a sweep file in `folder`, is about `images`. A starter may name a table in their folder."""
+    if data is None or data.path is None:
+        return False
+    named = (folder / Path(data.path).expanduser()).resolve()
+    return images.resolve() in (named, named.parent if named.is_file() else named)
+
+
 def _require_same_images(file: Path, images: Path) -> None:
     document, settings = read_sweep(file, ())
-    named = document.folder / Path(settings.data.path).expanduser() if settings.data and settings.data.path else None
-    if named is None or images.resolve() not in (named.resolve(), named.resolve().parent if named.is_file() else None):
+    if not names_images(settings.data, document.folder, images):
+        named = settings.data and settings.data.path
         raise InputError(
             f"The sweep '{file.parent.name}' is about {named or 'other data'}. Start a new one for {images} with "
             f"--set name=NEW_NAME or, if the images have moved, correct data.path in {file}."

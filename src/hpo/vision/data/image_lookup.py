@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
@@ -13,7 +13,7 @@ from hpo.vision.data.listing import folder_of, suffix_of
 from hpo.vision.data.manifest import clean
 from hpo.vision.data.names import split_in
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]*$)")
 """What Label Studio puts before the name of a file that is uploaded to it."""
 
 
@@ -25,21 +25,21 @@ class ImageIndex:
         self._by_folder_and_stem: dict[tuple[str, str], list[str]] = defaultdict(list)
         for image in images:
             *_, folder, name = "", *_parts(image)
-            self._by_stem[_stem(name)].append(image)
-            self._by_folder_and_stem[folder, _stem(name)].append(image)
+            self._by_stem[stem := _stem(name)].append(image)
+            self._by_folder_and_stem[folder, stem].append(image)
         self._folders = {folder for folder, _ in self._by_folder_and_stem} - {""}
 
     def find(self, cell: str, preferences: Sequence[Callable[[str], bool]] = ()) -> list[str]:
         """The images whose paths end most like `cell`. The `preferences` for their folders break a tie, in order."""
-        for parts in map(_parts, dict.fromkeys((cell, _path_in_address(cell)))):
-            *_, folder, name = "", "", *parts
-            for stem in dict.fromkeys((_stem(name), _stem(_UPLOAD_PREFIX.sub("", name)))):
-                # If `cat/1.jpg` is missing, `dog/1.jpg` must not take its place.
-                found = (
-                    self._by_folder_and_stem.get((folder, stem)) if folder in self._folders else self._by_stem.get(stem)
-                )
-                if found:
-                    return _narrowed(found, parts, cell, preferences) if len(found) > 1 else found
+        for spelling in _spellings(cell):
+            *_, folder, name = parts = ["", *_parts(spelling)]
+            # If `cat/1.jpg` is missing, `dog/1.jpg` must not take its place.
+            if folder in self._folders:
+                found = self._by_folder_and_stem.get((folder, _stem(name)))
+            else:
+                found = self._by_stem.get(_stem(name))
+            if found:
+                return _narrowed(found, parts, cell, preferences) if len(found) > 1 else found
         return []
 
 
@@ -77,9 +77,11 @@ def _narrowed(found: list[str], parts: list[str], cell: str, preferences: Sequen
     return found
 
 
-def _path_in_address(cell: str) -> str:
-    """The file's path in a web address. Label Studio puts that of a local file after `?d=`."""
-    return unquote(cell.rpartition("?d=")[2].partition("?")[0])
+def _spellings(cell: str) -> Iterator[str]:
+    yield cell
+    # The path in a web address. Label Studio puts that of a local file after `?d=`.
+    yield (path := unquote(cell.rpartition("?d=")[2].partition("?")[0]))
+    yield _UPLOAD_PREFIX.sub("", path)
 
 
 def _parts(path: str) -> list[str]:

@@ -89,7 +89,8 @@ def table_with_header(file: Path, text: str, is_header: Callable[[list[str]], bo
         return None
     _, line, separator = min(found)
     (_, header), *rows = _rows(file, text, SEPARATORS[separator], after=line)
-    return _table(file, header, (row for row in rows if not is_header(row[1][: len(header)])))
+    repeated = list(map(str.casefold, header))  # As where two files were joined.
+    return _table(file, header, (row for row in rows if list(map(str.casefold, row[1])) != repeated))
 
 
 def table_without_header(file: Path, text: str) -> Table:

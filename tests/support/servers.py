@@ -19,6 +19,19 @@ PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 """With this interpreter's `python`, `ray` and `mlflow` first."""
 
 
+def mlflow_2(cache):
+    """The `mlflow` command of release 2.22. It is installed once, in an environment of its own in pytest's cache."""
+    home, uv = cache.mkdir("mlflow-2"), shutil.which("uv", path=PATH) or lacking("uv")
+    if not (done := home / "installed").exists():
+        env = {name: value for name, value in os.environ.items() if name != "UV_CONSTRAINT"}
+        subprocess.run([uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, home], check=True)
+        packages = ["mlflow==2.22.*", "sqlalchemy<2.1"]  # It allows 2.1, but cannot start with it.
+        if subprocess.run([uv, "pip", "install", "--quiet", "--python", home, *packages], env=env).returncode:
+            lacking("the package index, to install MLflow 2.22")
+        done.touch()
+    return home / "bin/mlflow"
+
+
 class Server:
     """A process and all that it starts."""
 

@@ -17,7 +17,9 @@ def send(folder, uri=""):
     _artifact_repos_cache.clear()  # A real mirror is a new process, which knows no run's old place.
     try:
         ledger = Ledger(folder)
-        Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, lambda **message: messages.append(message)).catch_up()
+        mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, lambda **message: messages.append(message))
+        mirror.send_runs()
+        mirror.send_artifacts()
     finally:
         mlflow.set_tracking_uri(None)
     return [message["warning"] for message in messages if "warning" in message]

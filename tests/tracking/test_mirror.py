@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
 import hpo
-from hpo.core.errors import InputError, NoResultError
+from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.trial import TrialState
 from hpo.storage.ledger import Ledger
 from hpo.sweep.runner import write_sweep_report
@@ -191,6 +191,18 @@ def test_a_moved_output_folder_with_odd_characters_keeps_its_runs_and_artifacts(
     monkeypatch.setenv("HPO_OUTPUT", str(second))
     with model_at(f"runs:/{mirrored.parent.info.run_id}") as model:
         assert model.weights.read_bytes() == Path(sweep.best.checkpoint).read_bytes()
+
+
+def test_if_mlflows_tables_change_a_moved_store_is_left_whole_and_still_gets_the_runs(sent, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedded, "_LOCATIONS", (*embedded._LOCATIONS, ("renamed", "artifact_location")))
+    assert send(sent.folder) == []
+    shutil.copytree(sent.folder.parent / ".mlflow", tmp_path / ".mlflow")
+    folder = run_here(small_sweep(name="moved"), tmp_path).folder
+    with pytest.raises(HpoError, match=r"the store has moved.*Move it back"):
+        send(folder)
+    (mirrored := Mirrored(folder)).assert_matches_ledger()
+    assert mirrored.experiment.artifact_location == embedded.artifact_root(sent.folder.parent)
+    assert not mirrored.client.list_artifacts(mirrored.parent.info.run_id)
 
 
 def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):

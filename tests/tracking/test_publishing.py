@@ -3,11 +3,9 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from hpo.storage.ledger import Ledger
-from hpo.tracking.mirror import Mirror
-from hpo.vision.outputs import VisionOutputs
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import run_here, small_sweep
+from tests.support.tracking import send
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +15,8 @@ def publish(tmp_path_factory):
 
     def run_and_mirror(sweep):
         finished = run_here(sweep, output)
-        Mirror(Ledger(finished.folder), VisionOutputs(), "", lambda **_: None).catch_up()
+        send(finished.folder)
+        mlflow.set_tracking_uri(finished.tracking_uri)
         return finished
 
     yield run_and_mirror

@@ -30,6 +30,7 @@ from hpo.storage.records import CaseRecord, SweepRecord, WarmStartTrial
 from hpo.sweep.budget_advice import advice_from_estimates
 from hpo.sweep.reporter import ProgressReporter, Track
 from hpo.sweep.tasks import check_metrics, create_task
+from hpo.tracking import databricks
 
 _LIBRARIES = ("vision-hpo", "torch", "ray", "optuna", "mlflow")
 _PREVIEWED_TRIALS = 5
@@ -45,7 +46,7 @@ class Plan:
     @property
     def tracking_uri(self) -> str | None:
         """The tracking server, with its credentials. None is the store in the output folder."""
-        return self.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+        return _tracking_uri(self.settings)
 
     def describe_task(self) -> str:
         return f"{'Function' if self.settings.train else 'Data'} {self.task.record.description}"
@@ -72,6 +73,10 @@ class Plan:
         )
 
 
+def _tracking_uri(settings: Settings) -> str | None:
+    return settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
 def read_sweep(sweep: StrPath | Mapping[str, Any], overrides: Iterable[str]) -> tuple[Document, Settings]:
     """Reads a sweep file or a dict, as far as that is possible without its data or its code."""
     document = document_of(sweep) if isinstance(sweep, Mapping) else read_document(Path(sweep))
@@ -89,6 +94,7 @@ def make_plan(
     track: Track | None = None,
 ) -> Plan:
     """`track` takes the place of the reporter's."""
+    databricks.require_usable(document, settings.tracking, _tracking_uri(settings) or "")
     task = create_task(document, settings, track or reporter.track, reporter.warn)
     space = build_space(document, settings, task.parameters)
     for index, point in enumerate(listed_points(space, settings)):

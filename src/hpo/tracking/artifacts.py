@@ -1,4 +1,4 @@
-"""Keeps the best checkpoints and the report in MLflow, and nothing else of any size."""
+"""Keeps the best checkpoints, the report and a few text files in MLflow, and nothing else of any size."""
 
 import shutil
 import tempfile
@@ -17,10 +17,10 @@ from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial, TrialState
 from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
-from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING
+from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING, text_files
 from hpo.tracking.runs import RemoteRun, Runs
 
-_REPORT_TAG = "hpo.report"
+_REPORT_TAG, _TEXT_TAG = "hpo.report", "hpo.text"
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
 
 
@@ -29,12 +29,20 @@ class Artifacts:
         self._ledger, self._outputs, self._runs, self._tell = ledger, outputs, runs, tell
         self._undeletable: set[str] = set()
 
+    def send_text_files(self) -> None:
+        for key, (name, text) in text_files(self._ledger.sweep, self._ledger.trials).items():
+            if (remote := self._runs.find(key)) and remote.tags.get(_TEXT_TAG) != (version := digest(text)):
+                self._runs.client.log_text(remote.id, text, name)
+                self._runs.tag(remote, _TEXT_TAG, version)
+                self._tell()
+
     def send_checkpoints(self, ranking: Ranking) -> None:
         best_trials = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings.keep_checkpoints)}
         for key, trial in best_trials.items():
-            if (best := ranking.metric.best_checkpoint(trial.history)) is None:
+            best = ranking.metric.best_checkpoint(trial.history)
+            if best is None or (remote := self._runs.find(key)) is None:
                 continue
-            remote, epoch = self._runs.known[key], str(best.epoch)
+            epoch = str(best.epoch)
             if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != epoch:
                 with tempfile.TemporaryDirectory() as folder:
                     if not self._stage(trial, Path(folder)):

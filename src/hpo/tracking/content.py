@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 
 from ruamel.yaml import YAML
@@ -39,8 +39,6 @@ class RunContent:
     points: list[MetricPoint]
     summary: dict[str, float]
     """Metrics of which only the latest value counts."""
-    texts: dict[str, str] = field(default_factory=dict)
-    """Small artifacts, by file name."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,6 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         tags,
         points,
         summary,
-        {"error.txt": trial.error} if trial.error else {},
     )
 
 
@@ -112,11 +109,16 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
         "error": sweep.error[:1000] if sweep.error else None,
         **{f"version.{library}": version for library, version in sweep.versions.items()},
     }
-    YAML().dump(sweep.settings.resolved(), sweep_file := io.StringIO())
     status = _SWEEP_STATUS.get(sweep.state, "FINISHED")
     ended_at = max(map(_last_activity, ranking.trials), default=sweep.created_at)
-    texts = {"sweep.yaml": sweep_file.getvalue()}
-    return RunContent(name, status, sweep.created_at, ended_at, {}, tags, points, summary, texts)
+    return RunContent(name, status, sweep.created_at, ended_at, {}, tags, points, summary)
+
+
+def text_files(sweep: SweepRecord, trials: Iterable[Trial]) -> dict[str, tuple[str, str]]:
+    """The name and the content of the text file that a run has among its artifacts, by the run's key."""
+    YAML().dump(sweep.settings.resolved(), sweep_file := io.StringIO())
+    errors = {str(trial.number): ("error.txt", trial.error) for trial in trials if trial.error}
+    return {PARENT: ("sweep.yaml", sweep_file.getvalue()), **errors}
 
 
 def of_model(winner: Trial, sweep: SweepRecord, sweep_name: str) -> ModelContent:

@@ -2,11 +2,12 @@
 
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from hpo.core.errors import HpoError
 from hpo.storage.folder import embedded_uri, mlflow_home, sqlite_uri
 
 _LOCATIONS = (
@@ -29,15 +30,18 @@ def prepare(output: Path) -> str:
     with FileLock(home / "lock"):
         if not database.exists():
             _create(database, artifact_root(output))
-        _follow_move(database, artifact_root(output))
+        with suppress(sqlite3.Error):  # MLflow's tables have changed. `require_in_place` tells if that matters.
+            _follow_move(database, artifact_root(output))
     return embedded_uri(output)
 
 
-def experiment_with(output: Path, tag: str) -> str | None:
-    """The newest experiment that has this tag, found without the seconds that importing MLflow takes."""
-    with closing(sqlite3.connect(mlflow_home(output) / "mlflow.db", timeout=60)) as connection:
-        (found,) = connection.execute("SELECT max(experiment_id) FROM experiment_tags WHERE key = ?", (tag,)).fetchone()
-    return None if found is None else str(found)
+def require_in_place(output: Path, default_location: str) -> None:
+    """Raises if the store has not followed a move. `default_location` is that of the default experiment's artifacts."""
+    if (old := default_location.removesuffix("/0")) != artifact_root(output):
+        raise HpoError(
+            f"the store has moved, and this release of MLflow keeps looking at {old}. Move it back, or delete its "
+            f"folder {mlflow_home(output).name} and run each sweep again"
+        )
 
 
 def _create(database: Path, artifacts: str) -> None:
@@ -52,7 +56,10 @@ def _create(database: Path, artifacts: str) -> None:
 
 
 def _follow_move(database: Path, artifacts: str) -> None:
-    """MLflow stores absolute locations. The default experiment's tells where the folder used to be."""
+    """MLflow stores absolute locations, and has no interface for changing them. This changes all of them or none.
+
+    The default experiment's tells where the folder used to be.
+    """
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         (location,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
         if (old := location.removesuffix("/0")) != artifacts:

@@ -14,13 +14,15 @@ from hpo.core.secrets import redact
 from hpo.core.task import VISION
 from hpo.storage.folder import mlflow_home, output_folder
 from hpo.tracking import content, embedded
-from hpo.tracking.client import QUIET, summary
+from hpo.tracking.client import QUIET, remedy, summary
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
 _RUN = re.compile(r"runs:/(?P<id>\w+)(/checkpoint)?/?")
+_MODEL = re.compile(r"models:/.*|runs:/\w+/model(-\d+)?/?")
+"""The second form is that of MLflow 2."""
 _RUN_PAGE = re.compile(r"(?P<server>https?://[^#]*?)/?#/experiments/\w+/runs/(?P<id>\w+)([/?].*)?")
 
 
@@ -35,10 +37,10 @@ def download_checkpoint(place: str, trial: int | None) -> Iterator[tuple[str, Pa
     Yields the kind of the sweep's task, and a temporary folder with the checkpoint.
     """
     page = _RUN_PAGE.fullmatch(place)
-    if not (run := page or _RUN.fullmatch(place)) and not place.startswith("models:/"):
+    if not (run := page or _RUN.fullmatch(place)) and not _MODEL.fullmatch(place):
         raise InputError(f"{redact(place)} names no run. Give runs:/RUN_ID, or the address of a run's page in MLflow.")
     if not run and trial is not None:
-        raise InputError("A models:/ URI is one model. For --trial, give the sweep's runs:/RUN_ID.")
+        raise InputError(f"{place} is one model. For --trial, give the sweep's runs:/RUN_ID.")
     with environment(QUIET), tempfile.TemporaryDirectory() as folder:
         server = page["server"] if page else _default_server()
         with environment({"MLFLOW_TRACKING_URI": server}):  # `models:/` is looked up there, whatever is passed.
@@ -48,8 +50,8 @@ def download_checkpoint(place: str, trial: int | None) -> Iterator[tuple[str, Pa
                 raise
             except Exception as error:
                 raise InputError(
-                    f"{redact(place)} cannot be read from MLflow at {redact(server)}: {summary(error, server)}. Check "
-                    "MLFLOW_TRACKING_URI and, for a login, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+                    f"{redact(place)} cannot be read from MLflow at {redact(server)}: {summary(error, server)}. "
+                    f"{remedy(error) or 'Check it, and MLFLOW_TRACKING_URI'}."
                 ) from None
         yield found
 

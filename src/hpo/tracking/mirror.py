@@ -12,7 +12,7 @@ from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
-from hpo.tracking import content, embedded, views
+from hpo.tracking import content, databricks, embedded, views
 from hpo.tracking.artifacts import Artifacts
 from hpo.tracking.publishing import publish
 from hpo.tracking.runs import Runs
@@ -27,7 +27,8 @@ class Mirror:
         self._output = None if uri else ledger.folder.parent
         mlflow.set_tracking_uri(uri or embedded.prepare(ledger.folder.parent))
         self._client = MlflowClient()
-        experiment = self._experiment()
+        name = ledger.sweep.settings.tracking.experiment
+        experiment = self._experiment(databricks.experiment_path(name, uri) if databricks.is_databricks(uri) else name)
         self._experiment_tags = dict(experiment.tags)
         self._runs = Runs(self._client, experiment.experiment_id, ledger.sweep.uuid)
         if self._runs.restored:
@@ -35,7 +36,8 @@ class Mirror:
         self._artifacts = Artifacts(ledger, outputs, self._runs, tell)
         self._mirrored: dict[int, tuple[Trial, bool]] = {}
 
-    def catch_up(self) -> None:
+    def send_runs(self) -> None:
+        """Sends parameters, metrics, tags and states. None of that touches the artifact store."""
         sweep, name = self._ledger.sweep, self._ledger.folder.name
         ranking = sweep.rank(self._ledger.trials)
         parent = self._runs.send(content.PARENT, content.of_sweep(sweep, ranking, name))
@@ -49,15 +51,24 @@ class Mirror:
                 remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name, on_front=on_front))
                 self._mirrored[trial.number] = trial, on_front
                 self._tell(**({} if remote.id == trial.mlflow_run_id else {"trial": trial.number, "run_id": remote.id}))
-        self._artifacts.send_checkpoints(ranking)
+
+    def send_artifacts(self) -> None:
+        """Sends the files and the model of those runs that the server has."""
+        sweep, name = self._ledger.sweep, self._ledger.folder.name
+        if self._runs.find(content.PARENT) is None:
+            return
+        if self._output:
+            embedded.require_in_place(self._output, self._client.get_experiment("0").artifact_location)
+        ranking = sweep.rank(self._ledger.trials)
+        self._artifacts.send_text_files()
         self._artifacts.send_report()
+        self._artifacts.send_checkpoints(ranking)
         winner = ranking.winner if sweep.state is SweepState.FINISHED else None
-        if winner and (checkpoint := self._artifacts.checkpoint_of(winner)):
+        if winner and self._runs.find(str(winner.number)) and (checkpoint := self._artifacts.checkpoint_of(winner)):
             model, registered_name = content.of_model(winner, sweep, name), sweep.settings.tracking.register_as
             publish(self._runs, str(winner.number), checkpoint, model, self._outputs, registered_name)
 
-    def _experiment(self) -> Experiment:
-        name = self._ledger.sweep.settings.tracking.experiment
+    def _experiment(self, name: str) -> Experiment:
         if (experiment := self._client.get_experiment_by_name(name)) is None:
             location = embedded.artifact_root(self._output) if self._output else None
             try:
@@ -65,7 +76,7 @@ class Mirror:
             except MlflowException:  # Another sweep may have been quicker.
                 if self._client.get_experiment_by_name(name) is None:
                     raise
-            return self._experiment()
+            return self._experiment(name)
         if experiment.lifecycle_stage != "active":
             self._client.restore_experiment(experiment.experiment_id)
             self._tell(kind="behind", warning=f"The MLflow experiment '{name}' had been deleted, and is restored.")

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from hpo.core.environment import stop_signals_blocked
 from hpo.core.secrets import redact
 from hpo.core.task import TaskOutputs
 from hpo.storage.ledger import Ledger
-from hpo.tracking.client import QUIET, summary
+from hpo.tracking.client import QUIET, is_outage, remedy, summary
 
 _LAST_PASS_SILENCE_SECONDS = 45
 """How long the last pass may go without a sign of progress."""
@@ -29,6 +29,7 @@ _HURRIED_SECONDS = 5
 _PASS_EVERY_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 20.0
 _LONGEST_DELAY_SECONDS = 20
+_RUNS_ARE_BEHIND, _ARTIFACTS_ARE_BEHIND = "is not up to date", "gets the metrics, but not all files"
 
 
 class MirrorProcess:
@@ -78,7 +79,7 @@ class MirrorProcess:
         self._process.stdin.close()
         if (late and not hurried) or self._process.wait() > 0:
             cause = "the time budget ended first" if time.time() >= exit_at else "it did not answer"
-            self._handle({"behind": cause if late else "the mirror process failed"})
+            self._warn_behind(_RUNS_ARE_BEHIND, cause if late else "the mirror process failed", None)
         self._process.wait()
 
     def _read(self) -> None:
@@ -91,13 +92,17 @@ class MirrorProcess:
         if "run_id" in message:
             self._run_ids[message["trial"]] = message["run_id"]
         if "behind" in message:
-            self._warn_once(
-                "behind",
-                f"MLflow at {self._where} is not up to date: {message['behind']}. Training does not depend on it, "
-                "and it catches up when it can, or on the next `hpo run`.",
-            )
+            self._warn_behind(message["behind"], message["cause"], message["remedy"])
         if "warning" in message:
             self._warn_once(message["kind"], message["warning"])
+
+    def _warn_behind(self, state: str, cause: str, remedy: str | None) -> None:
+        """A fault without a `remedy` may pass by itself, and all such share one warning."""
+        fault = f"MLflow at {self._where} {state}: {cause}. Training does not depend on it."
+        if remedy is None:
+            self._warn_once("behind", f"{fault} hpo tries again, at the latest on the next `hpo run`.")
+        else:
+            self._warn_once(state, f"{fault} {remedy}, and the next `hpo run` of this sweep sends what is missing.")
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
@@ -107,34 +112,51 @@ class MirrorProcess:
 
 def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> None:
     """Keeps MLflow up to date with the sweep in `folder` until the driver says to finish, or is gone."""
-    to_driver = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    to_driver = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a library prints is no message of ours.
     finishing = threading.Event()
     threading.Thread(target=_follow_driver, args=(finishing,), daemon=True).start()
     uri = os.environ.pop("MLFLOW_TRACKING_URI")
 
     def tell(**message: Any) -> None:
-        print(json.dumps(message), file=to_driver)
+        os.write(to_driver, f"{json.dumps(message)}\n".encode())  # In one write, since two threads call this.
 
-    ledger, mirror, pause = Ledger(folder), None, _PASS_EVERY_SECONDS
-    _wait_for_first_result(ledger, finishing)
+    _wait_for_first_result(Ledger(folder), finishing)
     from hpo.tracking.mirror import Mirror
 
-    while True:
-        last = finishing.is_set()
-        try:
-            ledger.refresh()
+    def follow(send: Callable[[Mirror], None], state: str, ending: threading.Event) -> Iterator[bool]:
+        """Makes a pass every few seconds, and a last one once `ending` is set. Yields whether each has succeeded."""
+        ledger, mirror, pause, is_last = Ledger(folder), None, _PASS_EVERY_SECONDS, False
+        while not is_last:
+            is_last = ending.is_set()
             # The last pass, and one after a fault, trust nothing but what the server says it has.
-            if mirror is None or last:
-                mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, tell)
-            mirror.catch_up()
-            pause = _PASS_EVERY_SECONDS
-        except Exception as error:
-            tell(behind=summary(error, uri))
-            mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        if last:
-            os._exit(0)
-        finishing.wait(pause)
+            starts_afresh = mirror is None or is_last
+            try:
+                ledger.refresh()
+                if mirror is None or is_last:
+                    mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, tell)
+                send(mirror)
+                pause = _PASS_EVERY_SECONDS
+            except Exception as error:
+                if starts_afresh:  # Otherwise the next pass may mend it, as it does a deleted run.
+                    advice = None if is_outage(error) else remedy(error) or "Fix that"
+                    tell(behind=state, cause=summary(error, uri), remedy=advice)
+                mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            yield mirror is not None
+            ending.wait(pause)
+
+    # Artifacts have a thread and a Mirror of their own, so that metrics and states never wait for them.
+    runs_are_sent = threading.Event()
+    uploader = threading.Thread(
+        target=list, args=(follow(Mirror.send_artifacts, _ARTIFACTS_ARE_BEHIND, runs_are_sent),)
+    )
+    for has_succeeded in follow(Mirror.send_runs, _RUNS_ARE_BEHIND, finishing):
+        if has_succeeded and uploader.ident is None:
+            uploader.start()
+    if has_succeeded:
+        runs_are_sent.set()
+        uploader.join()
+    os._exit(0)
 
 
 def _wait_for_first_result(ledger: Ledger, finishing: threading.Event) -> None:

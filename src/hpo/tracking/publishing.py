@@ -1,5 +1,6 @@
 """Logs a sweep's winner as an MLflow model, and registers it."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -7,18 +8,21 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
-from mlflow.entities import LoggedModelStatus
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, RunTag
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 
 from hpo.core.task import PyfuncModel, TaskOutputs
 from hpo.tracking.content import PARENT, ModelContent
-from hpo.tracking.runs import Runs
+from hpo.tracking.databricks import is_databricks
+from hpo.tracking.runs import RemoteRun, Runs
 
 ALIAS = "best"
 _BEST_MODEL_TAG = "best_model"
 _MODEL_TAG, _CHECKPOINT_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.model_checkpoint", "hpo.registered"
+"""The first holds a logged model's id or, on MLflow 2, the `runs:/` URI of the model's folder."""
+_MLFLOW_2_MODELS_TAG = "mlflow.log-model.history"
 
 
 def publish(
@@ -27,52 +31,99 @@ def publish(
     """Logs the checkpoint of the trial `key` as a model, if its task can load it as one."""
     if (model := outputs.pyfunc_model(checkpoint)) is None:
         return
-    client, remote = runs.client, runs.known[key]
+    remote, parent = runs.known[key], runs.known[PARENT]
     # A winner that is trained further has another checkpoint. Models from hpo 0.1 lack that tag, and were final.
     if _MODEL_TAG not in remote.tags or remote.tags.get(_CHECKPOINT_TAG, checkpoint.name) != checkpoint.name:
-        for earlier in client.search_logged_models([runs.experiment_id], f"source_run_id = '{remote.id}'"):
-            # One that was finished may have been registered, and stays.
-            if _MODEL_TAG not in remote.tags or earlier.status != LoggedModelStatus.READY:
-                client.delete_logged_model(earlier.model_id)
-        model_id = client.create_logged_model(
-            runs.experiment_id, content.name, source_run_id=remote.id, params=content.params
-        ).model_id
         with tempfile.TemporaryDirectory() as folder:
             (data := Path(folder, "export")).mkdir()
             outputs.copy_checkpoint(checkpoint, data)
-            client.log_model_artifacts(model_id, str(_save(model, data, Path(folder))))
-        client.finalize_logged_model(model_id, "READY")
-        client.log_outputs(remote.id, [mlflow.entities.LoggedModelOutput(model_id, step=0)])
-        runs.tag(runs.known[PARENT], _REGISTERED_TAG, None)
-        runs.tag(remote, _MODEL_TAG, model_id)
-        runs.tag(remote, _CHECKPOINT_TAG, checkpoint.name)
+            saved, earlier = _save(model, data, Path(folder)), _logged_models(runs, remote)
+            if earlier is None:
+                tags = _log_in_run(runs, remote, saved)
+            else:
+                tags = _log_model(runs, remote, saved, content, earlier)
+        runs.tag(parent, _REGISTERED_TAG, None)
+        tags[_CHECKPOINT_TAG] = checkpoint.name
+        runs.client.log_batch(remote.id, tags=[RunTag(name, value) for name, value in tags.items()])
+        remote.tags |= tags
 
-    parent, model_id = runs.known[PARENT], remote.tags[_MODEL_TAG]
-    if parent.tags.get(_BEST_MODEL_TAG) != f"models:/{model_id}":
-        for name, value in content.metrics.items():
-            client.log_metric(parent.id, name, value, model_id=model_id)
-        outputs_so_far = client.get_run(parent.id).outputs
-        if model_id not in {output.model_id for output in (outputs_so_far.model_outputs if outputs_so_far else ())}:
-            client.log_outputs(parent.id, [mlflow.entities.LoggedModelOutput(model_id, step=0)])
-        runs.tag(parent, _BEST_MODEL_TAG, f"models:/{model_id}")
+    model_id = None if remote.tags[_MODEL_TAG].startswith("runs:/") else remote.tags[_MODEL_TAG]
+    uri = f"models:/{model_id}" if model_id else remote.tags[_MODEL_TAG]
+    if parent.tags.get(_BEST_MODEL_TAG) != uri:
+        if model_id:
+            _link_to_sweep(runs, model_id, content)
+        runs.tag(parent, _BEST_MODEL_TAG, uri)
 
     # Noted on the sweep's run, since a trial that lost the lead may win it back, and the alias with it.
     registration = f"trial {key} as {registered_name}"
     if registered_name and parent.tags.get(_REGISTERED_TAG) != registration:
-        try:
-            client.create_registered_model(registered_name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-        of_run = client.search_model_versions(f"run_id = '{remote.id}'")
-        versions = [v for v in of_run if v.name == registered_name and model_id in (v.source or "")]
-        registered = (
-            versions[0]
-            if versions
-            else client.create_model_version(registered_name, f"models:/{model_id}", remote.id, model_id=model_id)
-        )
-        client.set_registered_model_alias(registered_name, ALIAS, str(registered.version))
+        source = uri if model_id else uri.replace(f"runs:/{remote.id}", remote.artifact_uri)
+        _register(runs, remote, registered_name, source, model_id)
         runs.tag(parent, _REGISTERED_TAG, registration)
+
+
+def _logged_models(runs: Runs, remote: RemoteRun) -> list[LoggedModel] | None:
+    """None if the server is MLflow 2, which has no such thing."""
+    try:
+        return list(runs.client.search_logged_models([runs.experiment_id], f"source_run_id = '{remote.id}'"))
+    except MlflowException as error:
+        if error.error_code in ("ENDPOINT_NOT_FOUND", "NOT_FOUND"):
+            return None
+        raise
+
+
+def _log_model(
+    runs: Runs, remote: RemoteRun, saved: Path, content: ModelContent, earlier: list[LoggedModel]
+) -> dict[str, str]:
+    """Returns the tags with which the run is to record the model."""
+    client = runs.client
+    for each in earlier:
+        # One that was finished may have been registered, and stays.
+        if _MODEL_TAG not in remote.tags or each.status != LoggedModelStatus.READY:
+            client.delete_logged_model(each.model_id)
+    model_id = client.create_logged_model(
+        runs.experiment_id, content.name, source_run_id=remote.id, params=content.params
+    ).model_id
+    client.log_model_artifacts(model_id, str(saved))
+    client.finalize_logged_model(model_id, "READY")
+    client.log_outputs(remote.id, [LoggedModelOutput(model_id, step=0)])
+    return {_MODEL_TAG: model_id}
+
+
+def _log_in_run(runs: Runs, remote: RemoteRun, saved: Path) -> dict[str, str]:
+    """In MLflow 2, a model is a folder among a run's artifacts, which a tag lists. Returns the run's new tags."""
+    earlier = json.loads(remote.tags.get(_MLFLOW_2_MODELS_TAG, "[]"))
+    path = f"model-{len(earlier) + 1}" if earlier else "model"  # An earlier one may have been registered, and stays.
+    runs.client.log_artifacts(remote.id, str(saved), path)
+    entry = Model.load(saved).get_tags_dict() | {"run_id": remote.id, "artifact_path": path}
+    return {_MODEL_TAG: f"runs:/{remote.id}/{path}", _MLFLOW_2_MODELS_TAG: json.dumps([*earlier, entry])}
+
+
+def _link_to_sweep(runs: Runs, model_id: str, content: ModelContent) -> None:
+    client, parent = runs.client, runs.known[PARENT]
+    for name, value in content.metrics.items():
+        client.log_metric(parent.id, name, value, model_id=model_id)
+    outputs_so_far = client.get_run(parent.id).outputs
+    if model_id not in {output.model_id for output in (outputs_so_far.model_outputs if outputs_so_far else ())}:
+        client.log_outputs(parent.id, [LoggedModelOutput(model_id, step=0)])
+
+
+def _register(runs: Runs, remote: RemoteRun, name: str, source: str, model_id: str | None) -> None:
+    client = runs.client
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # The second is Unity Catalog's.
+            raise
+    # Databricks filters versions only by name. Elsewhere, a name may hold quotes that no filter can express.
+    query = f"name = '{name}'" if is_databricks(client.tracking_uri) else f"run_id = '{remote.id}'"
+    for found in client.search_model_versions(query):
+        if found.name == name and (model_id in (found.source or "") if model_id else found.source == source):
+            break
+    else:
+        found = client.create_model_version(name, source, remote.id, model_id=model_id)
+    if not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
+        client.set_registered_model_alias(name, ALIAS, str(found.version))
 
 
 def _save(model: PyfuncModel, data: Path, folder: Path) -> Path:

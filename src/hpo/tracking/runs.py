@@ -70,6 +70,13 @@ class Runs:
             remote.ending = ending
         return remote
 
+    def find(self, key: str) -> RemoteRun | None:
+        """A run that another `Runs` may have created since this one looked. None if it has not been yet."""
+        if key not in self.known:
+            for run in self._search(f" and tags.`{KEY_TAG}` = '{key}'"):
+                self.known[key] = _remote(run)
+        return self.known.get(key)
+
     def tag(self, remote: RemoteRun, name: str, value: str | None) -> None:
         if value is not None:
             self.client.set_tag(remote.id, name, value)
@@ -78,8 +85,6 @@ class Runs:
             self.client.delete_tag(remote.id, name)
 
     def _fill(self, remote: RemoteRun, content: RunContent, tags: dict[str, str]) -> None:
-        for name, text in content.texts.items():
-            self.client.log_text(remote.id, text, name)
         for name in content.tags.keys() - tags.keys():
             self.tag(remote, name, None)
         while remote.unread_metrics:
@@ -100,8 +105,8 @@ class Runs:
         remote.latest |= changed
         remote.tags |= tags
 
-    def _search(self) -> Iterator[Run]:
-        query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep_id}'", None
+    def _search(self, condition: str = "") -> Iterator[Run]:
+        query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep_id}'{condition}", None
         while True:
             page = self.client.search_runs([self.experiment_id], query, ViewType.ALL, page_token=token)
             yield from page

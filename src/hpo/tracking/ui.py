@@ -1,5 +1,6 @@
 """Serves the MLflow UI for an output folder."""
 
+import json
 import os
 import signal
 import socket
@@ -7,7 +8,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -55,8 +57,10 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
 def links(output: Path, port: int) -> dict[str, str]:
     """Where to find each of the newest sweeps, by name, and all of them side by side."""
 
+    experiments = _experiments_by_tag(port)
+
     def link(view: str) -> str | None:
-        experiment = embedded.experiment_with(output, views.TAG_PREFIX + view)
+        experiment = experiments.get(views.TAG_PREFIX + view)
         return experiment and f"http://{HOST}:{port}{views.route(experiment, view)}"
 
     found = {}
@@ -70,6 +74,14 @@ def links(output: Path, port: int) -> dict[str, str]:
     if everything := link(views.ALL_SWEEPS):
         found["all sweeps"] = everything
     return found
+
+
+def _experiments_by_tag(port: int) -> dict[str, str]:
+    """The newest experiment with each tag. Asking the server saves the seconds that importing MLflow takes."""
+    with closing(HTTPConnection(HOST, port)) as connection:
+        connection.request("GET", "/api/2.0/mlflow/experiments/search?max_results=1000&order_by=creation_time")
+        experiments = json.load(connection.getresponse()).get("experiments", [])
+    return {tag["key"]: each["experiment_id"] for each in experiments for tag in each.get("tags", [])}
 
 
 def _is_listening(port: int) -> bool:

@@ -14,6 +14,7 @@ import ray
 
 import hpo
 from experiments.audit import Audit
+from hpo.core.errors import InputError
 from hpo.engine.cluster import private_ray
 from tests.support.processes import wait_for
 from tests.support.sweeps import function_sweep, journal, witnessed_sweep
@@ -25,6 +26,7 @@ FAULTS = ["none", "dies_once", "always_dies", "hungry", "insatiable", "nan"]
 def _ray():
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         patch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 2}))
+        patch.setenv("HPO_LOGICAL_GPUS", "1")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
         with private_ray(Path(scratch)):
@@ -48,6 +50,11 @@ def test_short_jobs_keep_one_actor_on_each_gpu_and_an_interrupt_ends_both(tmp_pa
     assert sorted(gpu for gpu, _ in workers) == ["0", "1"]
     wait_for(lambda: not any(psutil.pid_exists(pid) for _, pid in workers))
     wait_for(lambda: ray.available_resources().get("GPU") == 2)
+
+
+def test_a_cluster_that_cannot_grow_refuses_at_once_what_no_node_has(tmp_path):
+    with pytest.raises(InputError, match="no machine offers more than 2"):
+        hpo.run(witnessed_sweep(tmp_path, resources={"cpus_per_trial": 3}), tmp_path)
 
 
 def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):

@@ -95,7 +95,8 @@ class Stack(ExitStack):
         mounts = "".join(f"mount -t tmpfs none '{folder}' && " for folder in hidden)
         wrapper = [program("unshare"), "--mount", "sh", "-c", f'{mounts}exec "$@"', "sh"]
         options = [f"--num-cpus={cpus}", "--num-gpus=1", f"--temp-dir={self.folder}/{ip}", *_node_options(ip)]
-        self.start("ray-worker", *options, machine=ip, wrapper=wrapper, env=SEVERAL_NODES | {"MACHINE": ip})
+        env = SEVERAL_NODES | {"MACHINE": ip, "HPO_LOGICAL_GPUS": "1"}
+        self.start("ray-worker", *options, machine=ip, wrapper=wrapper, env=env)
 
     def wait_until_healthy(self, machine):
         """By the service's own health check."""

@@ -100,6 +100,23 @@ def test_a_start_that_takes_the_whole_budget_says_so_and_is_not_charged(clock, t
     assert run_here(timed(tmp_path, 60, 1), tmp_path).state == "finished"
 
 
+@pytest.mark.parametrize(
+    ("budget", "seconds", "message"), [({"time": 150}, 150, "The time budget ended"), ({"trials": 2}, 1800, "Gave up")]
+)
+def test_the_wait_for_a_node_is_announced_bounded_and_not_charged(budget, seconds, message, clock, tmp_path):
+    class NoNodes(InProcessEngine):
+        def run(self, dispatcher, *arguments):
+            while True:
+                dispatcher.waiting_for("a node")
+                clock.seconds += 1
+
+    with pytest.raises(InputError, match=f"{message} after .* waiting for a node"):
+        run_sweep(small_sweep(budget=budget), tmp_path, engine=NoNodes(), reporter=(notes := Notes()), mirrored=False)
+    assert clock.seconds == pytest.approx(seconds, abs=1)
+    assert notes.lines.count("Waiting for a node") == -(-seconds // 60)
+    assert Ledger(tmp_path / "small").sweep.seconds == 0
+
+
 @pytest.mark.usefixtures("trusted_import")
 @pytest.mark.parametrize("name", ["resuming", "without_checkpoints"])
 def test_a_function_too_slow_to_finish_ends_on_time_with_a_winner(name, clock, tmp_path):

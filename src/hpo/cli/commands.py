@@ -250,3 +250,11 @@ def submit(
 ) -> None:
     """Run a sweep on a cluster, as a Ray job, and follow its log."""
     raise typer.Exit(submit_and_follow(file, address, output, overrides or (), wait=not no_wait))
+
+
+@app.command()
+def doctor() -> None:
+    """Show this machine's devices, and train briefly on each."""
+    from hpo.cli.doctor import print_diagnosis
+
+    print_diagnosis()

@@ -69,6 +69,15 @@ def _gpus(value: Any) -> Any:
     return amount
 
 
+def _cpus(value: Any) -> Any:
+    if value == "auto":
+        return value
+    amount = _number(value)
+    if not isinstance(amount, int | float) or not 0.01 <= amount < float("inf"):
+        raise ValueError(f"{value!r} is not possible. A trial takes auto, or a number of cores from 0.01 on.")
+    return amount
+
+
 def _tracking_uri(uri: str) -> str:
     if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri):
         raise ValueError("This is not a tracking server or database. Write http://HOST:PORT or sqlite:///FILE.")
@@ -180,7 +189,7 @@ class Budget(Section):
 
 class Resources(Section):
     gpus_per_trial: Annotated[float | Literal["auto"], BeforeValidator(_gpus)] = "auto"
-    cpus_per_trial: Annotated[float, BeforeValidator(_number), Field(ge=0.01)] = 1
+    cpus_per_trial: Annotated[float | Literal["auto"], BeforeValidator(_cpus)] = "auto"
     max_concurrent: Count | None = None
 
 

@@ -27,6 +27,10 @@ class StorageError(InputError):
         )
 
 
+class DeviceError(InputError):
+    """A worker cannot train on the device that it was given."""
+
+
 class NoResultError(HpoError):
     """The sweep has no winner, or the winner's weights are gone."""
 

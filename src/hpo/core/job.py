@@ -1,7 +1,7 @@
 """Jobs: what the driver asks of a worker, and what the worker sends back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
@@ -83,6 +83,11 @@ class Job:
     earlier_code: SourceCode | None = field(default=None, repr=False)
     """The builder that the trial began with, if that has been edited since."""
 
+    def shifted(self, seconds: float) -> "Job":
+        """The job for a machine whose clock is so many seconds ahead of the driver's."""
+        deadline = self.deadline and replace(self.deadline, at=self.deadline.at + seconds)
+        return replace(self, deadline=deadline, pause_at=self.pause_at and self.pause_at + seconds)
+
 
 class JobStatus(StrEnum):
     DONE = "done"
@@ -96,6 +101,10 @@ class JobStatus(StrEnum):
     """The worker died of a signal that its own code caused, such as SIGSEGV."""
     KILLED_FOR_MEMORY = "killed_for_memory"
     NOT_SAVED = "not_saved"
+    BAD_DEVICE = "bad_device"
+    """The worker cannot train on its device, which is no fault of the trial's."""
+    NODE_LACKS_DATA = "node_lacks_data"
+    """The job was not begun, and is to be given to another node. The error is the missing path."""
     STALLED = "stalled"
     """The driver ended the job, since it had made no progress for too long."""
     OUT_OF_TIME = "out_of_time"
@@ -114,6 +123,8 @@ class JobResult:
     test: Evaluation | None = None
     timings: Timings | None = None
     """Given by a job that ended without a result, because the time left was too short for one."""
+    node_id: str | None = None
+    """Given with NODE_LACKS_DATA."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import psutil
 
-_FAILED_ALLOCATION = re.compile(r"can't allocate memory|not enough memory|std::bad_alloc|Cannot allocate memory")
+_FAILED_ALLOCATION = re.compile(
+    r"can't allocate memory|not enough memory|std::bad_alloc|Cannot allocate memory|MPS backend out of memory"
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

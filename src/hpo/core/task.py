@@ -74,7 +74,7 @@ class WorkerResources:
 
 
 RunnerFactory = Callable[[WorkerResources], JobRunner]
-"""Pickled in the driver, and called once in each worker."""
+"""Pickled in the driver, and called once in each worker. It raises a DeviceError if it cannot train there."""
 
 
 class Cluster(Protocol):
@@ -84,7 +84,10 @@ class Cluster(Protocol):
         """The size of the smallest node's object store."""
 
     def node_without(self, path: Path) -> str | None:
-        """The name of a node that can run trials and does not have `path`, if there is one."""
+        """The name of a node that can run trials and does not have `path`, if there is one.
+
+        A node that joins later without it gets no trials.
+        """
 
 
 class Task(Protocol):

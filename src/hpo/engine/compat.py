@@ -1,8 +1,10 @@
 """Every use of Ray's internals. These are what to check before the bound on Ray's version is raised."""
 
+import json
 import os
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +18,13 @@ from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from hpo.core.cores import usable_cores
+
 
 def detect_resources() -> dict[str, float]:
     """The resources that Ray would find on this machine, without starting it."""
-    return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+    spec = ResourceAndLabelSpec(num_cpus=usable_cores())
+    return dict(spec.resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
 
 
 def reload_auth_token() -> None:
@@ -53,6 +58,7 @@ def start_local_ray(temp_dir: Path, seconds: float) -> None:
     ):
         ray.init(
             "local",
+            num_cpus=usable_cores(),  # Ray's own count ignores CPU affinity, and all cgroups but the root.
             include_dashboard=False,
             configure_logging=False,
             _temp_dir=str(temp_dir),
@@ -73,6 +79,43 @@ def _is_running(child_name: str) -> bool:
             if child.name() == child_name and child.status() != psutil.STATUS_ZOMBIE:
                 return True
     return False
+
+
+@dataclass(frozen=True)
+class AutoscalerStatus:
+    is_present: bool
+    is_launching: bool
+
+
+def autoscaler_status() -> AutoscalerStatus:
+    """What `ray status` knows. A cluster that was started by hand has an autoscaler too, but one that only looks on."""
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    if is_autoscaler_v2(fetch_from_server=True):
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        is_managed = any(node.instance_id for node in (*status.active_nodes, *status.idle_nodes))
+        return AutoscalerStatus(is_managed, bool(status.pending_launches or status.pending_nodes))
+    report = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}").get("autoscaler_report", {})
+    is_managed = any(not re.fullmatch("node_[0-9a-f]{56}", kind) for kind in report.get("active_nodes", ()))
+    return AutoscalerStatus(is_managed, bool(report.get("pending_launches") or report.get("pending_nodes")))
+
+
+@contextmanager
+def actors_kept_off(node_ids: Collection[str]) -> Iterator[None]:
+    """Keeps Tune's new actors off these nodes, to which more may be added meanwhile.
+
+    Tune's own way, a changed resource request, would make it replace every actor that it has.
+    """
+    from ray.air.execution.resources.request import ResourceRequest
+
+    def place(request: ResourceRequest) -> Any:
+        selectors = [{"ray.io/node-id": f"!in({','.join(node_ids)})"}] if node_ids else None
+        return ray.util.placement_group(request.bundles, bundle_label_selector=selectors)
+
+    with patch.object(ResourceRequest, "to_placement_group", place):
+        yield
 
 
 def actor_killer(tune_controller: Any) -> Callable[[], None]:

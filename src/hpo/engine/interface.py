@@ -15,10 +15,13 @@ class Dispatcher(Protocol):
     """The sweep, as an engine sees it."""
 
     def warn(self, message: str) -> None:
-        """Tells the user of trouble in starting the engine."""
+        """Tells the user of trouble with the engine."""
 
     def engine_started(self) -> None:
         """Called once Ray runs, which replaces signal handlers, and before anything else."""
+
+    def waiting_for(self, what: str) -> None:
+        """Called again and again while no node can run a trial. It raises once the sweep can wait no longer."""
 
     def workers_found(self, description: str, *, cpus: float, gpus: float) -> None:
         """`cpus` and `gpus` are what each trial gets."""

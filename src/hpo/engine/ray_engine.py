@@ -1,5 +1,6 @@
 """The engine that runs every sweep: a private Ray on this machine, or the user's cluster."""
 
+from contextlib import closing
 from pathlib import Path
 
 from hpo.config.document import Document
@@ -25,16 +26,27 @@ class RayEngine:
             resolve_resources(resources, this_machine(), document)
 
     def run(self, dispatcher: Dispatcher, task: Task, checkpoints: Checkpoints, folder: Path) -> None:
+        from hpo.engine.autoscaling import wait_for_room
         from hpo.engine.cluster import connected, is_joined
-        from hpo.engine.resources import RayCluster, cluster_nodes, resolve_resources
+        from hpo.engine.compat import autoscaler_status
+        from hpo.engine.nodes import RayCluster
+        from hpo.engine.resources import cluster_nodes, resolve_resources
 
         joined = is_joined(self._address)
         with connected(self._address, folder, dispatcher.warn) as scratch:
             dispatcher.engine_started()
             from hpo.engine.tuner import run_jobs
 
-            nodes = cluster_nodes()
-            resources = resolve_resources(self._resources, nodes, self._document)
-            dispatcher.workers_found(resources.describe(nodes), cpus=resources.cpus, gpus=resources.gpus)
-            runner_factory = task.runner_factory(RayCluster(resources) if joined else None)
-            run_jobs(dispatcher, runner_factory, checkpoints, resources, scratch)
+            if joined:
+                resources = wait_for_room(self._resources, self._document, dispatcher.waiting_for)
+            else:
+                resources = resolve_resources(self._resources, list(cluster_nodes().values()), self._document)
+            autoscales = joined and autoscaler_status().is_present
+            description = resources.describe(list(cluster_nodes().values()))
+            if autoscales and resources.max_concurrent is None:
+                description += ". To have the autoscaler add nodes, set resources.max_concurrent"
+            elif autoscales:
+                description += f". The autoscaler is asked for {resources.max_concurrent} at a time"
+            dispatcher.workers_found(description, cpus=resources.cpus, gpus=resources.gpus)
+            with closing(RayCluster(resources, dispatcher.warn, autoscales=autoscales)) as cluster:
+                run_jobs(dispatcher, task.runner_factory(cluster if joined else None), checkpoints, cluster, scratch)

@@ -18,15 +18,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus
 from hpo.core.memory import count_oom_kills
 from hpo.core.task import RunnerFactory
-from hpo.engine.compat import actor_killer, actor_of, error_of
+from hpo.engine.compat import actor_killer, actor_of, actors_kept_off, error_of
 from hpo.engine.crashes import explain_death
 from hpo.engine.interface import Dispatcher
-from hpo.engine.resources import TrialResources, cluster_nodes
+from hpo.engine.nodes import RayCluster
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import CheckpointActor, Heartbeats
 
-_RECOUNT_SECONDS = 1.0
 _HEARTBEAT_POLL_SECONDS = 0.25
 _WORKER_MAY_LINGER = (*WORKER_DEATHS, JobStatus.STALLED, JobStatus.OUT_OF_TIME)
 
@@ -35,13 +34,13 @@ def run_jobs(
     dispatcher: Dispatcher,
     runner_factory: RunnerFactory,
     checkpoints: Checkpoints,
-    resources: TrialResources,
+    cluster: RayCluster,
     scratch: Path,
 ) -> None:
-    checkpoint_actor = _start_checkpoint_actor(checkpoints)
-    searcher = JobSearcher(dispatcher, lambda: resources.workers(cluster_nodes()))
+    checkpoint_actor, resources = _start_checkpoint_actor(checkpoints), cluster.resources
+    searcher = JobSearcher(dispatcher, cluster)
     scheduler = ActorReuseScheduler(searcher)
-    context = WorkerContext(runner_factory, checkpoint_actor, resources.cpus, resources.gpus, scratch)
+    context = WorkerContext(runner_factory, checkpoint_actor, resources, cluster.required_paths, scratch)
     worker = tune.with_parameters(Worker, context=context)
     tuner = tune.Tuner(
         tune.with_resources(worker, {"CPU": resources.cpus, "GPU": resources.gpus}),
@@ -61,7 +60,8 @@ def run_jobs(
         ),
     )
     try:
-        tuner.fit()
+        with actors_kept_off(cluster.excluded):
+            tuner.fit()
     except NoMoreJobs:
         pass
     finally:
@@ -89,20 +89,17 @@ class _NotPickled:
 class JobSearcher(_NotPickled, Searcher):
     """Hands out a job only when a worker is free, so that each is decided on the latest results."""
 
-    def __init__(self, dispatcher: Dispatcher, count_workers: Callable[[], int]) -> None:
+    def __init__(self, dispatcher: Dispatcher, cluster: RayCluster) -> None:
         super().__init__()
-        self.dispatcher = dispatcher
+        self.dispatcher, self.cluster = dispatcher, cluster
         self.jobs: dict[str, Job] = {}
         """The running jobs, by the id of their Tune trial."""
-        self._count_workers = count_workers
-        self._workers, self._counted_at = 0, -_RECOUNT_SECONDS
 
     def suggest(self, trial_id: str) -> Any:
-        if time.monotonic() - self._counted_at >= _RECOUNT_SECONDS:  # Nodes come and go.
-            self._workers, self._counted_at = max(1, self._count_workers()), time.monotonic()
-        if len(self.jobs) >= self._workers:
+        workers = self.cluster.count_workers(busy=len(self.jobs))
+        if len(self.jobs) >= workers:
             return None
-        if job := self.dispatcher.next_job(self._workers):
+        if job := self.dispatcher.next_job(workers):
             self.jobs[trial_id] = job
             return {JOB: job}
         if not self.jobs:
@@ -154,7 +151,7 @@ class JobCallback(_NotPickled, Callback):
     ) -> None:
         self._jobs, self._dispatcher = searcher.jobs, searcher.dispatcher
         self._scheduler, self._checkpoint_actor = scheduler, checkpoint_actor
-        self._scratch = scratch
+        self._cluster, self._scratch = searcher.cluster, scratch
         self._oom_kills_at_start: dict[str, int] = {}
         self._ended: list[tuple[str, JobResult]] = []
         self._heartbeats: Future[Heartbeats] | None = None
@@ -190,6 +187,8 @@ class JobCallback(_NotPickled, Callback):
         while self._ended:
             trial_id, result = self._ended.pop(0)
             self._oom_kills_at_start.pop(trial_id, None)
+            if result.status is JobStatus.NODE_LACKS_DATA:
+                self._cluster.exclude(str(result.node_id), str(result.error))
             if job := self._jobs.pop(trial_id, None):
                 if result.status in _WORKER_MAY_LINGER:
                     ray.get(self._checkpoint_actor.call.remote("supersede", job.trial, job.attempt))

@@ -4,20 +4,23 @@ import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
 
 from hpo.core.environment import STOP_SIGNALS
+from hpo.core.errors import DeviceError
 from hpo.core.job import Job, JobResult, JobStatus
 from hpo.core.memory import held_bytes, release_freed_memory
-from hpo.core.task import RunnerFactory, WorkerResources
+from hpo.core.task import JobRunner, RunnerFactory, WorkerResources
 from hpo.engine.crashes import recording_crashes
+from hpo.engine.resources import TrialResources, cluster_nodes
 from hpo.storage.transfer import CheckpointClient
 
 JOB, JOB_RESULT = "job", "job_result"
@@ -33,8 +36,8 @@ class WorkerContext:
 
     runner_factory: RunnerFactory
     checkpoint_actor: Any
-    cpus: float
-    gpus: float
+    resources: TrialResources
+    required_paths: list[Path]
     scratch: Path
     """The driver's. Other nodes do not have it."""
 
@@ -58,21 +61,41 @@ class Worker(tune.Trainable):
         self._context = context
         self._bytes_after_first_job: int | None = None
         self._is_retired = False
-        self._runner = context.runner_factory(WorkerResources(context.cpus, context.gpus, Path(self.logdir)))
+        self._runner = self._create_runner()
         self._waiting: _JobThread | None = None
         self._refused = False
 
+    def _create_runner(self) -> JobRunner | JobResult:
+        """A worker that cannot train gets, in place of a runner, the result with which it turns its job down."""
+        resources, node_id = self._context.resources, ray.get_runtime_context().get_node_id()
+        for path in self._context.required_paths:
+            if not path.exists():
+                return JobResult(JobStatus.NODE_LACKS_DATA, str(path), node_id=node_id)
+        cores = resources.cores_on(cluster_nodes()[node_id])
+        if cores > resources.cpus and os.environ.get("OMP_NUM_THREADS") == "1":  # Ray's value, for the reserved core.
+            os.environ["OMP_NUM_THREADS"] = f"{cores:g}"
+        try:
+            return self._context.runner_factory(WorkerResources(cores, resources.gpus, Path(self.logdir)))
+        except DeviceError as error:
+            return JobResult(JobStatus.BAD_DEVICE, str(error))
+
     def step(self) -> dict[str, Any]:
         if self._is_retired:
-            raise WorkerRetiredError("This worker holds too much memory, and makes way for a new one.")
+            raise WorkerRetiredError("This worker cannot train, or holds too much memory. It makes way for a new one.")
+        if isinstance(self._runner, JobResult):
+            self._is_retired = True
+            return {"done": False, JOB_RESULT: self._runner}
         with recording_crashes(self._context.scratch, job := self.config[JOB]):
-            result = self._advance(job)
+            result = self._advance(self._runner, job)
         self._is_retired = result is not None and self._may_be_leaking(result)
         return {"done": result is not None and not self._is_retired, JOB_RESULT: result}
 
-    def _advance(self, job: Job) -> JobResult | None:
+    def _advance(self, runner: JobRunner, job: Job) -> JobResult | None:
         checkpoints = CheckpointClient(self._call_checkpoint_actor, job)
-        run = partial(self._runner.run, job, checkpoints)
+
+        def run(should_continue: Callable[[], bool]) -> JobResult:
+            return runner.run(self._on_own_clock(job), checkpoints, should_continue)
+
         result: JobResult | None
         if self._waiting is None and not checkpoints.begin():
             result = JobResult(JobStatus.OUT_OF_TIME)
@@ -85,6 +108,13 @@ class Worker(tune.Trainable):
             # On the main thread, where glibc's allocator keeps freed memory as the training code has asked it to.
             result = run(lambda: True)
         return result
+
+    def _on_own_clock(self, job: Job) -> Job:
+        """The job's times are the driver's. They are late here by one message's delay, whatever this clock says."""
+        if job.deadline is None and job.pause_at is None:
+            return job
+        drivers_time = self._call_checkpoint_actor("now").result()
+        return job.shifted(time.time() - drivers_time)
 
     def _may_be_leaking(self, result: JobResult) -> bool:
         if self._bytes_after_first_job is None:

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hpo.core.errors import InputError, StorageError
+from hpo.core.errors import DeviceError, InputError, StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.memory import is_out_of_memory
 from hpo.core.task import WorkerResources
@@ -50,9 +50,9 @@ class FunctionRunner:
     def run(self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool]) -> JobResult:
         scratch = self._resources.scratch
         try:
-            self._function = self._function or self._source.load(scratch / "code")
+            self._function = self._function or self._load()
         except InputError as error:
-            return JobResult(JobStatus.FAILED, str(error))
+            return JobResult(JobStatus.BAD_DEVICE if isinstance(error, DeviceError) else JobStatus.FAILED, str(error))
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
             (trial_dir := Path(folder, "trial")).mkdir()
             call = _FunctionCall(job, checkpoints, should_continue, self._source.name, Path(folder))
@@ -70,6 +70,14 @@ class FunctionRunner:
                 result = call.run(self._function)
         _free_gpu_memory()
         return result
+
+    def _load(self) -> Callable[..., Any]:
+        function = self._source.load(self._resources.scratch / "code")
+        if self._resources.gpus and "torch" in sys.modules:  # Other libraries may work where torch does not.
+            from hpo.devices.check import trial_device
+
+            trial_device(self._resources.gpus)
+        return function
 
 
 class _JobEnded(SystemExit):

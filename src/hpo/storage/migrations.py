@@ -27,6 +27,8 @@ def sweep_from_format_1(old: Json) -> Json:
     names = [written] if isinstance(written, str) else written
     metrics = [{"name": name, "mode": "max" if name in _MAXIMIZED else "min"} for name in names]
     new["settings"] = old["settings"] | {"metric": metrics}
+    if old["settings"]["resources"]["cpus_per_trial"] == 1:  # The default of that time.
+        new["settings"]["resources"] = old["settings"]["resources"] | {"cpus_per_trial": "auto"}
     new["search_space"] = {name: _cases(old["settings"]["parameters"][name]) for name in new.pop("varied")}
     new["task"] = {"kind": VISION, "details": {"classes": data["classes"]}}
     new["task"] |= {name: data[name] for name in ("description", "fingerprint")}

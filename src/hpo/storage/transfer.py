@@ -68,6 +68,10 @@ class CheckpointActor:
         """Those that have come since the last call."""
         return dict(self._heartbeats.get() for _ in range(self._heartbeats.qsize()))
 
+    def now(self) -> float:
+        """The Unix time on the driver's machine."""
+        return time.time()
+
     def sizes(self, trial: int, name: str) -> dict[Path, int]:
         folder = self._checkpoints.folder(trial) / name
         return {file: (folder / file).stat().st_size for file in files_in(folder)}

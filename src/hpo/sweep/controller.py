@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpo.config.building import DRAWS_IN_A_LARGER_SPACE, ENUMERABLE
-from hpo.core.errors import HpoError, InputError, NoResultError, StorageError
+from hpo.core.errors import DeviceError, HpoError, InputError, NoResultError, StorageError
 from hpo.core.hashing import derive_seed
 from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus, Phase
 from hpo.core.trial import BROKEN, Trial, TrialState
@@ -147,6 +147,10 @@ class Controller:
                 trial = replace(trial, target_epoch=job.until_epoch)  # `should_continue` may have raised it.
         elif result.status is JobStatus.NOT_SAVED:
             raise StorageError(result.error)
+        elif result.status is JobStatus.BAD_DEVICE:
+            raise DeviceError(f"{result.error}\nNo trial is lost: the same command continues the sweep.")
+        elif result.status is JobStatus.NODE_LACKS_DATA:
+            pass  # The trial is now paused short of its target, so it is the next to continue.
         elif result.status in WORKER_DEATHS and self._may_retry(trial, result):
             plan = f"continues after epoch {trial.checkpoint_epoch:g}" if trial.checkpoint_epoch else "starts again"
             plan = "continues from its last snapshot" if self.ledger.checkpoints.snapshots(trial.number) else plan

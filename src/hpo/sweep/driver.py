@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from hpo.core.errors import Interrupted, StorageError
+from hpo.core.errors import InputError, Interrupted, StorageError
+from hpo.core.formatting import duration
 from hpo.core.job import WORKER_DEATHS, Job, JobResult
 from hpo.engine.interface import Engine
 from hpo.storage.transfer import Heartbeats
@@ -19,6 +20,8 @@ from hpo.tracking.process import MirrorProcess
 _POLL_SECONDS = 0.25
 """A poll may write to the ledger, which waits for the disk."""
 _TRIALS_TO_JUDGE_BUDGET = 3
+_LONGEST_WAIT_SECONDS, _REMINDER_SECONDS = 1800, 60
+"""For a cluster's first usable node."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Driver:
     _expects_gpu: bool = False
     _polled_at: float = 0.0
     _has_judged_budget: bool = False
+    _waiting_since: float | None = None
+    _last_reminder: tuple[str, float] | None = None
 
     def train(self, engine: Engine) -> None:
         ledger = self.controller.ledger
@@ -57,6 +62,24 @@ class Driver:
         self.signals.listen()
         self.signals.check()
 
+    def waiting_for(self, what: str) -> None:
+        self.signals.check()
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+            self.reporter.phase("Waiting for a node")
+        waited, left = time.monotonic() - self._waiting_since, self.controller.clock.seconds_left
+        # If the budget was spent before the wait, only the winner's test remains, and no deadline limits that.
+        is_out_of_time = left is not None and -waited < left <= 0
+        if is_out_of_time or waited > _LONGEST_WAIT_SECONDS:
+            raise InputError(
+                f"{'The time budget ended' if is_out_of_time else 'Gave up'} after {duration(waited)} of waiting for "
+                f"{what}. This run is not charged. `ray status` shows what the cluster has and is starting. Start a "
+                "worker or change `resources`, and run the same command again."
+            )
+        if (reminder := (what, waited // _REMINDER_SECONDS)) != self._last_reminder:
+            self._last_reminder = reminder
+            self.reporter.note(f"Waiting for {what}")
+
     def workers_found(self, description: str, *, cpus: float, gpus: float) -> None:
         self._expects_gpu = bool(gpus)
         self.reporter.note(f"Trials: {description}")
@@ -76,7 +99,7 @@ class Driver:
         self.controller.job_ended(job, result)
         if self._expects_gpu and self.controller.ledger.trials[job.trial].device == "cpu":
             self._expects_gpu = False
-            self.reporter.warn("Trials are given a GPU, but torch cannot use it, so they train on the CPU.")
+            self.reporter.warn("HPO_LOGICAL_GPUS is set, so trials train on the CPU while they hold a GPU.")
         trials = self.controller.ledger.trials
         if not self._has_judged_budget and self._can_judge_budget():
             self._advise(advice_from_results(self.plan.settings, self.plan.space, trials))

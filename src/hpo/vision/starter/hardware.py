@@ -1,7 +1,5 @@
 """This machine's cores and GPUs, and roughly how fast they run a network. It is found without importing torch."""
 
-import os
-import sys
 import time
 from dataclasses import dataclass
 
@@ -32,12 +30,11 @@ class Hardware:
 
 
 def detect_hardware() -> Hardware:
-    from hpo.engine.resources import this_machine
+    from hpo.engine.resources import has_default_gpu, this_machine
 
     (node,) = this_machine()
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else node["CPU"]
-    cores = max(1, int(min(node["CPU"], allowed)))
-    if node.get("GPU") and sys.platform != "darwin":  # Ray counts Apple's GPU, on which hpo does not train.
+    cores = int(node["CPU"])
+    if has_default_gpu([node]):
         workers = min(int(node["GPU"]), cores)
         return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_FLOPS_PER_SECOND)
     workers = max(1, cores // _CORES_FOR_A_TRIAL)

@@ -5,6 +5,8 @@ import platform
 
 import torch
 
+from hpo.devices.check import find_fault, trial_device
+
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Option numbers for glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -13,15 +15,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def set_up_device(cpus: float, gpus: float) -> torch.device:
     """Limits this process to a trial's Ray resources, and returns the device to train on.
 
-    The GPU is the first in CUDA_VISIBLE_DEVICES. With `gpus` below 1, only that fraction of its memory may be used.
+    The GPU is the first in CUDA_VISIBLE_DEVICES, or a Mac's. With `gpus` below 1, only that fraction of its memory may
+    be used. Raises a DeviceError if a training step fails there.
     """
     torch.set_num_threads(max(1, int(cpus)))
-    if not (gpus and torch.cuda.is_available()):
+    device = trial_device(gpus)
+    if device.type == "cpu":
         _keep_freed_memory()
-        return torch.device("cpu")
-    if gpus < 1:
-        torch.cuda.set_per_process_memory_fraction(gpus)
-    return torch.device("cuda", 0)
+    elif gpus < 1:
+        torch.get_device_module(device).set_per_process_memory_fraction(gpus)
+    return device
+
+
+def best_device() -> torch.device:
+    """The first CUDA GPU if torch works on it, else the CPU. A Mac's GPU is used only on request."""
+    gpu = torch.device("cuda", 0)
+    return gpu if torch.cuda.is_available() and find_fault(gpu) is None else torch.device("cpu")
 
 
 def _keep_freed_memory() -> None:

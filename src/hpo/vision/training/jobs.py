@@ -12,6 +12,7 @@ from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Pha
 from hpo.core.memory import is_out_of_memory
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Timings
+from hpo.devices.check import device_name
 from hpo.models.card import ModelAssets
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
@@ -57,11 +58,11 @@ class VisionRunner:
 
     def _train(self, job: Job, trainer: Trainer, assets: ModelAssets, checkpoints: CheckpointIO) -> Timings | None:
         card, device = trainer.card, self._loader.device
-        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         measurements = {"num_parameters": count_parameters(trainer.network), **job.measurements}
         for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
             measurements[name] = measure_cost(name, trainer.network, card, assets, device)
-        return TrainingJob(job, trainer, card, checkpoints, Progress(job.history, measurements, device_name)).run()
+        progress = Progress(job.history, measurements, device_name(device))
+        return TrainingJob(job, trainer, card, checkpoints, progress).run()
 
 
 def _evaluate(job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> JobResult:

@@ -26,8 +26,8 @@ def get_random_state(device: torch.device) -> dict[str, Tensor]:
         "python_gaussian": torch.tensor([] if python_gaussian is None else [python_gaussian], dtype=torch.float64),
         "numpy": torch.tensor([*numpy_words.tolist(), *numpy_rest], dtype=torch.float64),
     }
-    if device.type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device)
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
@@ -36,5 +36,5 @@ def set_random_state(state: Mapping[str, Tensor], device: torch.device) -> None:
     random.setstate((3, tuple(state["python"].tolist()), next(iter(state["python_gaussian"].tolist()), None)))
     *words, position, has_gaussian, gaussian = state["numpy"].tolist()
     np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), int(position), int(has_gaussian), gaussian))
-    if device.type == "cuda" and "cuda" in state:  # The trial may have been on a CPU until now.
-        torch.cuda.set_rng_state(state["cuda"].clone(), device)
+    if device.type in state:  # The trial may have been on another kind of device until now.
+        torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)

@@ -1,0 +1,105 @@
+"""Trains small models on each of this machine's devices, as a trial would, and compares them with the CPU."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hpo.config.datasets import SAMPLE
+from hpo.core.cores import usable_cores
+from hpo.core.hyperparameter import defaults_of
+from hpo.devices.check import describe_fault, device_name, find_fault, gpu_device
+from hpo.engine.resources import this_machine
+from hpo.models.architectures import declarations_of
+from hpo.models.card import ModelAssets
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.image_set import ImageSet
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import Source
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.model_factory import ModelFactory
+from hpo.vision.training.device import set_up_device
+from hpo.vision.training.trainer import Trainer
+
+_MODELS: dict[str, dict[str, Any]] = {"vit": {"dim": 64, "depth": 2}, "resnet": {"width": 8, "layers": [1, 1, 1]}}
+_TRAINING_IMAGES, _BATCH_SIZE, _TIMED_SECONDS = 1024, 64, 1.0
+TOLERANCE = 0.01
+"""The most by which a device's mean loss may differ from the CPU's, as a fraction. bf16 moves it far less."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    model: str
+    precision: str
+    loss: float
+    """The mean over one epoch. Every device starts from the same weights, and gets the same batches."""
+    cpu_loss: float
+    """The same on the CPU, in fp32."""
+    images_per_second: float
+
+    @property
+    def difference(self) -> float:
+        return abs(self.loss / self.cpu_loss - 1)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    device: str
+    measurements: list[Measurement]
+    fault: str | None
+
+
+def find_devices() -> list[torch.device]:
+    """The CPU, and each GPU that a sweep would be given, whether or not torch can see it."""
+    count = int(this_machine()[0].get("GPU", 0))
+    gpus = [gpu_device()] * count if gpu_device().type == "mps" else [torch.device("cuda", i) for i in range(count)]
+    return [torch.device("cpu"), *gpus]
+
+
+def diagnose(devices: list[torch.device]) -> Iterator[Diagnosis]:
+    set_up_device(usable_cores(), gpus=0)
+    images = load(Source(dataset=SAMPLE))
+    rows = images.splits["train"]
+    images = replace(images, splits={**images.splits, "train": rows[:: len(rows) // _TRAINING_IMAGES]})
+    cpu_losses = {model: float(_trainer(model, images, torch.device("cpu"), "fp32").train_pass(1)) for model in _MODELS}
+    for device in devices:
+        if fault := find_fault(device):
+            yield Diagnosis(str(device), [], fault)
+            continue
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                measurements = [_measure(model, images, device, cpu_losses[model]) for model in _MODELS]
+        except Exception as error:
+            yield Diagnosis(str(device), [], describe_fault(device, error))
+            continue
+        if not all(each.difference <= TOLERANCE for each in measurements):
+            fault = (
+                f"Training on {device} does not agree with the CPU to within {TOLERANCE:.0%}. Try `precision: fp32`, "
+                "another release of torch, or another device."
+            )
+        name = f"{device} ({device_name(device)})" if device.type == "cuda" else str(device)
+        yield Diagnosis(name, measurements, fault)
+
+
+def _measure(model: str, images: ImageSet, device: torch.device, cpu_loss: float) -> Measurement:
+    trainer = _trainer(model, images, device, "auto")
+    loss = float(trainer.train_pass(1))  # It also warms the device up.
+    began = time.perf_counter()
+    for epochs in itertools.count(1):
+        float(trainer.train_pass(1 + epochs))  # Reading the loss waits for the device.
+        if (seconds := time.perf_counter() - began) >= _TIMED_SECONDS:
+            break
+    precision = str(trainer.dtype).removeprefix("torch.")
+    return Measurement(model, precision, loss, cpu_loss, epochs * len(images.splits["train"]) / seconds)
+
+
+def _trainer(model: str, images: ImageSet, device: torch.device, precision: str) -> Trainer:
+    config = defaults_of(TRAINING) | defaults_of(OPTIMIZERS["adamw"]) | defaults_of(declarations_of(model))
+    config |= _MODELS[model] | {"model": model, "precision": precision, "batch_size": _BATCH_SIZE}
+    config |= {"schedule": "constant", "warmup_epochs": 0, "lr": 3e-3}
+    card = ModelFactory(images, ModelAssets()).card(config)
+    return Trainer(card, ModelAssets(), BatchLoader(images, device), seed=0)

@@ -60,7 +60,7 @@ class TrialResources:
         return node["CPU"] // self.workers([node]) if self.shares_spare_cores else self.cpus
 
     def describe(self, nodes: Sequence[Node]) -> str:
-        counts = [self.cores_on(node) for node in nodes if self.fits(node)]
+        counts = [self.cores_on(node) for node in nodes if self.fits(node)] or [self.cpus]
         cores = f"{min(counts):g} to " * (min(counts) < max(counts)) + describe_cores(max(counts))
         at_once = f"{self.workers(nodes)} at a time"
         if self.gpus:

@@ -29,7 +29,7 @@ _PACKAGES = {
     "MySQLdb": "mysqlclient",
 }
 """What to install for the modules that MLflow's stores import, where the names differ."""
-_LOGIN = "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, and that user's permissions"
+_LOGIN = "Check the login, usually MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, and its permissions"
 
 
 def summary(error: BaseException, uri: str) -> str:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -124,8 +124,8 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
     _wait_for_first_result(Ledger(folder), finishing)
     from hpo.tracking.mirror import Mirror
 
-    def follow(send: Callable[[Mirror], None], state: str, ending: threading.Event) -> Iterator[bool]:
-        """Makes a pass every few seconds, and a last one once `ending` is set. Yields whether each has succeeded."""
+    def follow(send: Callable[[Mirror], None], state: str, ending: threading.Event) -> bool:
+        """Makes a pass every few seconds, and a last one once `ending` is set. Returns whether that succeeded."""
         ledger, mirror, pause, is_last = Ledger(folder), None, _PASS_EVERY_SECONDS, False
         while not is_last:
             is_last = ending.is_set()
@@ -142,18 +142,19 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
                     advice = None if is_outage(error) else remedy(error) or "Fix that"
                     tell(behind=state, cause=summary(error, uri), remedy=advice)
                 mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            yield mirror is not None
             ending.wait(pause)
+        return mirror is not None
 
     # Artifacts have a thread and a Mirror of their own, so that metrics and states never wait for them.
     runs_are_sent = threading.Event()
-    uploader = threading.Thread(
-        target=list, args=(follow(Mirror.send_artifacts, _ARTIFACTS_ARE_BEHIND, runs_are_sent),)
-    )
-    for has_succeeded in follow(Mirror.send_runs, _RUNS_ARE_BEHIND, finishing):
-        if has_succeeded and uploader.ident is None:
+    uploader = threading.Thread(target=follow, args=(Mirror.send_artifacts, _ARTIFACTS_ARE_BEHIND, runs_are_sent))
+
+    def send_runs(mirror: Mirror) -> None:
+        mirror.send_runs()
+        if uploader.ident is None:
             uploader.start()
-    if has_succeeded:
+
+    if follow(send_runs, _RUNS_ARE_BEHIND, finishing):
         runs_are_sent.set()
         uploader.join()
     os._exit(0)

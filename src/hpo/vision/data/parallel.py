@@ -1,11 +1,11 @@
 """Reads many image files on all cores, and goes on past those that are unreadable."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from hpo.core.cores import usable_cores
 from hpo.vision.data.decoding import UnreadableImageError
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def read_in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator
         yield from map(attempt, files)
         return
     # Pillow decodes without holding the GIL, so threads use every core.
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(16, usable_cores())) as pool:
         for start in range(0, len(files), _FILES_IN_FLIGHT):
             yield from pool.map(attempt, files[start : start + _FILES_IN_FLIGHT])
 

@@ -2,21 +2,18 @@
 
 import base64
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
-from pathlib import Path
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
 from hpo import open_sweep
 from tests.support.builders import NETS
 from tests.support.pictures import MESSY_CLASSES, messy_folder
-from tests.support.processes import free_port, hpo, wait_for
-from tests.support.servers import status_of
+from tests.support.processes import free_port, hpo
+from tests.support.servers import Server, status_of
 
 # The starter's own space, cut short, with a builder of the user's beside its ResNet.
 CHANGES = (
@@ -61,10 +58,9 @@ print(json.dumps({
 """
 
 
-def served(tracking_uri, files):
+def served(tracking_uri, files, log):
     """The predictions of `mlflow models serve`, asked for as docs/predictions.md shows."""
-    address, env = f"http://127.0.0.1:{(port := free_port())}", os.environ | {"MLFLOW_TRACKING_URI": tracking_uri}
-    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    address = f"http://127.0.0.1:{(port := free_port())}"
     command = [
         "mlflow",
         "models",
@@ -76,15 +72,12 @@ def served(tracking_uri, files):
         "--port",
         str(port),
     ]
-    with subprocess.Popen(command, env=env, start_new_session=True) as server:
-        try:
-            wait_for(lambda: server.poll() is not None or status_of(f"{address}/ping") == 200, pause=0.3)
-            body = {"dataframe_records": [{"image": base64.b64encode(file.read_bytes()).decode()} for file in files]}
-            request = Request(f"{address}/invocations", json.dumps(body).encode(), {"Content-Type": "application/json"})
-            with urlopen(request) as response:
-                return json.load(response)["predictions"]
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
+    body = {"dataframe_records": [{"image": base64.encodebytes(file.read_bytes()).decode()} for file in files]}
+    request = Request(f"{address}/invocations", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with Server(command, log, {"MLFLOW_TRACKING_URI": tracking_uri}) as server:
+        server.wait_until(lambda: status_of(f"{address}/ping") == 200)
+        with build_opener(ProxyHandler({})).open(request) as response:
+            return json.load(response)["predictions"]
 
 
 def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
@@ -113,7 +106,7 @@ def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
 
     command = [sys.executable, "-c", IN_A_FRESH_PROCESS, sweep.tracking_uri, *files]
     fresh = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
-    for rows in (fresh["mlflow"], fresh["sweep"], served(sweep.tracking_uri, files)):
+    for rows in (fresh["mlflow"], fresh["sweep"], served(sweep.tracking_uri, files, tmp_path / "log")):
         assert [row["label"] for row in rows] == [row["label"] for row in predicted]
         assert [row["probability"] for row in rows] == pytest.approx([row["probability"] for row in predicted])
     assert (fresh["inputs"], fresh["run"]) == (["image"], sweep.best.mlflow_run_id)

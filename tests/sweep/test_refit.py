@@ -98,7 +98,7 @@ def test_a_probe_and_a_trial_of_no_fixed_length_get_a_number_of_epochs(tmp_path)
     probe = run_here(backbone_sweep({"fit_head": True, "freeze": 1}, name="probe"), tmp_path / "a")
     assert refitted(probe, tmp_path / "model")[1].trials[0].epochs_done == 1
     auto = run_here(
-        small_sweep({"epochs": "auto", "lr": 0.01}, budget={"time": 600, "target": 0.4, "trials": 1}), tmp_path / "b"
+        small_sweep({"epochs": "auto", "lr": 0.01}, budget={"time": 30, "target": 0.4, "trials": 1}), tmp_path / "b"
     )
     config = refitted(auto, tmp_path / "model")[1].trials[0].config
     assert (config["schedule"], config["weight_averaging"], config["warmup_epochs"]) == ("constant", True, 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from hpo.config.document import Document
 from hpo.config.settings import Data, parse_settings
+from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import Trial, TrialState
@@ -65,9 +66,11 @@ def refit_document(
     given = parse_settings(document).data
     assert isinstance(given, Data)
     if images is not None:
-        content["data"] = (given := find_layout(given)).model_dump(exclude_defaults=True)
+        content["data"] = (given := find_layout(given, lambda about_splits: None)).model_dump(exclude_defaults=True)
     with document.blame("data"):
         source = Source.of(given, document.folder)
+        if source.path and not source.path.exists():
+            raise InputError(f"The sweep's images are not at {source.path}. Say where they are with --data.")
         keeps_uncropped = winner.config.get("crop_scale", 1) < 1  # As the run will, so that it finds them cached.
         fingerprint = load(replace(source, train_on_all=True, keep_uncropped=keeps_uncropped), progress).fingerprint
     if not document.is_overridden(("name",)):
@@ -81,7 +84,7 @@ def _config(sweep: SweepRecord, winner: Trial, model: StoredModel, epochs: int |
     if "mlp_dim" in config:
         config.pop("mlp_ratio", None)
     if model.code and (file := builder_file(config["model"])):  # The file itself may have been edited since.
-        config["model"] = f"{model.code.folders[0] / file.name}:{config['model'].rpartition(':')[2]}"
+        config["model"] = f"{model.code.folders[0].resolve() / file.name}:{config['model'].rpartition(':')[2]}"
     best = sweep.metric.best_result(winner.history)
     assert best is not None
     if winner.has_auto_epochs:

@@ -48,6 +48,12 @@ LAYOUTS = {
         in_splits("train", kinds=("mask", "no_mask"), each=8),
         "",
     ),
+    "classes that all mention splits": (
+        ["train_station/{n}.png", "test_tube/{n}.png"],
+        in_splits("train", kinds=("train_station", "test_tube"), each=8),
+        "",
+    ),
+    "patients inside the classes": (["{kind}/patient{n}/0.png"], TRAIN, ""),
     "a class called photo": (
         ["photo/{n}.png", "sketch/{n}.png"],
         in_splits("train", kinds=("photo", "sketch"), each=8),
@@ -100,6 +106,8 @@ def test_a_segmentation_set_is_refused(images, masks, tmp_path):
         ["{n}.png"],
         ["train/{n}.png", "test/{n}.png"],
         ["train_images/{n}.png", "test_images/{n}.png"],
+        ["images/train2017/{n}.png", "images/val2017/{n}.png"],
+        ["trainA/{n}.png", "trainB/{n}.png", "testA/{n}.png"],
         ["images_1/{n}.png", "images_2/{n}.png"],
         ["IMG_{n}.jpg", "DSC_{n}.jpg"],
     ],
@@ -117,6 +125,21 @@ def test_folders_that_hold_the_same_folders_are_offered_in_each_reading(tmp_path
         TRAIN,
         TRAIN,
     ]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "classes"),
+    [
+        (["wild/{kind}/{n}.png", "tame/cat/{n}.png"], [{"wild", "tame"}, {"fox", "owl", "cat"}]),
+        (["train/{kind}/{n}.png", "bus/{n}.png", "car/{n}.png"], [{"train", "bus", "car"}, {"fox", "owl"}]),
+        (["images/{n}.png", "manual/{n}.png"], [{"images", "manual"}]),
+        (["photo/{kind}/{n}.png", "art/{kind}/{n}.png"], [{"photo", "art"}, *[{"fox", "owl"}] * 3]),
+    ],
+)
+def test_doubtful_classes_are_only_offered(patterns, classes, tmp_path):
+    assert [
+        {key.removeprefix("train:") for key in each} for each in each_reading(write(tmp_path, *patterns))
+    ] == classes
 
 
 def test_choosing_among_training_folders_keeps_the_test_split(tmp_path):

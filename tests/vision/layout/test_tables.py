@@ -40,6 +40,7 @@ TABLES = {
     "a label among other columns": ("l.csv", lines("x,site,label", lambda n, kind: f"a{n},{n // 4},{kind}")),
     "folds and annotators": ("l.csv", lines("x,kfold,annotator,y", lambda n, kind: f"a{n},{n // 4},{n % 3},{kind}")),
     "a class called group": ("l.csv", lines("x,group", "a{n},{kind}")),
+    "names beside the usual numbers": ("l.csv", lines("x,Label,Name", lambda n, kind: f"a{n},{n % 2},{kind}")),
     "one-hot": ("l.csv", lines("x,fox,owl,Unlabeled", lambda n, kind: f"a{n},{1.0 - n % 2},{float(n % 2)},0")),
     "a list": ("l.txt", lines("", "img/a{n}.png {kind}")),
     "a list with the label first": ("l.txt", lines("", "{kind} img/a{n}.png")),
@@ -127,6 +128,7 @@ def test_lists_without_labels_divide_class_folders(tmp_path):
         ("is_valid", ("False", "True"), "val"),
         ("is_test", ("0", "1"), "test"),
         ("is_training_image", ("1", "0"), "test"),
+        ("train", ("yes", "no"), "test"),
         ("split", ("0", "1"), "val"),
         ("Usage", ("Training", "PublicTest"), "test"),
         ("stage", ("TRAIN", "dev"), "val"),
@@ -199,6 +201,25 @@ def test_several_columns_tables_or_folders_are_offered(tmp_path):
     assert each_reading(write(tmp_path / "both", "{kind}/{n}.png", **{"l.csv": tables["old.csv"]})) == [TRAIN, by_site]
 
 
+def test_two_columns_of_flags_may_be_a_label_and_a_covariate(tmp_path):
+    write(tmp_path, "{n}.png", **{"l.csv": lines("x,ill,old", lambda n, kind: f"{n},{n % 2},{n // 4}")})
+    assert [set(each) for each in each_reading(tmp_path)] == [
+        *[{"train:0", "train:1"}] * 2,
+        {"train:", "train:ill", "train:old", "train:ill+old"},
+    ]
+
+
+def test_a_table_of_splits_alone_is_never_taken_for_labels_and_is_pointed_out(tmp_path):
+    tables = {"l.csv": lines("x,y", "{n},{kind}"), "partition.txt": lines("", lambda n, kind: f"{n}.png {n // 6}")}
+    found, warnings = read(write(tmp_path, "{n}.png", **tables))
+    assert found == TRAIN and "partition.txt in" in warnings and "hpo cuts its own" in warnings
+
+
+def test_tables_go_before_folders_of_patients_and_nan_is_no_label(tmp_path):
+    rows = lines("", lambda n, kind: json.dumps({"x": f"p{n}/a.png", "y": kind if n < 6 else float("nan")}))
+    assert read(write(tmp_path, "p{n}/a.png", **{"l.jsonl": rows}))[0] == in_splits("train", each=3)
+
+
 def test_a_table_that_agrees_with_the_folders_counts_only_if_it_adds_splits(tmp_path):
     write(tmp_path, "{kind}/{n}.png", **{"l.csv": lines("x,y", lambda n, kind: f"{n}.png,{n % 2}")})
     assert read(tmp_path)[0] == TRAIN
@@ -211,6 +232,7 @@ def test_a_table_that_agrees_with_the_folders_counts_only_if_it_adds_splits(tmp_
     [
         ("l.csv", lines("x,weight", "{n}.png,{n}.5"), "weight.*data.columns.label=NAME"),
         ("l.csv", lines("x,y", "b{n}.png,{kind}"), "No column of .* names any of the 8 images|No classes were found"),
+        ("l.csv", lines("x,y,is_valid", lambda n, kind: f"{n}.png,,{n > 5}"), "data.columns.label=NAME"),
         ("l.jsonl", '{"x": "0.png"}\n{"x": 1.png}\n', r"l\.jsonl:2: this is not valid JSON"),
     ],
 )

@@ -31,8 +31,12 @@ def split_in(name: str) -> str | None:
 
 def is_only_a_split(name: str) -> bool:
     """Whether a name such as `test1` or `Training Images` says nothing else, unlike `test_tube`."""
-    words = set(words_in(name)) - _GENERIC_WORDS
-    return bool(words) and words <= _SPLIT_WORDS.keys() | _UNLABELLED_WORDS
+    return bool(set(words_in(name)) - _GENERIC_WORDS) and not subject_of(name)
+
+
+def subject_of(name: str) -> frozenset[str]:
+    """The words that name neither a split nor files in general: `seg` in `seg_train_images`."""
+    return frozenset(words_in(name)).difference(_GENERIC_WORDS, _SPLIT_WORDS, _UNLABELLED_WORDS)
 
 
 def is_a_part(name: str) -> bool:

@@ -101,7 +101,7 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
         warnings=[
             *manifest.warnings,
             *unreadable_warnings(list(unreadable.values())),
-            *_similar_class_warnings(annotations.classes),
+            *similar_class_warnings(annotations.classes),
             *_lost_detail_warnings(index, source),
         ],
         duplicates=[{row: entries[row].path for row in rows} for rows in index["duplicates"]],
@@ -220,7 +220,7 @@ def _header(file: str) -> tuple[tuple[int, int], bool, str | None]:
         return (min(image.size), max(image.size)), is_grey(image), file if is_deep(image) else None
 
 
-def _similar_class_warnings(classes: list[str]) -> Iterator[str]:
+def similar_class_warnings(classes: list[str]) -> Iterator[str]:
     """Warns of class names that are probably two spellings of one class."""
     first: dict[str, str] = {}
     for name in classes:

@@ -76,8 +76,8 @@ class Source:
             "multi_label": data.is_multi_label,
             "is_single_label": data.multi_label is False,
         }
-        paths = {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
-        return cls(**keys | paths)
+        keys |= {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
+        return cls(**keys)
 
 
 @dataclass(frozen=True)

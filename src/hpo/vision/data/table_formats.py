@@ -145,7 +145,7 @@ def _split_at_spaces(lines: list[str]) -> Iterator[list[str]]:
 
 def json_table(file: Path, text: str) -> Table:
     """Nested keys become dotted column names. Where a key has several values, its cell is a JSON list."""
-    is_one_document = file.suffix.lower() == ".json" and not re.match(r"\s*\{.*\}\s*\n\s*\{", text)
+    is_one_document = not re.match(r"\s*[\[{].*[\]}]\s*\n\s*[\[{]", text)
     parts = [(1, text)] if is_one_document else enumerate(text.split("\n"), start=1)
     numbered = [(line, _parse_json(file, line, part)) for line, part in parts if part.strip()]
     if is_one_document and numbered:
@@ -157,7 +157,7 @@ def json_table(file: Path, text: str) -> Table:
 
 def _parse_json(file: Path, line: int, text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_constant=lambda nan_or_infinity: None)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}:{line + error.lineno - 1}: this is not valid JSON: {error.msg}.") from None
 

@@ -33,7 +33,7 @@ def labelled_images(
     """
     if classifier.thresholds and data.multi_label is None:
         data = Data.model_validate(data.model_dump(exclude_unset=True) | {"multi_label": True})
-    source = Source.of(find_layout(data, classifier.classes), Path())
+    source = Source.of(find_layout(data, warn, classifier.classes), Path())
     assert source.path is not None
     if source.multi_label and not classifier.thresholds:
         raise InputError(f"{source.path} gives an image several labels, and this model was trained to give one.")

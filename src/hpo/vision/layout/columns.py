@@ -37,6 +37,8 @@ def find_split_keys(file: Path, columns: Columns, given: Source) -> Keys:
             continue
         if given.split_values and name in usual:
             return {"columns.split": name}
+        if split_in(name) == "train" and words_in(name)[0] != "is" and len(_flag_columns(columns)) > 1 and not named:
+            continue  # Among other columns of 0 and 1, `train` is a label.
         if values := _split_values(file, name, Counter(filter(None, columns[name])), is_named=bool(named)):
             is_usual = all(columns[name]) and all(SPLIT_NAMES.get(v.lower()) == split for v, split in values.items())
             is_usual &= len(values) == len(set(columns[name]))
@@ -53,8 +55,8 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         return by_words
     if (flagged := split_in(name)) and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
         no, yes = sorted(counts, key=lambda value: FLAGS[value.lower()])
-        if flagged == "train":  # Without "is", a column called `train` is that of a label.
-            return {yes: "train", no: "test"} if words_in(name)[0] == "is" else {}
+        if flagged == "train":
+            return {yes: "train", no: "test"}
         return {yes: flagged, no: "train"} if counts[yes] <= counts[no] or is_named else {}
     if not (says_split and len(counts) > 1 and all(re.fullmatch(r"-?\d+", value) for value in counts)):
         return {}
@@ -77,6 +79,10 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
     raise AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
 
 
+def _flag_columns(columns: Columns) -> list[str]:
+    return [name for name, cells in columns.items() if any(cells) and all(cell.lower() in FLAGS for cell in set(cells))]
+
+
 def _by_split(values: Mapping[str, str]) -> Keys:
     splits = (split for split in ("train", "val", "test") if split in values.values())
     return {f"split_values.{split}": [value for value in values if values[value] == split] for split in splits}
@@ -96,7 +102,7 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
     known = {clean(name).casefold() for name in known_classes}
     counts = {name: Counter(filter(None, cells)) for name, cells in columns.items()}
     counts = {name: each for name, each in counts.items() if each and not set(words_in(name)) & _BOOKKEEPING_WORDS}
-    flags = [name for name, each in counts.items() if all(value.lower() in FLAGS for value in each)]
+    flags = [name for name in _flag_columns(columns) if name in counts]
     if len(hot := [name for name in flags if clean(name).casefold() in known]) > 1:
         return [hot]
 
@@ -113,12 +119,32 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
     hot = [name for name in flags if any(FLAGS[value.lower()] for value in counts[name])]
     hot = [name for name in hot if not all(FLAGS[cell.lower()] for cell in columns[name])]
     if usual := columns_named(names, "label", None):
+        if len(usual) == 1:  # A column of names is better than the usual one of their numbers.
+            twins = (name for name in names if _without_repeats([names[usual[0]], name], columns) == [name])
+            return [[next((name for name in twins if name != names[usual[0]]), names[usual[0]])]]
         names, hot = [names[column] for column in usual], []
     elif worded := [name for name in names if set(words_in(name)) & _LABEL_WORDS and (len(hot) < 2 or name not in hot)]:
         names, hot = worded, []
     groups = [hot] if len(hot) > 1 and not known else []
-    singles = _without_repeats([name for name in names if not (groups and name in hot)], columns)
+    # Of two such columns that are not each other's opposite, one is often the label and the other a covariate.
+    are_all_labels = groups and (len(hot) > 2 or _is_one_hot(hot, columns))
+    singles = _without_repeats([name for name in names if not (are_all_labels and name in hot)], columns)
     return [*([name] for name in singles), *groups]
+
+
+def _ones_by_row(names: Sequence[str], columns: Columns) -> Counter[int]:
+    """How many rows have each number of ones in these columns."""
+    rows = zip(*(columns[name] for name in names), strict=True)
+    return Counter(sum(FLAGS.get(cell.lower(), False) for cell in row) for row in rows)
+
+
+def _is_one_hot(names: Sequence[str], columns: Columns) -> bool:
+    ones = _ones_by_row(names, columns)
+    return max(ones) <= 1 and ones[0] <= _MOST_UNLABELLED_FRACTION * ones.total()
+
+
+def has_unlabelled_rows(label: Sequence[str], columns: Columns) -> bool:
+    return _ones_by_row(label, columns)[0] > 0 if len(label) > 1 else not all(columns[label[0]])
 
 
 def _without_repeats(names: list[str], columns: Columns) -> list[str]:
@@ -140,18 +166,15 @@ def describe_labels(label: Sequence[str], columns: Columns) -> str:
 def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, given: Source) -> Keys:
     """Whether an image may have several labels, and how a cell separates them."""
     if len(label) > 1:
-        rows = zip(*(columns[name] for name in label), strict=True)
-        ones = Counter(sum(FLAGS.get(cell.lower(), False) for cell in row) for row in rows)
-        is_multi_label = given.multi_label or max(ones) > 1 or ones[0] > _MOST_UNLABELLED_FRACTION * ones.total()
-        return {"multi_label": True} if is_multi_label else {}
+        return {} if _is_one_hot(label, columns) else {"multi_label": True}
     cells = set(map(clean, filter(None, columns[label[0]])))
     if any(listed_labels(cell) is not None for cell in cells):
         return {"multi_label": True}
-    separator, is_certain = find_separator(cells)
+    separator, is_certain = find_separator(cells, label[0])
     if separator is None:
         return {}
     keys: Keys = {"multi_label": True, "label_separator": separator}
-    if is_certain or given.multi_label or set(words_in(label[0])) & _PLURAL_WORDS:
+    if is_certain or given.multi_label:
         return keys
     labels = {each for cell in cells for each in labels_in(cell, separator)}
     readings = [
@@ -161,11 +184,12 @@ def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, gi
     raise AmbiguousLayoutError(f"A cell of the column '{label[0]}' in {file} may hold one label or several.", readings)
 
 
-def find_separator(cells: Collection[str]) -> tuple[str | None, bool]:
+def find_separator(cells: Collection[str], header: str = "") -> tuple[str | None, bool]:
     """The sign that seems to join labels in these distinct cells, and whether it clearly does.
 
     Joined labels recur in other company, and in varying numbers. The words of `golden retriever` do not.
     """
+    words = set(words_in(header))
     for separator in "|;, ":
         parts = [labels_in(cell, separator) for cell in cells]
         if not any(len(each) > 1 for each in parts):
@@ -173,10 +197,12 @@ def find_separator(cells: Collection[str]) -> tuple[str | None, bool]:
         uses, alone = Counter(label for each in parts for label in set(each)), {e[0] for e in parts if len(e) == 1}
         recurs, varies = max(uses.values()) > 1, len(set(map(len, parts))) > 1
         joins_lone_labels = any(len(each) > 1 and set(each) <= alone for each in parts)
+        has_fewer_labels_than_cells = len(uses) < len(parts)
         if separator in "|;" and (recurs or varies):
             return separator, True
-        if varies and (
-            len(uses) < len(parts) or joins_lone_labels or (separator == "," and recurs and len(uses) == len(parts))
-        ):
-            return separator, 2 * len(uses) <= len(parts) or (separator == "," and bool(alone))
+        if recurs and words & {"tag", "tags"}:
+            return separator, True
+        if varies and (has_fewer_labels_than_cells or joins_lone_labels or (separator == "," and recurs and alone)):
+            is_likely = has_fewer_labels_than_cells and (separator == "," or bool(words & _PLURAL_WORDS))
+            return separator, is_likely or 2 * len(uses) <= len(parts)
     return None, False

@@ -1,26 +1,36 @@
 """Chooses between a dataset's folders and its tables, and turns what was found into a `data` section."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.vision.data.decoding import FORMAT_NAMES
 from hpo.vision.data.folders import CLASS_FOLDERS, label_by_patterns
 from hpo.vision.data.image_lookup import ImageIndex
-from hpo.vision.data.listing import Listing, list_files
+from hpo.vision.data.listing import Listing, list_files, suffix_of
+from hpo.vision.data.manifest import ManifestEntry
+from hpo.vision.data.names import split_in
 from hpo.vision.data.own_images import require_exists, tables_of_splits
 from hpo.vision.data.source import Source
+from hpo.vision.data.table_formats import read_text
+from hpo.vision.layout.columns import label_candidates
 from hpo.vision.layout.folders import find_folder_keys
 from hpo.vision.layout.masks import find_masks
 from hpo.vision.layout.matching import ImageTable, match_table, possible_tables
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
 from hpo.vision.layout.tables import choose_tables, find_table_keys, has_labels, image_folders
 
+_KEYS_OF_SPLITS = ("columns.split", "splits.val", "splits.test")
+_FEWEST_PER_CLASS = 3
+_UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
 
-def find_layout(data: Data, known_classes: Collection[str] = ()) -> Data:
+
+def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collection[str] = ()) -> Data:
     """Completes a `data` section whose `path` is absolute. The keys that it has already are kept.
 
     Args:
@@ -32,7 +42,10 @@ def find_layout(data: Data, known_classes: Collection[str] = ()) -> Data:
     given = Source.of(data, Path())
     assert given.path is not None
     require_exists(given.path)
-    keys = (_of_folder if given.path.is_dir() else _of_table)(given.path, given, known_classes)
+    if given.path.is_dir():
+        keys = _of_folder(given.path, given, known_classes, warn)
+    else:
+        keys = _of_table(given.path, given, known_classes)
     section = data.model_dump(exclude_unset=True)
     for dotted, value in keys.items():
         name, _, inner = dotted.partition(".")
@@ -47,6 +60,8 @@ def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
     root = file.parent
     if not given.images and (table := match_table(root, file.name, None, given)):
         return find_table_keys(root, {"train": table}, given, known)
+    if len(read_text(file).split()) < 2:
+        raise InputError(f"{file} has no rows. Add a row for each image.")
     listing = list_files(root, given.images)
     if not listing.images and root.parent not in (Path.home(), Path(root.anchor)):
         # As with `annotations/train.csv` beside `images/`.
@@ -61,50 +76,96 @@ def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
     return _table_keys(listing, {"train": table}, given, known)
 
 
-def _of_folder(root: Path, given: Source, known: Collection[str]) -> Keys:
+def _of_folder(root: Path, given: Source, known: Collection[str], warn: Callable[[str], None]) -> Keys:
     listing = _without_masks(list_files(root, given.images), given)
     named = {split: os.path.relpath(file, root) for file, split in tables_of_splits(root, given)}
-    names = [] if given.splits and not named else list(dict.fromkeys([*named.values(), *possible_tables(listing)]))
-    index, tables, faults = ImageIndex(listing.inside(given.images) if names else ()), list[ImageTable](), []
+    tables, faults = ([], []) if given.splits and not named else _match_tables(listing, list(named.values()), given)
+    labelled = [table for table in tables if table.name in named.values() or has_labels(table, given, known)]
+    if named or (given.label_columns and labelled):
+        keys = _by_tables(listing, labelled, named, given, known)
+    elif (found := _by_folders_or_tables(listing, labelled, given, known)) is not None:
+        keys = found
+    else:
+        raise faults[0] if faults else _no_labels_error(listing, tables, given)
+
+    if not any(keys.get(key) for key in _KEYS_OF_SPLITS):
+        used = keys.get("splits.train", os.path.relpath(keys.get("path", root), root))
+        unused = [table.name for table in tables if table.name != used and _may_give_splits(table)]
+        if unused:
+            warn(
+                f"{some_of(unused)} in {root} may give the dataset's own splits, but in a form that is not read, so "
+                "hpo cuts its own. To keep them, put labels and splits in one table, or give each split a table."
+            )
+    return keys
+
+
+def _may_give_splits(table: ImageTable) -> bool:
+    """A competition's test.csv has ids alone, and gives none."""
+    is_a_list = table.name.lower().endswith(".txt")
+    return table.has_only_splits or (table.split in ("val", "test") and is_a_list)
+
+
+def _match_tables(listing: Listing, named: list[str], given: Source) -> tuple[list[ImageTable], list[InputError]]:
+    """The tables of images, and the faults of the files that could not be read. Those `named` must be tables."""
+    root, names = listing.root, list(dict.fromkeys([*named, *possible_tables(listing)]))
+    index, tables, faults = ImageIndex(listing.inside(given.images) if names else ()), [], []
     for name in names:
         try:
             if table := match_table(root, name, index, given) or match_table(root, name, None, given):
                 tables.append(table)
-            elif name in named.values():
+            elif name in named:
                 raise InputError(f"No column of {root / name} names any of the images in {root}.")
         except InputError as error:
-            if name in named.values() or isinstance(error, AmbiguousLayoutError):
+            if name in named or isinstance(error, AmbiguousLayoutError):
                 raise
             faults.append(error)
-    labelled = [table for table in tables if table.name in named.values() or has_labels(table, given, known)]
+    return tables, faults
 
-    def by_tables() -> Keys:
-        chosen = choose_tables(root, labelled, named, known)
-        keys = _table_keys(listing, chosen, given, known)
-        first, *others = chosen.values()
-        if not (others or named or "/" in first.name):
-            return keys | {"path": str(root / first.name)}
-        return keys | {f"splits.{split}": table.name for split, table in chosen.items()}
 
-    if named or (given.label_columns and labelled):
-        return by_tables()
+def _by_tables(
+    listing: Listing, tables: Sequence[ImageTable], named: Mapping[str, str], given: Source, known: Collection[str]
+) -> Keys:
+    chosen = choose_tables(listing.root, tables, named, known)
+    keys = _table_keys(listing, chosen, given, known)
+    first, *others = chosen.values()
+    if not (others or named or "/" in first.name):
+        return keys | {"path": str(listing.root / first.name)}
+    return keys | {f"splits.{split}": table.name for split, table in chosen.items()}
+
+
+def _by_folders_or_tables(
+    listing: Listing, tables: Sequence[ImageTable], given: Source, known: Collection[str]
+) -> Keys | None:
+    """The folders go first, unless their classes are in doubt, or tables that agree with them add splits or groups."""
     try:
-        by_folders = find_folder_keys(listing, given.splits, known)
+        keys = find_folder_keys(listing, given.splits, known) or {}
     except AmbiguousLayoutError:
-        if not labelled:
+        if not tables:
             raise
-        by_folders = None
-    if by_folders or given.splits:
-        keys = {**(by_folders or {}), "exclude": [*listing.excluded, *(by_folders or {}).get("exclude", ())]}
-        if labelled and _tables_add_to_folders(listing, keys, labelled):
-            with suppress(InputError):
-                table_keys = by_tables()
-                if any(table_keys.get(key) for key in ("columns.split", "columns.group", "splits.val", "splits.test")):
-                    return table_keys
+        keys = {}
+    if not (keys or given.splits):
+        return _by_tables(listing, tables, {}, given, known) if tables else None
+    keys["exclude"] = [*listing.excluded, *keys.get("exclude", ())]
+    if not tables:
         return keys
-    if labelled:
-        return by_tables()
-    raise faults[0] if faults else _no_labels_error(listing, tables, given)
+    patterns = {key.removeprefix("splits."): value for key, value in keys.items() if key.startswith("splits.")}
+    entries = label_by_patterns(listing.without(keys["exclude"]), patterns)
+    trained = Counter(entry.labels for entry in entries.values() if entry.split == "train")
+    held_out = {entry.labels for entry in entries.values() if entry.split != "train"}
+    if not known and (median(trained.values()) < _FEWEST_PER_CLASS or (held_out and not held_out & trained.keys())):
+        return _by_tables(listing, tables, {}, given, known)  # The folders are patients or videos.
+    if _covers_most(differing := [table for table in tables if not _agrees(table, entries)], entries):
+        by_folders = Reading(f"The folders: {some_of(entry for (entry,) in trained)}", keys)
+        by_tables = (Reading(f"The table {each.name}", {"splits.train": each.name}) for each in differing)
+        question = f"The labels in {listing.root} could come from its folders or from a table."
+        raise AmbiguousLayoutError(question, [by_folders, *by_tables])
+    if len(patterns) == 1 and _covers_most(tables, entries):
+        # Tables that are named for splits are worth a question. Any other fault leaves the folders as they are.
+        with suppress(*([] if len({table.split for table in tables}) > 1 else [InputError])):
+            table_keys = _by_tables(listing, tables, {}, given, known)
+            if any(table_keys.get(key) for key in (*_KEYS_OF_SPLITS, "columns.group")):
+                return table_keys
+    return keys
 
 
 def _without_masks(listing: Listing, given: Source) -> Listing:
@@ -117,32 +178,19 @@ def _table_keys(listing: Listing, tables: dict[str, ImageTable], given: Source, 
     return keys | ({"images": image_folders(listing.root, looked_up)} if looked_up and not given.images else {})
 
 
-def _tables_add_to_folders(listing: Listing, keys: Keys, tables: Sequence[ImageTable]) -> bool:
-    """Whether the folders give no splits, and tables that agree with them list most of the images.
+def _agrees(table: ImageTable, entries: Mapping[str, ManifestEntry]) -> bool:
+    """Whether the table gives the classes that the folders do, or none."""
+    rows = [(row, entries[found[0]].labels) for row, found in enumerate(table.images) if found[0] in entries]
+    classes = len({labels for _, labels in rows})
+    pairs = ({(cells[row], labels) for row, labels in rows} for cells in table.columns.values())
+    names_the_class = any(len(each) == len(dict(each)) == classes for each in pairs)
+    is_one_hot = all(labels[0] in table.columns for _, labels in rows)
+    relies_on_folders = not label_candidates(table.columns, ()) or any(len(found) > 1 for found in table.images)
+    return names_the_class or is_one_hot or relies_on_folders
 
-    Raises if such tables give other labels than the folders do.
-    """
-    patterns = {key.removeprefix("splits."): value for key, value in keys.items() if key.startswith("splits.")}
-    entries = label_by_patterns(listing.without(keys["exclude"]), patterns)
 
-    def agrees(table: ImageTable) -> bool:
-        rows = [(row, entries[found[0]].labels) for row, found in enumerate(table.images) if found[0] in entries]
-        classes = len({labels for _, labels in rows})
-        pairs = ({(cells[row], labels) for row, labels in rows} for cells in table.columns.values())
-        names_the_class = any(len(each) == len(dict(each)) == classes for each in pairs)
-        is_one_hot = all(labels[0] in table.columns for _, labels in rows)
-        return names_the_class or is_one_hot or not table.columns or any(len(found) > 1 for found in table.images)
-
-    def covers_most(some: Sequence[ImageTable]) -> bool:
-        return 2 * len({found[0] for table in some for found in table.images} & entries.keys()) > len(entries)
-
-    if covers_most(differing := [table for table in tables if not agrees(table)]):
-        classes = {entry.labels[0] for entry in entries.values()}
-        by_folders = Reading(f"The folders: {some_of(classes)}", keys)
-        by_tables = (Reading(f"The table {each.name}", {"splits.train": each.name}) for each in differing)
-        question = f"The folders of {listing.root} and a table in it give different labels."
-        raise AmbiguousLayoutError(question, [by_folders, *by_tables])
-    return len(patterns) == 1 and covers_most(tables)
+def _covers_most(tables: Sequence[ImageTable], entries: Mapping[str, ManifestEntry]) -> bool:
+    return 2 * len({found[0] for table in tables for found in table.images} & entries.keys()) > len(entries)
 
 
 def _no_labels_error(listing: Listing, tables: Sequence[ImageTable], given: Source) -> InputError:
@@ -162,7 +210,12 @@ def _no_labels_error(listing: Listing, tables: Sequence[ImageTable], given: Sour
             f"{root} looks like a segmentation set: it has images, and masks ({', '.join(listing.excluded)}), which "
             "are not classes. hpo classifies whole images. Put each class in a folder, or add a table of labels."
         )
-    folders = [folder for folder in listing.folders if folder and "/" not in folder]
+    if unread_tables := [name for name in listing.others if suffix_of(name) in _UNREAD_TABLES]:
+        return InputError(
+            f"The labels of the images in {root} may be in {unread_tables[0]}, a format that is not read. Save them as "
+            "a CSV file with a column of file names and one of labels, in the same folder."
+        )
+    folders = [folder for folder in listing.folders if folder and "/" not in folder and not split_in(folder)]
     as_classes = Reading("", {"splits.train": CLASS_FOLDERS}).as_options()
     return InputError(
         f"No classes were found for the {len(listing.images):,} images in {root}: not in the names of their folders "

@@ -8,7 +8,7 @@ from functools import cached_property
 from hpo.vision.data.folders import CLASS_FOLDERS
 from hpo.vision.data.listing import CLASS, Listing, compile_pattern, escape
 from hpo.vision.data.manifest import SPLIT_NAMES, clean
-from hpo.vision.data.names import is_a_part, is_generic, is_only_a_split, split_in
+from hpo.vision.data.names import is_a_part, is_generic, is_only_a_split, split_in, subject_of
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
 
 _FILE_NAMES = (
@@ -17,7 +17,7 @@ _FILE_NAMES = (
     f"{CLASS}<number>.*",
     *(f"<number>{between}{CLASS}.*" for between in "_-."),
 )
-_LOOSE_FILE_NAMES = tuple(f"{CLASS}{between}*.*" for between in "_-. ")
+_LOOSE_FILE_NAMES = (*(f"{CLASS}{between}*.*" for between in "_-. "), f"*_{CLASS}.*")
 """These would also fit names that begin with a date or a patient's number."""
 _CAMERA_PREFIXES = {"dsc", "dscn", "dscf", "dcim", "pxl", "mvimg", "gopr", "p", "frame", "screenshot", "scan"}
 _MATCHED_FRACTION, _FEWEST_PER_CLASS, _SAMPLED_NAMES = 0.95, 3, 3_000
@@ -48,12 +48,13 @@ class _Classes:
 
     pattern: str
     names: frozenset[str]
+    images: int
     is_certain: bool = True
     exclude: tuple[str, ...] = ()
 
     def reading(self, split: str = "train") -> Reading:
         keys: Keys = {f"splits.{split}": [self.pattern]} | ({"exclude": list(self.exclude)} if self.exclude else {})
-        return Reading(f"{len(self.names):,} classes: {some_of(self.names)}", keys)
+        return Reading(f"{self.images:,} images in {len(self.names):,} classes: {some_of(self.names)}", keys)
 
 
 def find_folder_keys(listing: Listing, given: Mapping[str, Sequence[str]], known: Collection[str]) -> Keys | None:
@@ -106,6 +107,10 @@ class _Finder:
         others = [name for name in folders.pop(None, ()) if not (is_generic(name) or is_only_a_split(name))]
         if not (folders if self._known and not self._known & _folded(top.children) else "train" in folders):
             return None
+        named = {name: child for each in folders.values() for name, child in each.items()}
+        subjects = set(map(subject_of, named))
+        if len(subjects) == len(named) > 1 and all(subjects) and not any(child.is_nested for child in named.values()):
+            return None  # As with the classes `train_station` and `test_tube`.
 
         keys: Keys = {}
         expected = self._known
@@ -120,6 +125,10 @@ class _Finder:
             elif split == "train" and not self._known:
                 are_splits = not others and (len(top.children) == 1 or any(folders[each] for each in ("val", "test")))
                 return {} if are_splits else None
+        if len(others) > 1 and len(named) == 1 and not self._known:  # As with `train/steam` beside `bus` and `car`.
+            as_a_class = _Classes(top.pattern + CLASS_FOLDERS, frozenset(top.children), top.images)
+            inside = self._classes(next(iter(named.values())), frozenset())
+            return None if self._choose([as_a_class, *inside], "train") is as_a_class else keys
         return keys
 
     def _classes_of_split(self, split: str, folders: dict[str, _Folder], expected: frozenset[str]) -> list[_Classes]:
@@ -174,11 +183,16 @@ class _Finder:
         if not folder.is_nested:
             return self._in_file_names(folder, expected)
         children = folder.children
-        names = _folded(children)
-        no_classes = {name for name, child in children.items() if self._is_no_class(name, child, names, expected)}
+        if all(map(is_only_a_split, children)) and len(children) > 1 and not expected & _folded(children):
+            return []
+        no_classes = {
+            name for name in children if clean(name).casefold() not in expected and _is_no_class(name, folder)
+        }
         classes = {name: child for name, child in children.items() if name not in no_classes}
         exclude = tuple(f"{children[name].pattern}**" for name in sorted(no_classes))
-        here = _Classes(f"{folder.pattern}{CLASS_FOLDERS}", frozenset(classes), exclude=exclude)
+        images = sum(child.images for child in classes.values())
+        is_certain = bool(expected) or not _folded(classes) & {"images", "imgs"}
+        here = _Classes(folder.pattern + CLASS_FOLDERS, frozenset(classes), images, is_certain, exclude)
         if expected & _folded(classes):
             return [here]
         if len(classes) < 2:
@@ -187,30 +201,21 @@ class _Finder:
             )
             return self._classes_in_parts(folder, inside or children, expected)
         if all(child.is_nested for child in classes.values()):
-            shared = frozenset.intersection(*(frozenset(child.children) for child in classes.values()))
-            if len([name for name in shared if not is_generic(name)]) > 1:
-                inner = frozenset(name for child in classes.values() for name in child.children)
-                together = _Classes(f"{folder.pattern}*/{CLASS_FOLDERS}", inner, exclude=exclude)
-                if expected & _folded(inner):
-                    return [together]
-                alone = (
-                    _Classes(f"{each.pattern}{CLASS_FOLDERS}", frozenset(each.children)) for each in classes.values()
-                )
+            inner = [{name for name in child.children if not is_generic(name)} for child in classes.values()]
+            together = _Classes(f"{folder.pattern}*/{CLASS_FOLDERS}", frozenset().union(*inner), images, True, exclude)
+            if expected & _folded(together.names):
+                return [together]
+            if len(set.intersection(*inner)) > 1:
+                alone = (_Classes(c.pattern + CLASS_FOLDERS, frozenset(c.children), c.images) for c in classes.values())
                 return [here, together, *alone]
+            # Folders inside a class that have numbers in their names are patients, dates or videos.
+            if len(together.names) > len(classes) and not any(map(_has_digits, together.names)):
+                return [here, together]
         # A few pictures for a web page beside the folder that holds the class folders.
         largest = max(classes.values(), key=lambda child: child.images)
         if largest.is_nested and len(largest.children) > 1 and largest.images > 0.9 * folder.images:
             return [here, *self._classes(largest, expected)]
         return [] if expected and all(name.isdigit() for name in classes) else [here]
-
-    def _is_no_class(self, name: str, child: _Folder, siblings: frozenset[str], expected: frozenset[str]) -> bool:
-        if clean(name).casefold() in expected:
-            return False
-        is_a_copy_of_the_rest = len(_folded(child.children) & siblings) > max(1, len(siblings) / 2)
-        is_a_split = is_only_a_split(name) and split_in(name) != "train" and len(siblings) > 2
-        # `photo` may be a class beside `drawing`, but `images` beside `images_2` is none.
-        is_a_container = is_generic(name) and (all(map(is_generic, siblings)) or len(child.children) > 1)
-        return is_a_copy_of_the_rest or is_a_split or is_a_container or is_a_part(name)
 
     def _classes_in_parts(self, folder: _Folder, parts: dict[str, _Folder], expected: frozenset[str]) -> list[_Classes]:
         """The classes inside folders that are none themselves, such as `part_1` and `part_2`."""
@@ -223,6 +228,8 @@ class _Finder:
 
     def _in_file_names(self, folder: _Folder, expected: frozenset[str]) -> list[_Classes]:
         sample = folder.files[:: 1 + len(folder.files) // _SAMPLED_NAMES]
+        if all(name.partition(".")[0].isdigit() and name.count(".") == 1 for name in sample):
+            return []
         for template in (*_FILE_NAMES, *_LOOSE_FILE_NAMES):
             counts = Counter(found[1] for found in map(compile_pattern(template).fullmatch, sample) if found)
             names = _folded(counts)
@@ -230,12 +237,28 @@ class _Finder:
                 continue
             if expected:
                 if 2 * len(names & expected) > len(names) and template in _FILE_NAMES:
-                    return [_Classes(folder.pattern + template, frozenset(counts))]
+                    return [_Classes(folder.pattern + template, frozenset(counts), len(folder.files))]
             elif 1 < len(counts) <= counts.total() / _FEWEST_PER_CLASS and not any(map(_is_a_usual_prefix, names)):
-                are_words = not any(letter.isdigit() for name in names for letter in name)
-                is_certain = are_words and template in _FILE_NAMES and not self._has_masks
-                return [_Classes(folder.pattern + template, frozenset(counts), is_certain)]
+                is_certain = template in _FILE_NAMES and not (self._has_masks or any(map(_has_digits, names)))
+                return [_Classes(folder.pattern + template, frozenset(counts), len(folder.files), is_certain)]
         return []
+
+
+def _is_no_class(name: str, parent: _Folder) -> bool:
+    inside, siblings = parent.children[name].children.keys(), parent.children
+    is_a_copy_of_the_rest = len(inside & siblings.keys()) > max(1, len(siblings) / 2)
+    is_a_split = is_only_a_split(name) and split_in(name) != "train" and len(siblings) > 2
+    if is_a_copy_of_the_rest or is_a_split or is_a_part(name):
+        return True
+    if not is_generic(name):
+        return False
+    # `photo` may be a class or a domain beside `drawing`, but `images` beside `images_2` is neither.
+    is_unlike_the_rest = not any(inside & each.children.keys() for other, each in siblings.items() if other != name)
+    return all(map(is_generic, siblings)) or (len(inside) > 1 and is_unlike_the_rest)
+
+
+def _has_digits(name: str) -> bool:
+    return any(map(str.isdigit, name))
 
 
 def _is_a_usual_prefix(name: str) -> bool:

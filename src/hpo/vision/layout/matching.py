@@ -49,6 +49,13 @@ class ImageTable:
     def split(self) -> str | None:
         return split_in(self.name.rpartition("/")[2]) or split_in(folder_of(self.name))
 
+    @property
+    def has_only_splits(self) -> bool:
+        """As `list_eval_partition.txt` has, whose numbers are no classes."""
+        words = words_in(Path(self.name).stem)
+        says_so = "partition" in words or ("split" in words and not self.split)
+        return says_so and len(self.columns) == 1 and not columns_named(list(self.columns), "label", None)
+
 
 def possible_tables(listing: Listing) -> list[str]:
     """The files that may hold labels, those nearest to the top first. Notes on single images are not among them."""

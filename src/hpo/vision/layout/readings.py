@@ -1,5 +1,6 @@
 """A possible reading of a dataset, and the error that asks the user to choose among several."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,11 @@ class Reading:
     keys: Keys
 
     def as_options(self) -> str:
-        assignments = (f"data.{key}={flow(shortest_form(value))}" for key, value in self.keys.items() if value != [])
+        def as_yaml(value: Any) -> str:
+            # JSON is YAML too, and its double quotes can stand inside the shell's single ones.
+            return json.dumps(value, ensure_ascii=False) if "'" in (text := flow(value)) else text
+
+        assignments = (f"data.{key}={as_yaml(shortest_form(value))}" for key, value in self.keys.items() if value != [])
         return " ".join(f"--set {shlex.quote(assignment)}" for assignment in assignments)
 
 

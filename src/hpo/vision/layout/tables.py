@@ -10,13 +10,14 @@ from hpo.vision.data.image_set import SPLITS
 from hpo.vision.data.listing import folder_of
 from hpo.vision.data.names import is_a_part, is_generic, split_in
 from hpo.vision.data.source import Source
-from hpo.vision.data.tables import FLAGS, FOLDER_LABEL, columns_named
+from hpo.vision.data.tables import FOLDER_LABEL, columns_named
 from hpo.vision.layout.columns import (
     Columns,
     describe_labels,
     find_group_column,
     find_multi_label_keys,
     find_split_keys,
+    has_unlabelled_rows,
     label_candidates,
 )
 from hpo.vision.layout.matching import ImageTable
@@ -26,6 +27,8 @@ from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading
 def has_labels(table: ImageTable, given: Source, known: Collection[str]) -> bool:
     if given.label_columns and given.label_columns != [FOLDER_LABEL]:
         return all(columns_named(list(table.columns), "label", name) for name in given.label_columns)
+    if table.has_only_splits:
+        return False
     return bool(label_candidates(table.columns, known)) or _has_class_folders(table)
 
 
@@ -42,8 +45,7 @@ def choose_tables(
     """One table for each split that has any. `named` has those that the user has chosen."""
     by_split: dict[str | None, list[ImageTable]] = defaultdict(list)
     for table in (table for table in tables if table.name not in named.values()):
-        content = table.images, list(table.columns.values())
-        if all(content != (other.images, list(other.columns.values())) for other in by_split[table.split]):
+        if not any(_say_the_same(table, other) for other in by_split[table.split]):
             by_split[table.split].append(table)
     whole = by_split.pop(None, [])
     if whole and not ("train" in by_split and len(by_split) > 1):
@@ -61,6 +63,14 @@ def choose_tables(
     return {split: by_split[split][0] for split in SPLITS if by_split.get(split)}
 
 
+def _say_the_same(one: ImageTable, other: ImageTable) -> bool:
+    """As a list and its JSON copy do, in any order of rows. One of them may leave the labels to the folders."""
+    if not (one.columns and other.columns):
+        return sorted(one.images) == sorted(other.images)
+    first, second = (sorted(zip(table.images, *table.columns.values(), strict=True)) for table in (one, other))
+    return first == second
+
+
 def find_table_keys(root: Path, tables: dict[str, ImageTable], given: Source, known: Collection[str]) -> Keys:
     """The keys for the columns of these tables. The first decides, and any that lacks its label is removed."""
     first = next(iter(tables.values()))
@@ -69,7 +79,7 @@ def find_table_keys(root: Path, tables: dict[str, ImageTable], given: Source, kn
     has_splits = len(tables) > 1 or bool(keys.get("columns.split"))
     group = given.columns.get("group", find_group_column(first.columns, has_splits=has_splits))
     free = {name: cells for name, cells in first.columns.items() if name not in (keys.get("columns.split"), group)}
-    label = _label(file, first, free, given, known)
+    label = _label(file, first, free, group, given, known)
     keys |= {"columns.label": label} | ({"columns.group": group} if group and group not in label else {})
     if label == [FOLDER_LABEL]:
         return keys
@@ -88,12 +98,12 @@ def _labelling_keys(file: Path, label: list[str], columns: Columns, given: Sourc
     keys = {} if given.label_separator or given.is_single_label else find_multi_label_keys(file, label, columns, given)
     if keys or given.multi_label:
         return keys
-    rows = zip(*columns.values(), strict=True)
-    is_labelled = (any(FLAGS.get(cell.lower(), False) for cell in row) if len(row) > 1 else row[0] for row in rows)
-    return {} if all(is_labelled) else {"skip_unlabelled": True}
+    return {"skip_unlabelled": True} if has_unlabelled_rows(label, columns) else {}
 
 
-def _label(file: Path, table: ImageTable, free: Columns, given: Source, known: Collection[str]) -> list[str]:
+def _label(
+    file: Path, table: ImageTable, free: Columns, group: str | None, given: Source, known: Collection[str]
+) -> list[str]:
     """The label's columns. `free` are those that have no other role."""
     headers = list(table.columns)
     has = f"Besides '{table.path_column}', it has {', '.join(headers) or 'none'}."
@@ -106,9 +116,9 @@ def _label(file: Path, table: ImageTable, free: Columns, given: Source, known: C
     candidates = label_candidates(free, known)
     if not candidates and _has_class_folders(table):
         return [FOLDER_LABEL]
-    # A class may be called a group or a subject.
-    unsplit = {name: cells for name, cells in table.columns.items() if not all(map(split_in, set(cells)))}
-    if not (candidates := candidates or label_candidates(unsplit, known)):
+    if not candidates and group in table.columns:  # A class may be called a group or a subject.
+        candidates = label_candidates({str(group): table.columns[str(group)]}, known)
+    if not candidates:
         wanted = "the model's classes" if known else "two or more classes"
         raise InputError(f"No column of {file} seems to hold {wanted}. {has} Name one: --set data.columns.label=NAME")
     if len(candidates) > 1:

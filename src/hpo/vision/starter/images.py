@@ -20,7 +20,7 @@ from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.data.image_set import SPLITS, Rows, class_counts
 from hpo.vision.data.manifest import annotate
-from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes
+from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes, similar_class_warnings
 from hpo.vision.data.source import Annotations, Source, no_progress
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.layout.detection import find_layout
@@ -63,7 +63,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     A run shows the warnings about the images itself, and keeps the file in the sweep's folder.
     """
     assert settings.data is not None
-    seconds, data = settings.budget.time or DEFAULT_SECONDS, find_layout(settings.data)
+    seconds, data = settings.budget.time or DEFAULT_SECONDS, find_layout(settings.data, warn)
     source = Source.of(data, Path.cwd())
     assert source.path is not None
     manifest = list_images(source.path, source)
@@ -76,7 +76,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
     if not is_for_a_run:
         note(_counts_table(annotations, splits))
-        for warning in manifest.warnings:
+        for warning in (*manifest.warnings, *similar_class_warnings(annotations.classes)):
             warn(warning)
 
     resize, why = (data.resize, "") if data.resize else _choose_resize(shapes)

@@ -45,3 +45,7 @@ def trainer(model="vit", *, device="cpu", images=None, source=None, seed=0, **se
         {model: SourceCode({"nets.py": source.encode()} if source else {})} if is_builder(model) else {}
     )
     return Trainer(card(model, **settings), assets, BatchLoader(images or sample(), torch.device(device)), seed)
+
+
+def losses(trained, epochs):
+    return [(result.metrics["train_loss"], result.metrics["val_loss"]) for result in map(trained.run_epoch, epochs)]

@@ -130,7 +130,7 @@ class FineTuner(Trainer):
         return self.frozen.split.rest(self._get(self.frozen, rows, upcoming))
 
     def _get(self, features: FrozenFeatures, rows: Tensor, upcoming: list[int]) -> Tensor:
-        return self._retry_if_out_of_memory(lambda: features.get(rows, self.micro_batch_size, upcoming, self.heartbeat))
+        return self._memory.retry(lambda: features.get(rows, self.micro_batch_size, upcoming, self.heartbeat))
 
     def _example(self) -> Tensor:
         return self.inputs(self.loader.rows("train")[:2])

@@ -19,7 +19,8 @@ from hpo.vision.network import count_parameters
 from hpo.vision.training.device import set_up_device
 from hpo.vision.training.evaluation import measure_cost
 from hpo.vision.training.fine_tuning import create_trainer
-from hpo.vision.training.trainer import DivergedError, Trainer, free_memory
+from hpo.vision.training.out_of_memory import free_memory
+from hpo.vision.training.trainer import DivergedError, Trainer
 from hpo.vision.training.training_job import TrainingJob
 
 

@@ -1,19 +1,17 @@
 """Trains one network, a step at a time."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
-from hpo.core.memory import is_out_of_memory
 from hpo.core.trial import AUTO, MICRO_BATCH_SIZE, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.augment import augment, flip_turn_and_jitter, mix, random_resized_crop, resized
@@ -23,9 +21,9 @@ from hpo.vision.training.averaging import WeightAverage
 from hpo.vision.training.device import autocast, compute_dtype
 from hpo.vision.training.evaluation import IsEnough, evaluate
 from hpo.vision.training.optimizer import Optimizer, lr_factor
+from hpo.vision.training.out_of_memory import OutOfMemoryPolicy, chunks
 from hpo.vision.training.random_state import get_random_state, seed_everything, set_random_state
 
-T = TypeVar("T")
 Targets = list[tuple[Tensor, float]]
 """A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
 _GPU_STEPS_PER_LOSS_CHECK = 100
@@ -59,9 +57,7 @@ class Trainer:
         self.optimizer = Optimizer(self.network, self.config)
         self.dtype = compute_dtype(self.config["precision"], loader.device)
         self.scaler = torch.amp.GradScaler(loader.device.type, enabled=self.dtype == torch.float16)
-        self.micro_batch_size: int = self.config["batch_size"]
-        self._prepares_micro_batches = False
-        """Whether even augmenting a whole batch has run out of memory."""
+        self._memory = OutOfMemoryPolicy(self.optimizer, self.config["batch_size"])
         self.class_weights: Tensor | None = None
         if self.config["class_weights"] == "balanced":
             counts = loader.images.counts("train")
@@ -69,7 +65,7 @@ class Trainer:
         averages = self.config["weight_averaging"]
         averages = self.config["epochs"] == AUTO if averages is None else averages
         self.average = WeightAverage(self.network) if averages else None
-        self.steps_per_epoch = len(_chunks(loader.rows("train"), self.config["batch_size"]))
+        self.steps_per_epoch = len(chunks(loader.rows("train"), self.config["batch_size"]))
         self.step = 0
         """The steps taken so far, over all epochs."""
         self._started: float | None = None
@@ -82,6 +78,10 @@ class Trainer:
         """The epochs trained so far. Between two epochs it is an int."""
         whole, steps = divmod(self.step, self.steps_per_epoch)
         return self.step / self.steps_per_epoch if steps else whole
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._memory.micro_batch_size
 
     @property
     def seconds(self) -> float:
@@ -137,11 +137,11 @@ class Trainer:
         finished_epochs, index = divmod(self.step, self.steps_per_epoch)
         if index == 0 or not self._batches:
             seed_everything(derive_seed(self.seed, finished_epochs + 1))
-            self._batches = _chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
+            self._batches = chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
             if index:
                 set_random_state(self._restored_random_state, self.loader.device)
         batch = self._batches[index]
-        loss = self._gradient(batch)
+        loss = self._memory.gradient(batch, self._prepare, lambda prepared: self._backward(*prepared, len(batch)))
         self._update(lr_factor(self.config, self.step, self.steps_per_epoch))
         self.step += 1
         self.images += len(batch)
@@ -196,7 +196,7 @@ class Trainer:
         self.network.eval()
         predict = partial(self._predict, split=split)
         run = partial(evaluate, predict, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
-        return self._retry_if_out_of_memory(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
+        return self._memory.retry(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors of a weights file."""
@@ -240,7 +240,7 @@ class Trainer:
             self.step, self.images = int(progress["step"]), int(progress["images"])
             self._earlier_seconds = float(progress["seconds"])
             self._loss_sum.copy_(progress["loss_sum"])
-            self.micro_batch_size = int(progress.get("micro_batch_size", self.micro_batch_size))
+            self._memory.micro_batch_size = int(progress.get("micro_batch_size", self.micro_batch_size))
 
     def _network_state(self) -> dict[str, Tensor]:
         return self.network.state_dict()
@@ -266,7 +266,7 @@ class Trainer:
         """Runs the network on some training images: up to 1,024, and an eighth of those since the last result."""
         count = min(_BATCH_NORM_IMAGES, max(self.config["batch_size"], self.images // 8))
         rows = torch.cat(self._batches[: math.ceil(count / self.config["batch_size"])])[:count]
-        for batch in _chunks(rows, self.micro_batch_size):
+        for batch in chunks(rows, self.micro_batch_size):
             with autocast(self.loader.device, self.dtype):
                 self._predict(batch, "train")
 
@@ -287,29 +287,10 @@ class Trainer:
         images, own_weight = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
         return images, [(labels, own_weight)] + ([(labels.roll(1), 1 - own_weight)] if own_weight < 1 else [])
 
-    def _gradient(self, rows: Tensor) -> Tensor:
-        """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
-        retrying = partial(self._retry_if_out_of_memory, resets_gradients=True)
-        if not self._prepares_micro_batches:
-            try:
-                prepared = self._prepare(rows)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._prepares_micro_batches = True
-            else:  # Outside the retries, so that each has the same random augmentation.
-                return retrying(partial(self._backward, *prepared, len(rows)))
-
-        def in_parts() -> Tensor:
-            parts = _chunks(rows, self.micro_batch_size)
-            return torch.stack([self._backward(*self._prepare(part), len(rows)) for part in parts]).sum()
-
-        return retrying(in_parts)
-
     def _backward(self, images: Tensor, targets: Targets, batch_size: int) -> Tensor:
         """Adds these images' share of the batch's gradient to the network's, and returns their share of its loss."""
         losses, start = [], 0
-        for micro_batch in _chunks(images, self.micro_batch_size):
+        for micro_batch in chunks(images, self.micro_batch_size):
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.loader.device, self.dtype):
                 logits = self._forward(micro_batch).float()
@@ -331,48 +312,12 @@ class Trainer:
         self.scaler.unscale_(optimizer)
         if self.config["grad_clip"]:
             nn.utils.clip_grad_norm_(self.network.parameters(), self.config["grad_clip"])
-        self._retry_update(lambda: self.scaler.step(optimizer, factor))
+        self._memory.update(lambda: self.scaler.step(optimizer, factor))
         self.optimizer.zero_grad()
         self.scaler.update()
-
-    def _retry_update(self, update: Callable[[], object]) -> None:
-        """An update that runs out of memory goes on where it was, with the weights taken one at a time."""
-        try:
-            update()
-            return
-        except Exception as error:
-            if self.optimizer.updates_singly or not is_out_of_memory(error):
-                raise
-        self.optimizer.updates_singly = True
-        free_memory()
-        update()
-
-    def _retry_if_out_of_memory(self, work: Callable[[], T], *, resets_gradients: bool = False) -> T:
-        """Runs `work`, halving the micro-batch for as long as it runs out of memory."""
-        while True:
-            try:
-                return work()
-            except Exception as error:
-                if self.micro_batch_size <= 2 or not is_out_of_memory(error):
-                    raise
-            self.micro_batch_size = max(2, self.micro_batch_size // 2)
-            if resets_gradients:
-                self.network.zero_grad()
-            free_memory()
 
     def _require_finite(self, loss: float, kind: str) -> float:
         if not math.isfinite(loss):
             epoch = math.ceil(self.epoch)
             raise DivergedError(f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}.")
         return loss
-
-
-def free_memory() -> None:
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
-def _chunks(tensor: Tensor, size: int) -> list[Tensor]:
-    """Splits along the first axis. A last chunk of one would break BatchNorm, and joins the one before."""
-    return list(tensor.tensor_split(list(range(size, len(tensor) - 1, size))))

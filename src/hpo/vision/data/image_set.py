@@ -1,6 +1,8 @@
 """`ImageSet`, a dataset that is ready for training, and `MappedPixels`, its pixel array when kept on disk."""
 
-import mmap
+import math
+import os
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +18,9 @@ Rows = NDArray[np.int64]
 Pixels = NDArray[np.uint8]
 """Images as (image, height, width, channel), or one image without the first axis."""
 
-_ROWS_PER_RELEASE = 32
-
 
 class MappedPixels:
-    """A read-only, memory-mapped array of images that all trials share. Pickling it copies no pixels.
+    """A read-only array of images, in a file that all trials share. Pickling it copies no pixels.
 
     The file may hold `versions` of each image, one after another. This array is then that of `version`.
     """
@@ -35,22 +35,26 @@ class MappedPixels:
         return MappedPixels, (self.path, self.shape, self.versions, self._version)
 
     @cached_property
-    def _map(self) -> mmap.mmap:
-        with self.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), self.versions * self.nbytes, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return mapped
+    def _descriptor(self) -> int:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
     def __getitem__(self, rows: Rows) -> Pixels:
-        whole = np.frombuffer(self._map, np.uint8).reshape(-1, self.versions, *self.shape[1:])[:, self._version]
         taken = np.empty((len(rows), *self.shape[1:]), np.uint8)
-        for start in range(0, len(rows), _ROWS_PER_RELEASE):
-            part = slice(start, start + _ROWS_PER_RELEASE)
-            taken[part] = whole[rows[part]]
-            # Pages that were read count towards this process's resident memory, which would grow to the size of
-            # the dataset. Released pages stay in the system's page cache for as long as there is room.
-            self._map.madvise(mmap.MADV_DONTNEED)
+        self.read_into(taken, rows)
         return taken
+
+    def read_into(self, images: Pixels, rows: Rows) -> None:
+        """Fills `images` with those at `rows`. Other threads run meanwhile."""
+        descriptor, size = self._descriptor, math.prod(self.shape[1:])
+        offsets = ((rows * self.versions + self._version) * size).tolist()
+        if hasattr(os, "posix_fadvise"):  # Lets the disk fetch all of them at once. macOS lacks it.
+            for offset in offsets:
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        for image, offset in zip(images, offsets, strict=True):
+            if os.preadv(descriptor, [image.data], offset) < size:
+                raise OSError(f"{self.path} has been cut short. Run the command again, to decode the images anew.")
 
 
 @dataclass(frozen=True)

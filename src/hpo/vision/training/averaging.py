@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from hpo.vision.training.foreach import foreach
+
+_BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 class WeightAverage:
@@ -22,7 +25,7 @@ class WeightAverage:
 
     def update(self, step: int) -> None:
         """Takes in the network's weights after step `step`, counted from 1."""
-        torch._foreach_lerp_(list(self.weights.values()), list(self._trained.values()), 9 / (step + 8))
+        foreach("lerp_", list(self.weights.values()), list(self._trained.values()), 9 / (step + 8))
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
@@ -38,7 +41,7 @@ class WeightAverage:
         changed = [*self._trained.values(), *self._network.buffers()]
         originals = [tensor.clone() for tensor in changed]
         try:
-            torch._foreach_copy_(list(self._trained.values()), list(self.weights.values()))
+            foreach("copy_", list(self._trained.values()), list(self.weights.values()))
             self._estimate_batch_norm(forward_pass)
             yield
         finally:

@@ -72,7 +72,9 @@ class FineTuner(Trainer):
             features, order = self._head_features(), self.train_order
             fewest = max(_FEWEST_IMAGES_FOR_A_HEAD, _FEWEST_PER_CLASS * len(self.card.classes))
             rows, parts = self.loader.as_rows(order[: max(fewest, features.count_cached(order))]), []
-            for batch in rows.split(CPU_BATCH_SIZE if self.loader.device.type == "cpu" else self.micro_batch_size):
+            batches = rows.split(CPU_BATCH_SIZE if self.loader.device.type == "cpu" else self.micro_batch_size)
+            self.loader.expect(batches)
+            for batch in batches:
                 parts.append(self._get(features, batch, order))
                 yield
             self._fit_head(torch.cat(parts), rows)
@@ -200,13 +202,17 @@ class LinearProbe(FineTuner):
             yield
 
     def train_step(self) -> None:
-        self._started = self._started or time.perf_counter()
+        steps = 1 if self.loader.device.type == "cpu" else max(1, self.micro_batch_size // CPU_BATCH_SIZE)
+        if self._started is None:
+            self._started = time.perf_counter()
+            remaining = self.train_order[len(self._features) * CPU_BATCH_SIZE :]
+            self.loader.expect(self.loader.as_rows(remaining).split(steps * CPU_BATCH_SIZE))
         if self.step == len(self._features):
-            steps = 1 if self.loader.device.type == "cpu" else max(1, self.micro_batch_size // CPU_BATCH_SIZE)
             rows = torch.cat(self._step_rows[self.step : self.step + steps])
             self._features += self._get(self.frozen, rows, self.train_order).split(CPU_BATCH_SIZE)
         self.images += len(self._step_rows[self.step])
         self.step += 1
+        self.recent_loss = self._fitted_loss
 
     @contextmanager
     def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:

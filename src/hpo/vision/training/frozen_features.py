@@ -72,7 +72,7 @@ class FrozenFeatures:
             heartbeat()
         self.seconds += time.perf_counter() - began
         stored = torch.frombuffer(bytearray().join(found[row] for row in wanted), dtype=self._stored_dtype)
-        return stored.view(len(wanted), *self.split.shape).to(self._loader.device).float()
+        return self._loader.to_device(stored.view(len(wanted), *self.split.shape)).float()
 
     def count_cached(self, rows: Sequence[int]) -> int:
         """How many of `rows` are in the cache, up to the first that is not."""

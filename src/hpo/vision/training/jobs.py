@@ -16,6 +16,7 @@ from hpo.models.card import ModelAssets
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.network import count_parameters
+from hpo.vision.training.backend_flags import true_fp32
 from hpo.vision.training.device import set_up_device
 from hpo.vision.training.evaluation import measure_cost
 from hpo.vision.training.fine_tuning import create_trainer
@@ -41,7 +42,8 @@ class VisionRunner:
                     factory = factory.with_code(job.config["model"], job.earlier_code)
                 trainer = create_trainer(factory.card(job.config), factory.assets, self._loader, job.seed)
                 if job.until_epoch is None:
-                    return _evaluate(job, trainer, checkpoints)
+                    with true_fp32():
+                        return _evaluate(job, trainer, checkpoints)
                 return JobResult(JobStatus.DONE, timings=self._train(job, trainer, factory.assets, checkpoints))
             finally:
                 checkpoints.finish_saving()

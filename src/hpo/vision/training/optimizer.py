@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,12 @@ from hpo.core.trial import AUTO
 from hpo.models.architectures import is_backbone
 from hpo.models.backbones.layers import distances_from_head
 from hpo.vision.training.device import has_bf16
+from hpo.vision.training.foreach import foreach
 
 Tensors = list[Tensor]
 ParamGroup = Mapping[str, Any]
+Update = Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
+"""Updates in place. Takes weights, gradients, a list of tensors for each part of the state, and the settings."""
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 _AUTO_WARMUP_STEPS = 50
@@ -51,14 +55,16 @@ def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: 
         beta1=settings.get("beta1", 0.9),  # A Muon config has no betas, but gives some weights to AdamW.
         beta2=settings.get("beta2", 0.999),
         eps=1e-8,
+        found_inf=settings["found_inf"],
         **_common_options(settings),
     )
 
 
 def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
-    momentum = settings["momentum"]
-    options = {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0, "foreach": True}
-    sgd(weights, gradients, list(state[0]), **options, **_common_options(settings))
+    momentum, found_inf = settings["momentum"], settings["found_inf"]
+    options = {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0}
+    kernel = {"foreach": True} if found_inf is None else {"fused": True, "found_inf": found_inf}
+    sgd(weights, gradients, list(state[0]), **options, **kernel, **_common_options(settings))
 
 
 def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
@@ -78,7 +84,7 @@ def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: 
     of them are computed, so a call that runs out of memory can be repeated.
     """
     lr, momentum = settings["lr"], settings["momentum"]
-    directions = torch._foreach_lerp(gradients, torch._foreach_lerp(state[0], gradients, 1 - momentum), momentum)
+    directions = foreach("lerp", gradients, foreach("lerp", state[0], gradients, 1 - momentum), momentum)
     by_shape, steps = defaultdict(list), []
     for weight, direction in zip(weights, directions, strict=True):
         by_shape[weight.shape].append((weight, direction))
@@ -87,10 +93,10 @@ def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: 
         updates = _orthogonalise(torch.stack(same_shape_directions).flatten(2))
         scale = 0.2 * math.sqrt(max(updates.shape[1:]))
         steps.append((same_shape_weights, updates.float().reshape(-1, *shape).unbind(), scale))
-    torch._foreach_lerp_(state[0], gradients, 1 - momentum)
-    torch._foreach_mul_(weights, 1 - lr * settings["weight_decay"])
+    foreach("lerp_", state[0], gradients, 1 - momentum)
+    foreach("mul_", weights, 1 - lr * settings["weight_decay"])
     for same_shape_weights, same_shape_updates, scale in steps:
-        torch._foreach_add_(same_shape_weights, same_shape_updates, alpha=-lr * scale)
+        foreach("add_", same_shape_weights, same_shape_updates, alpha=-lr * scale)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
@@ -106,11 +112,25 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
+def _undone_on_overflow(
+    update: Update, weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup
+) -> None:
+    """Runs an update whose kernels know nothing of `found_inf`, and lets the device take it back if that is set."""
+    if settings["found_inf"] is None:
+        update(weights, gradients, state, settings)
+        return
+    has_overflowed, changed = settings["found_inf"].bool(), list(chain(weights, *state))
+    originals = [tensor.clone() for tensor in changed]
+    update(weights, gradients, state, settings)
+    for tensor, original in zip(changed, originals, strict=True):
+        torch.where(has_overflowed, original, tensor, out=tensor)
+
+
 class Rule(NamedTuple):
     """One optimizer's update rule."""
 
-    apply: Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
-    """Updates in place. Takes weights, gradients, a list of tensors for each name in `state`, and the settings."""
+    apply: Update
+    """Changes nothing if the settings' `found_inf` is a tensor other than 0, and does not read that tensor's value."""
     state: tuple[str, ...]
     """Names of the tensors kept per weight, as stored in checkpoints. `step` is a scalar; others match the weight."""
 
@@ -119,8 +139,8 @@ RULES = {
     "adamw": Rule(partial(_adam, decoupled=True), ("mean", "square", "step")),
     "adam": Rule(partial(_adam, decoupled=False), ("mean", "square", "step")),
     "sgd": Rule(_sgd, ("velocity",)),
-    "rmsprop": Rule(_rmsprop, ("velocity", "square", "step")),
-    "muon": Rule(_muon, ("mean",)),
+    "rmsprop": Rule(partial(_undone_on_overflow, _rmsprop), ("velocity", "square", "step")),
+    "muon": Rule(partial(_undone_on_overflow, _muon), ("mean",)),
 }
 
 
@@ -129,6 +149,11 @@ class Optimizer:
 
     Weights are grouped by update rule, learning rate and weight decay.
     """
+
+    _step_supports_amp_scaling = True
+    """Asks torch's GradScaler to set `found_inf` and always call `step`. If it ignores this, it waits for the device
+    to learn whether fp16 has overflowed, and skips `step` itself."""
+    found_inf: Tensor | None = None
 
     def __init__(self, network: nn.Module, config: Config) -> None:
         self._names: dict[Tensor, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
@@ -168,11 +193,12 @@ class Optimizer:
         A gradient is dropped once it is used, so a step that ran out of memory goes on when it is called again.
         """
         for group in self.param_groups:
+            settings = {**group, "lr": group["lr"] * lr_factor, "found_inf": self.found_inf}
             waiting = [weight for weight in group["params"] if weight.grad is not None]
             for weights in filter(None, [[weight] for weight in waiting] if self.updates_singly else [waiting]):
                 state = [[self._state[weight][name] for weight in weights] for name in group["rule"].state]
                 gradients = [weight.grad for weight in weights]
-                group["rule"].apply(weights, gradients, state, {**group, "lr": group["lr"] * lr_factor})
+                group["rule"].apply(weights, gradients, state, settings)
                 for weight in weights:
                     weight.grad = None
 

@@ -18,16 +18,16 @@ from hpo.vision.data.augment import augment, flip_turn_and_jitter, mix, random_r
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import Normalise, build_network
 from hpo.vision.training.averaging import WeightAverage
+from hpo.vision.training.backend_flags import cudnn_tuning
 from hpo.vision.training.device import autocast, compute_dtype
-from hpo.vision.training.evaluation import IsEnough, evaluate
+from hpo.vision.training.evaluation import IsEnough, evaluate, evaluation_order
+from hpo.vision.training.lagged_scalar import LaggedScalar
 from hpo.vision.training.optimizer import Optimizer, lr_factor
 from hpo.vision.training.out_of_memory import OutOfMemoryPolicy, chunks
 from hpo.vision.training.random_state import get_random_state, seed_everything, set_random_state
 
 Targets = list[tuple[Tensor, float]]
 """A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
-_GPU_STEPS_PER_LOSS_CHECK = 100
-"""Reading the loss makes the host wait for a GPU. A CPU is checked at every step."""
 _BATCH_NORM_IMAGES = 1024
 
 
@@ -90,7 +90,7 @@ class Trainer:
 
     @property
     def loss(self) -> float:
-        """The mean training loss since the last result."""
+        """The mean training loss since the last result. Reading it waits for a GPU."""
         return float(self._loss_sum) * (len(self.loader.images.splits["train"]) / self.images)
 
     @property
@@ -131,7 +131,7 @@ class Trainer:
         return self._loss_sum
 
     def train_step(self) -> None:
-        if self._started is None:
+        if follows_a_pause := self._started is None:
             self._started = time.perf_counter()
             self._enter_training_mode()
         finished_epochs, index = divmod(self.step, self.steps_per_epoch)
@@ -140,16 +140,19 @@ class Trainer:
             self._batches = chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
             if index:
                 set_random_state(self._restored_random_state, self.loader.device)
+        if index == 0 or follows_a_pause:
+            self.loader.expect(self._batches[index:], uncropped=self.config["crop_scale"] < 1)
         batch = self._batches[index]
-        loss = self._memory.gradient(batch, self._prepare, lambda prepared: self._backward(*prepared, len(batch)))
+        loss = self._gradient(batch)
         self._update(lr_factor(self.config, self.step, self.steps_per_epoch))
         self.step += 1
         self.images += len(batch)
-        self._loss_sum.add_(loss, alpha=len(batch) / len(self.loader.images.splits["train"]))
+        train_images = len(self.loader.images.splits["train"])
+        self._loss_sum.add_(loss, alpha=len(batch) / train_images)
         if self.average:
             self.average.update(self.step)
-        if (index + 1) % (1 if self.loader.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK) == 0:
-            self._require_finite(float(self._loss_sum), "training")
+        if (recent_loss := self._lagged_loss.read(self._loss_sum * (train_images / self.images))) is not None:
+            self.recent_loss = self._require_finite(recent_loss, "training")
 
     @contextmanager
     def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:
@@ -194,6 +197,7 @@ class Trainer:
         shuffle: bool = False,
     ) -> Evaluation:
         self.network.eval()
+        self.loader.expect(evaluation_order(self.loader, split, shuffle=shuffle).split(self.micro_batch_size))
         predict = partial(self._predict, split=split)
         run = partial(evaluate, predict, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
         return self._memory.retry(lambda: run(batch_size=self.micro_batch_size, detailed=detailed))
@@ -259,6 +263,9 @@ class Trainer:
         """The images trained on since the last result."""
         self._loss_sum = torch.zeros((), device=self.loader.device)
         """The batches' losses since then, each weighted by its share of an epoch."""
+        self.recent_loss: float | None = None
+        """`loss` as it was last checked. Reading it waits for nothing."""
+        self._lagged_loss = LaggedScalar()
         self._earlier_seconds = 0.0
         self._started = None
 
@@ -266,7 +273,8 @@ class Trainer:
         """Runs the network on some training images: up to 1,024, and an eighth of those since the last result."""
         count = min(_BATCH_NORM_IMAGES, max(self.config["batch_size"], self.images // 8))
         rows = torch.cat(self._batches[: math.ceil(count / self.config["batch_size"])])[:count]
-        for batch in chunks(rows, self.micro_batch_size):
+        self.loader.expect(batches := chunks(rows, self.micro_batch_size))
+        for batch in batches:
             with autocast(self.loader.device, self.dtype):
                 self._predict(batch, "train")
 
@@ -286,6 +294,15 @@ class Trainer:
         images = self.normalise(flip_turn_and_jitter(augment(pixels, config["augmentation"]), config))
         images, own_weight = mix(images, mixup=config["mixup"], cutmix=config["cutmix"])
         return images, [(labels, own_weight)] + ([(labels.roll(1), 1 - own_weight)] if own_weight < 1 else [])
+
+    def _gradient(self, rows: Tensor) -> Tensor:
+        """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
+
+        def backward(prepared: tuple[Tensor, Targets]) -> Tensor:
+            with cudnn_tuning(len(rows) == len(self._batches[0])):  # Not for an epoch's last, smaller batch.
+                return self._backward(*prepared, len(rows))
+
+        return self._memory.gradient(rows, self._prepare, backward)
 
     def _backward(self, images: Tensor, targets: Targets, batch_size: int) -> Tensor:
         """Adds these images' share of the batch's gradient to the network's, and returns their share of its loss."""

@@ -224,7 +224,7 @@ class TrainingJob:
         trainer = self._trainer
         if not trainer.images:
             return Heartbeat(Phase.TRAINING, trainer.epoch)
-        return Heartbeat(Phase.TRAINING, trainer.epoch, trainer.loss, trainer.images / trainer.seconds)
+        return Heartbeat(Phase.TRAINING, trainer.epoch, trainer.recent_loss, trainer.images / trainer.seconds)
 
     def _log(self, epoch: float, event: str) -> None:
         logger.info("trial %d epoch %s %s", self._job.trial, epoch, event)

@@ -1,0 +1,51 @@
+"""Reads batches of images in the background, while the training thread works on earlier ones."""
+
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpo.vision.data.image_set import MappedPixels, Pixels
+
+_BATCHES_AHEAD = 3
+
+
+class ReadAhead:
+    """Gives the images at any rows. Those of the batches that it was told to expect are read ahead of their use.
+
+    With `pinned`, they are read into page-locked memory, from which a GPU copies without holding up the host.
+    """
+
+    def __init__(self, pixels: Pixels | MappedPixels, *, pinned: bool) -> None:
+        self._pixels, self._pinned = pixels, pinned
+        self._reader = ThreadPoolExecutor(1, "hpo-read-ahead")
+        self._expected: deque[Tensor] = deque()
+        self._reads: deque[Future[Tensor]] = deque()
+        """Those of the first expected batches."""
+
+    def expect(self, batches: Iterable[Tensor]) -> None:
+        """Replaces the expected batches. Nothing is read until the first of them is taken."""
+        while self._reads:
+            self._reads.pop().cancel()
+        self._expected = deque(batches)
+
+    def take(self, rows: Tensor) -> Tensor:
+        if not (self._expected and self._expected[0].equal(rows)):
+            return self._read(rows)
+        for batch in islice(self._expected, len(self._reads), 1 + _BATCHES_AHEAD):
+            self._reads.append(self._reader.submit(self._read, batch))
+        self._expected.popleft()
+        return self._reads.popleft().result()
+
+    def _read(self, rows: Tensor) -> Tensor:
+        # torch reuses pinned memory only once the GPU has copied from it.
+        images = torch.empty(len(rows), *self._pixels.shape[1:], dtype=torch.uint8, pin_memory=self._pinned)
+        if isinstance(self._pixels, MappedPixels):
+            self._pixels.read_into(images.numpy(), rows.numpy())
+        else:
+            np.take(self._pixels, rows.numpy(), axis=0, out=images.numpy(), mode="clip")  # "raise" copies twice.
+        return images

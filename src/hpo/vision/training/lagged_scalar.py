@@ -1,0 +1,34 @@
+"""Follows a number on the training device from step to step, without making the device idle."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+_CUDA_LAG_STEPS, _STEPS_PER_BLOCKING_READ = 2, 10
+
+
+class LaggedScalar:
+    """Reading a tensor from a GPU waits for all of its queued work, and it then idles until the host sends more.
+
+    On CUDA the copy is only queued, and is read two steps later, when the device has those steps to go on with. That
+    also keeps the host from running further ahead, so that its clock still times the steps.
+    """
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._queued: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def read(self, scalar: Tensor) -> float | None:
+        """Takes the number after a step. Returns its value at this or a recent step, if one is to be had."""
+        self._steps += 1
+        if not scalar.is_cuda:
+            return float(scalar) if scalar.is_cpu or self._steps % _STEPS_PER_BLOCKING_READ == 0 else None
+        copy, copied = scalar.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+        self._queued.append((copy, copied))
+        if len(self._queued) <= _CUDA_LAG_STEPS:
+            return None
+        copy, copied = self._queued.popleft()
+        copied.synchronize()
+        return float(copy)

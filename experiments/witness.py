@@ -8,7 +8,7 @@ import time
 import torch
 from torch import nn
 
-from hpo.vision.training import training_job
+from hpo.vision.training import checkpoint_writer, training_job
 
 
 class _Recorder(logging.Handler):
@@ -51,7 +51,7 @@ def build(
     `snapshot_seconds` replaces the two minutes between snapshots, so that a short epoch has some too.
     """
     if snapshot_seconds:
-        training_job.SNAPSHOT_SECONDS = snapshot_seconds
+        checkpoint_writer.SNAPSHOT_SECONDS = snapshot_seconds
     logger = training_job.logger
     logger.handlers, logger.propagate = [_Recorder(evidence, lr)], False
     logger.setLevel(logging.INFO)

@@ -33,6 +33,13 @@ def test_a_job_without_progress_is_stopped_after_the_limit(budget, seconds, cloc
     assert "budget.stall_timeout" in result.error
 
 
+def test_a_job_may_compile_for_longer_than_a_short_budget_lets_it_stall(clock, monkeypatch):
+    monkeypatch.setitem(TRAINING, (0, 1), Heartbeat(Phase.COMPILING))
+    at, result = ending(clock, {"time": "20m"})
+    assert at == pytest.approx(600, abs=2)
+    assert "while compiling" in result.error
+
+
 def test_a_suspended_driver_does_not_count_against_its_jobs(clock):
     at, _ = ending(clock, {"trials": 5}, poll_seconds=3600)
     assert at > 100 * 3600

@@ -215,6 +215,8 @@ class Settings(Section):
     confirm: Confirm | None = None
     tracking: Tracking = Tracking()
     keep_checkpoints: Count = 3
+    checkpoint_interval: Annotated[float, BeforeValidator(parse_seconds), Field(ge=0)] = 0
+    compile: bool = False
     accept_code: str | None = Field(default=None, exclude=True)
     """The version of the user's code with which a sweep may continue, though earlier code produced its scores."""
     parameters: dict[str, Any]
@@ -282,6 +284,9 @@ def _require_consistent(document: Document, settings: Settings) -> None:
         raise document.error(("data",), message)
     if settings.data is not None and settings.train is not None:
         raise document.error(("data",), "A `train` function loads its own data. Remove `data`, or remove `train`.")
+    for key, own_way in (("compile", "Call torch.compile"), ("checkpoint_interval", "Report a checkpoint less often")):
+        if settings.train is not None and getattr(settings, key):
+            raise document.error((key,), f"This is for image sweeps. {own_way} in your function, and remove this line.")
     search = settings.search
     if search.sampler == "cmaes" and len(settings.metric) > 1:
         raise document.error(("search", "sampler"), "CMA-ES has one objective. For several, use auto, tpe or nsga2.")

@@ -4,13 +4,16 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from pickle import PickleBuffer
 
 from safetensors import SafetensorError, safe_open
 
 PARTIAL_SUFFIX = ".partial"
+FileContent = bytes | PickleBuffer
+"""Ray sends a PickleBuffer without holding the GIL."""
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: FileContent) -> None:
     """Leaves the file either whole or unchanged, whenever the machine stops."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:

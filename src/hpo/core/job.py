@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
+from hpo.core.files import FileContent
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
 from hpo.core.source_code import SourceCode
@@ -114,6 +115,8 @@ class JobResult:
     test: Evaluation | None = None
     timings: Timings | None = None
     """Given by a job that ended without a result, because the time left was too short for one."""
+    warning: str | None = None
+    """Something that the user is to be told, once in a run."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,7 @@ class Progress:
 
 class Phase(StrEnum):
     STARTING = "starting"
+    COMPILING = "compiling"
     TRAINING = "training"
     VALIDATING = "validating"
     TESTING = "testing"
@@ -157,13 +161,13 @@ class CheckpointIO(Protocol):
     def upload(self, source: Path, name: str) -> bool:
         """Sends a folder ahead of the `begin_saving` whose last result names it. False if it holds no file."""
 
-    def begin_saving(self, progress: Progress, files: Mapping[str, bytes]) -> None:
-        """Starts to store `progress` with the files that its last result names, while training goes on."""
+    def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
+        """Starts to store `progress` with the files that its new results name. Another thread fetches their content."""
 
     def finish_saving(self) -> tuple[Result, ...]:
         """Waits for the write in flight, and returns the trial's stored history, with the digests filled in."""
 
-    def begin_snapshot(self, state: bytes) -> None:
+    def begin_snapshot(self, state: Callable[[], FileContent]) -> None:
         """Starts to store a state from after the trial's last result. It replaces any earlier snapshot."""
 
     def read_snapshot(self) -> bytes | None:

@@ -12,7 +12,14 @@ BLANK_CHECKSUM = {_KEY: "0" * 64}
 
 
 def with_checksum(content: bytes) -> bytes:
-    return content.replace(_entry(BLANK_CHECKSUM[_KEY]), _entry(hashlib.sha256(content).hexdigest()), 1)
+    fill_in_checksum(copy := memoryview(bytearray(content)))
+    return bytes(copy)
+
+
+def fill_in_checksum(content: memoryview) -> None:
+    """`with_checksum` in place. Other threads run meanwhile."""
+    header = content[: 8 + int.from_bytes(content[:8], "little")]
+    header[:] = bytes(header).replace(_entry(BLANK_CHECKSUM[_KEY]), _entry(hashlib.sha256(content).hexdigest()), 1)
 
 
 def matches_checksum(path: Path, header: dict[str, str]) -> bool:

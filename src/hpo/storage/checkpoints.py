@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpo.core.files import PARTIAL_SUFFIX, read_header, sha256_of, write_atomically
+from hpo.core.files import PARTIAL_SUFFIX, FileContent, read_header, sha256_of, write_atomically
 from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
@@ -52,7 +52,7 @@ class Checkpoints:
     def trials_on_disk(self) -> set[int]:
         return {int(folder.name) for folder in self._sweep_folder.glob("trials/*") if folder.name.isdecimal()}
 
-    def stage(self, trial: int, attempt: int, path: str, content: bytes, offset: int = 0) -> None:
+    def stage(self, trial: int, attempt: int, path: str, content: FileContent, offset: int = 0) -> None:
         """Writes a file, or a part of one, that a later `commit` is to put in place."""
         target = self._staging(trial, attempt) / path
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -63,17 +63,19 @@ class Checkpoints:
             os.fsync(file.fileno())
 
     def commit(self, trial: int, attempt: int, progress: Progress) -> tuple[Result, ...]:
-        """Makes `progress` durable with the staged files of its last result. Returns its history with their digests."""
+        """Makes `progress` durable with the staged files of its new results. Returns its history with their digests."""
         folder, staging = self.folder(trial), self._staging(trial, attempt)
         folder.mkdir(parents=True, exist_ok=True)
+        # The state is the last result's. If several results share the checkpoint, an earlier one may have the weights.
         last = progress.history[-1]
-        for name in {saved.name for saved in (last.state, last.weights) if saved and saved.sha256 is None}:
+        weighted = next((result for result in reversed(progress.history) if result.weights), last)
+        for name in {saved.name for saved in (last.state, weighted.weights) if saved and saved.sha256 is None}:
             if (folder / name).exists() and not (staging / name).exists():
                 continue  # Ray repeats a call whose actor died, and that one had got this far.
             _remove(folder / name)  # Left by an attempt that was killed before it could commit.
             (staging / name).rename(folder / name)
         _remove(staging)
-        history = (*progress.history[:-1], self._with_digests(trial, last))
+        history = tuple(self._with_digests(trial, r) if r is last or r is weighted else r for r in progress.history)
         record = {"sweep": self._uuid, "trial": trial, "progress": replace(progress, history=history)}
         write_atomically(folder / PROGRESS, encode(record).encode())
         descriptor = os.open(folder, os.O_RDONLY)
@@ -84,7 +86,7 @@ class Checkpoints:
         self._remove_snapshots(trial)
         return history
 
-    def save_snapshot(self, trial: int, results: int, state: bytes) -> None:
+    def save_snapshot(self, trial: int, results: int, state: FileContent) -> None:
         """Stores a state from after the trial's first `results` results, in place of any earlier snapshot."""
         self.folder(trial).mkdir(parents=True, exist_ok=True)
         write_atomically(path := self._snapshot_path(trial, results, state), state)
@@ -162,7 +164,7 @@ class Checkpoints:
             if not keep:
                 _remove(path)
 
-    def _snapshot_path(self, trial: int, results: int, state: bytes) -> Path:
+    def _snapshot_path(self, trial: int, results: int, state: FileContent) -> Path:
         digest = hashlib.sha256(f"{self._uuid} {trial} ".encode())
         digest.update(state)
         return self.folder(trial) / f"{_SNAPSHOT}{results:04d}-{digest.hexdigest()}"

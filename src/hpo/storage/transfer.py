@@ -5,13 +5,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import StorageError
-from hpo.core.files import files_in
+from hpo.core.files import FileContent, files_in
 from hpo.core.job import Heartbeat, Job, Phase, Progress
 from hpo.core.trial import Result
 from hpo.storage.checkpoints import Checkpoints
@@ -44,13 +44,17 @@ class CheckpointActor:
         with self._writing(trial, attempt):
             self._checkpoints.stage(trial, attempt, path, content, offset)
 
-    def save(self, trial: int, attempt: int, progress: Progress, files: Mapping[str, bytes]) -> tuple[Result, ...]:
+    def save(
+        self, trial: int, attempt: int, progress: Progress, files: Mapping[str, FileContent]
+    ) -> tuple[Result, ...]:
         with self._writing(trial, attempt):
             for name, content in files.items():
                 self._checkpoints.stage(trial, attempt, name, content)
             return self._checkpoints.commit(trial, attempt, progress)
 
-    def save_snapshot(self, trial: int, attempt: int, history: tuple[Result, ...], state: bytes) -> tuple[Result, ...]:
+    def save_snapshot(
+        self, trial: int, attempt: int, history: tuple[Result, ...], state: FileContent
+    ) -> tuple[Result, ...]:
         """Returns `history`, as `save` does."""
         with self._writing(trial, attempt):
             self._checkpoints.save_snapshot(trial, len(history), state)
@@ -99,6 +103,7 @@ class CheckpointClient:
     def __init__(self, submit: Callable[..., Future[Any]], job: Job) -> None:
         self._submit, self._trial, self._attempt = submit, job.trial, job.attempt
         self._history = job.history
+        self._sender = ThreadPoolExecutor(1, "hpo-checkpoints")
         self._in_flight: Future[Any] | None = None
         self._next_heartbeat_at = 0.0
 
@@ -131,11 +136,11 @@ class CheckpointClient:
                     _result(self._submit("stage", self._trial, self._attempt, f"{name}/{path}", chunk, offset))
         return bool(paths)
 
-    def begin_saving(self, progress: Progress, files: Mapping[str, bytes]) -> None:
-        self._in_flight = self._submit("save", self._trial, self._attempt, progress, files)
+    def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
+        self._begin_write("save", progress, lambda: {name: content() for name, content in files.items()})
 
-    def begin_snapshot(self, state: bytes) -> None:
-        self._in_flight = self._submit("save_snapshot", self._trial, self._attempt, self.finish_saving(), state)
+    def begin_snapshot(self, state: Callable[[], FileContent]) -> None:
+        self._begin_write("save_snapshot", self.finish_saving(), state)
 
     def read_snapshot(self) -> bytes | None:
         state: bytes | None = _result(self._submit("read_snapshot", self._trial, len(self._history)))
@@ -146,6 +151,12 @@ class CheckpointClient:
         if in_flight is not None:
             self._history = _result(in_flight)
         return self._history
+
+    def _begin_write(self, method: str, record: object, content: Callable[[], object]) -> None:
+        """Even `submit` takes long for large files, since it copies them."""
+        self._in_flight = self._sender.submit(
+            lambda: self._submit(method, self._trial, self._attempt, record, content()).result()
+        )
 
 
 def _result(future: Future[Any]) -> Any:

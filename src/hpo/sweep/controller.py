@@ -174,6 +174,7 @@ class Controller:
             else:
                 self._failures.announce(trial)
         self._record_end(trial, failing)
+        self._failures.announce_warning(result.warning)
         if self._settings.data is not None:  # A function may report a metric of that name.
             self._failures.announce_micro_batches(trial, since=len(job.history))
         if job.until_epoch is not None and result.status is JobStatus.DONE:

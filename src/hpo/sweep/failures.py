@@ -25,6 +25,7 @@ class FailurePolicy:
         self._reporter, self._retried = reporter, retried
         self._first_trial_with: dict[str, int] = {}
         self._deaths: Counter[Hashable] = Counter()
+        self._warnings: set[str] = set()
 
     def may_retry(self, progress: Hashable, death: JobResult) -> bool:
         """`progress` tells the trial and its last save. A new worker takes seconds, so a repeated cause gets few."""
@@ -42,6 +43,12 @@ class FailurePolicy:
                 f"trial {trial.number} ran out of memory, and went on in micro-batches of {sizes[-1]}. "
                 "BatchNorm, if it has any, takes its statistics from so many images."
             )
+
+    def announce_warning(self, warning: str | None) -> None:
+        """Shows each distinct warning of a job once."""
+        if warning is not None and warning not in self._warnings:
+            self._warnings.add(warning)
+            self._reporter.warn(warning)
 
     def announce(self, trial: Trial) -> None:
         """Shows each distinct error once."""

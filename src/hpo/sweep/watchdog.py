@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hpo.config.settings import Settings
 from hpo.core.formatting import duration
-from hpo.core.job import Deadline, Heartbeat, Job, JobResult, JobStatus
+from hpo.core.job import Deadline, Heartbeat, Job, JobResult, JobStatus, Phase
 from hpo.core.trial import Trial
 from hpo.storage.transfer import Heartbeats
 
@@ -48,7 +48,7 @@ class Watchdog:
     def overdue(self, job: Job, trial: Trial, *, has_winner: bool, workers: int) -> JobResult | None:
         """How the job ends, if its worker is to be killed now."""
         watched = self._watched.get((job.trial, job.attempt))
-        if watched and watched.silent_seconds > (limit := self._stall_seconds(trial)):
+        if watched and watched.silent_seconds > (limit := self._stall_seconds(trial, watched.heartbeat)):
             where = f" at epoch {round(watched.heartbeat.epoch, 2):g}" if watched.heartbeat.epoch else ""
             return JobResult(
                 JobStatus.STALLED,
@@ -63,11 +63,11 @@ class Watchdog:
             return JobResult(JobStatus.OUT_OF_TIME, detail)
         return None
 
-    def _stall_seconds(self, trial: Trial) -> float:
+    def _stall_seconds(self, trial: Trial, heartbeat: Heartbeat) -> float:
         if self._budget.stall_timeout is not None:
             return self._budget.stall_timeout
         limit = float(_STALL_SECONDS)
-        if self._budget.time is not None:
+        if self._budget.time is not None and heartbeat.phase is not Phase.COMPILING:  # That sends no heartbeats.
             limit = min(limit, max(_SHORTEST_STALL_SECONDS, self._budget.time / 4))
         if not self._is_function:
             return limit

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class VisionTask:
         """Loads the images, and reads the hyperparameters of every model that the sweep may use."""
         assert settings.data is not None
         self._document, self._warn = document, warn
+        self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
@@ -112,7 +114,13 @@ class VisionTask:
             sent = {key: replace(each, content=each.read()) for key, each in factory.assets.pretrained.items()}
             images, assets = _for_cluster(self.images, cluster), replace(factory.assets, pretrained=sent)
             factory = replace(factory, images=images, assets=assets)
-        return partial(_create_runner, factory, cluster is None)
+        return partial(
+            _create_runner,
+            factory,
+            cluster is None,
+            compiles=self._compiles,
+            checkpoint_interval=self._checkpoint_interval,
+        )
 
 
 def _code_input(model: str) -> str:
@@ -123,11 +131,11 @@ def _weights_input(model: str, weights: str | None) -> str:
     return f"pretrained weights of {model}" + (f" in {weights}" if weights else "")
 
 
-def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources) -> JobRunner:
+def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources, **options: Any) -> JobRunner:
     # Imported here, in the worker, so that the driver does without torch.
     from hpo.vision.training.jobs import VisionRunner
 
-    return VisionRunner(factory, resources, is_local)
+    return VisionRunner(factory, resources, is_local, **options)
 
 
 def _source(data: Data, folder: Path) -> Source:

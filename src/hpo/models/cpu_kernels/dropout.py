@@ -25,7 +25,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """Dropout as applied in training. On a CPU, `rate` is rounded to a multiple of 1/65536."""
     if rate == 0:
         return x
-    if not x.is_cpu:
+    if not x.is_cpu or torch.compiler.is_compiling():  # NumPy's generator cannot be traced.
         return F.dropout(x, rate)
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     words = generator.random_raw((x.numel() + 3) // 4)

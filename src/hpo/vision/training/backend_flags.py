@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from torch import backends
 
@@ -13,7 +14,8 @@ def cudnn_tuning(enabled: bool) -> AbstractContextManager[None]:
 
 def true_fp32() -> AbstractContextManager[None]:
     """Forbids TF32 and bf16 inside fp32 operations. cuDNN uses TF32 by default, and a builder may allow more."""
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn: Any = backends.cudnn
+    mkldnn: Any = backends.mkldnn
     operations = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     return _setting(operations, "fp32_precision", "ieee")
 

@@ -20,6 +20,7 @@ from hpo.models.weights import deserialise
 from hpo.vision.data.augment import changes_images
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import pretrained_weights
+from hpo.vision.training.compilation import Compile
 from hpo.vision.training.evaluation import IsEnough, evaluation_order
 from hpo.vision.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
 from hpo.vision.training.trainer import Targets, Trainer
@@ -67,6 +68,10 @@ class FineTuner(Trainer):
             places[labels == label] = np.arange(count) / count
         return [int(row) for row in rows[places.argsort(stable=True)]]
 
+    def compile(self, compiler: Compile) -> None:
+        if self._is_augmented or self.frozen is None:  # Otherwise a step does not run the whole network.
+            super().compile(compiler)
+
     def set_up(self) -> Iterator[None]:
         if self.step == 0 and self.config["fit_head"]:
             features, order = self._head_features(), self.train_order
@@ -111,9 +116,25 @@ class FineTuner(Trainer):
         return self._changed_tensors()
 
     def _changed_tensors(self) -> dict[str, Tensor]:
-        base = deserialise(self._pretrained.content)
-        state = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
-        return {name: tensor for name, tensor in state.items() if not (name in base and tensor.equal(base[name]))}
+        frozen, buffers = self._published
+        state = self.network.state_dict()
+        unchanged = frozen | {name for name, published in buffers.items() if state[name].equal(published)}
+        return {name: tensor for name, tensor in state.items() if name not in unchanged}
+
+    @cached_property
+    def _published(self) -> tuple[set[str], dict[str, Tensor]]:
+        """The names of the frozen weights that are as published, and the published buffers, which may yet change."""
+        base, frozen, buffers = deserialise(self._pretrained.content), set(), {}
+        # By address, since a hub model's state dict has other names than its parameters.
+        weights = {weight.data_ptr(): weight for weight in self.network.parameters()}
+        for name, tensor in self.network.state_dict().items():
+            weight = weights.get(tensor.data_ptr())
+            if name in base and (weight is None or not weight.requires_grad) and tensor.cpu().equal(base[name]):
+                if weight is None:
+                    buffers[name] = tensor.clone()
+                else:
+                    frozen.add(name)
+        return frozen, buffers
 
     def _prepare(self, rows: Tensor) -> tuple[Tensor, Targets]:
         if self.frozen is None or self._is_augmented:

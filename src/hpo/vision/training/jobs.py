@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 import safetensors.torch
 import torch
@@ -17,6 +18,7 @@ from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.network import count_parameters
 from hpo.vision.training.backend_flags import true_fp32
+from hpo.vision.training.compilation import Compiler, NotCompiledError
 from hpo.vision.training.device import set_up_device
 from hpo.vision.training.evaluation import measure_cost
 from hpo.vision.training.fine_tuning import create_trainer
@@ -24,10 +26,22 @@ from hpo.vision.training.out_of_memory import free_memory
 from hpo.vision.training.trainer import DivergedError, Trainer
 from hpo.vision.training.training_job import TrainingJob
 
+_SECONDS_TO_COMPILE = 120
+"""With less of the time budget left, nothing more is compiled."""
+
 
 class VisionRunner:
-    def __init__(self, factory: ModelFactory, resources: WorkerResources, is_local: bool) -> None:
+    def __init__(
+        self,
+        factory: ModelFactory,
+        resources: WorkerResources,
+        is_local: bool,
+        *,
+        compiles: bool = False,
+        checkpoint_interval: float = 0,
+    ) -> None:
         """`is_local` says that all of the sweep's workers are on this machine."""
+        self._compiler, self._checkpoint_interval = Compiler() if compiles else None, checkpoint_interval
         self._factory, self._is_local, self._threads = factory, is_local, max(1, int(resources.cpus))
         device = set_up_device(resources.cpus, resources.gpus)
         self._loader = BatchLoader(factory.images, device, resources.gpus or 1.0)
@@ -44,7 +58,9 @@ class VisionRunner:
                 if job.until_epoch is None:
                     with true_fp32():
                         return _evaluate(job, trainer, checkpoints)
-                return JobResult(JobStatus.DONE, timings=self._train(job, trainer, factory.assets, checkpoints))
+                warning = self._compile(job, trainer, checkpoints)
+                timings = self._train(job, trainer, factory.assets, checkpoints)
+                return JobResult(JobStatus.DONE, timings=timings, warning=warning)
             finally:
                 checkpoints.finish_saving()
         except DivergedError as error:
@@ -58,13 +74,26 @@ class VisionRunner:
                 return JobResult(JobStatus.OUT_OF_MEMORY, str(error) or "The machine has run out of memory.")
             return JobResult(JobStatus.FAILED, traceback.format_exc())
 
+    def _compile(self, job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> str | None:
+        """Returns a warning if `compile` is set and the job has to do without."""
+        if self._compiler is None:
+            return None
+        checkpoints.heartbeat(lambda: Heartbeat(Phase.COMPILING))
+        is_late = job.deadline is not None and job.deadline.results_at - time.time() < _SECONDS_TO_COMPILE
+        try:
+            trainer.compile(partial(self._compiler.compile, job.config["model"], reuse_only=is_late))
+        except NotCompiledError as error:
+            return f"{job.config['model']} is trained without `compile`. {error}"
+        return None
+
     def _train(self, job: Job, trainer: Trainer, assets: ModelAssets, checkpoints: CheckpointIO) -> Timings | None:
         card, device = trainer.card, self._loader.device
         device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         measurements = {"num_parameters": count_parameters(trainer.network), **job.measurements}
         for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
             measurements[name] = measure_cost(name, trainer.network, card, assets, device)
-        return TrainingJob(job, trainer, card, checkpoints, Progress(job.history, measurements, device_name)).run()
+        progress = Progress(job.history, measurements, device_name)
+        return TrainingJob(job, trainer, card, checkpoints, progress, self._checkpoint_interval).run()
 
 
 def _evaluate(job: Job, trainer: Trainer, checkpoints: CheckpointIO) -> JobResult:

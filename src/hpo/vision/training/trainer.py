@@ -19,6 +19,7 @@ from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import Normalise, build_network
 from hpo.vision.training.averaging import WeightAverage
 from hpo.vision.training.backend_flags import cudnn_tuning
+from hpo.vision.training.compilation import Compile, Forward
 from hpo.vision.training.device import autocast, compute_dtype
 from hpo.vision.training.evaluation import IsEnough, evaluate, evaluation_order
 from hpo.vision.training.lagged_scalar import LaggedScalar
@@ -29,6 +30,8 @@ from hpo.vision.training.random_state import get_random_state, seed_everything, 
 Targets = list[tuple[Tensor, float]]
 """A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
 _BATCH_NORM_IMAGES = 1024
+_CHECKED_BATCHES = 3
+"""A CUDA graph is warmed up on the first, recorded on the second and replayed on the third."""
 
 
 class DivergedError(Exception):
@@ -46,6 +49,9 @@ class Trainer:
     """Whether the trial is complete after one epoch."""
     fitting_seconds = 0.0
     """The time that the last result took before its validation could begin."""
+    recent_loss: float | None
+    """`loss` as of a recent step. Reading it waits for nothing."""
+    _lagged_loss: LaggedScalar
 
     def __init__(self, card: ModelCard, assets: ModelAssets, loader: BatchLoader, seed: int) -> None:
         self.card, self.config, self.loader, self.seed = card, card.config, loader, seed
@@ -53,6 +59,7 @@ class Trainer:
         """Called during a step that may take long."""
         seed_everything(seed)
         self.network = build_network(card, assets).to(loader.device)
+        self._training_forward: Forward = self.network
         self.normalise = Normalise(card).to(loader.device)
         self.optimizer = Optimizer(self.network, self.config)
         self.dtype = compute_dtype(self.config["precision"], loader.device)
@@ -106,6 +113,17 @@ class Trainer:
     def estimate_frozen_seconds(self, split: str, images: float) -> float:
         """The time that evaluating so many images takes in the part of the network whose output is cached."""
         return 0.0
+
+    def compile(self, compiler: Compile) -> None:
+        """Trains with the forward pass that `compiler` makes of the network, some full batches and the dtype.
+
+        It draws random numbers, so it must precede the first step.
+        """
+        rows, size = self.loader.rows("train"), self.config["batch_size"]
+        batches = (self.inputs(chunks(rows.roll(-index * size), size)[0]) for index in range(_CHECKED_BATCHES))
+        self._enter_training_mode()
+        with cudnn_tuning(True):
+            self._training_forward = compiler(self.network, batches, self.dtype)
 
     def set_up(self) -> Iterator[None]:
         """Does what has to precede a job's first step. It yields wherever the job may give up."""
@@ -251,8 +269,7 @@ class Trainer:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         """The logits for what `_prepare` returned."""
-        logits: Tensor = self.network(inputs)
-        return logits
+        return self._training_forward(inputs)
 
     def _predict(self, rows: Tensor, split: str) -> Tensor:
         logits: Tensor = self.network(self.inputs(rows))
@@ -263,9 +280,7 @@ class Trainer:
         """The images trained on since the last result."""
         self._loss_sum = torch.zeros((), device=self.loader.device)
         """The batches' losses since then, each weighted by its share of an epoch."""
-        self.recent_loss: float | None = None
-        """`loss` as it was last checked. Reading it waits for nothing."""
-        self._lagged_loss = LaggedScalar()
+        self.recent_loss, self._lagged_loss = None, LaggedScalar()
         self._earlier_seconds = 0.0
         self._started = None
 

@@ -13,17 +13,15 @@ import torch
 
 from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_seconds
 from hpo.core.job import CheckpointIO, Deadline, Heartbeat, Job, Phase, Progress
-from hpo.core.trial import AUTO, Evaluation, SavedFile, Timings
+from hpo.core.trial import AUTO, Evaluation, Timings
 from hpo.models.card import CARD_KEY, ModelCard
-from hpo.models.checksum import BLANK_CHECKSUM, with_checksum
-from hpo.models.weights import serialise
+from hpo.vision.training.checkpoint_writer import CheckpointWriter
 from hpo.vision.training.evaluation import IsEnough
+from hpo.vision.training.host_copy import HostCopy
 from hpo.vision.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-SNAPSHOT_SECONDS = 120.0
-"""The most training that goes unsaved. With the step and the write in flight, a kill costs under five minutes."""
 _FEWEST_STEPS, _LONGEST_EXTENSION = 8, 4
 """A trial's first job outlasts `until_seconds`, by up to this factor, to take this many steps. Fewer tell nothing."""
 _LONGEST_SECONDS_BETWEEN_RESULTS, _TRAINING_PER_VALIDATION = 300, 20
@@ -45,11 +43,18 @@ _TOLERATED_OVERRUN_OF_ALLOWANCE = 0.1
 
 class TrainingJob:
     def __init__(
-        self, job: Job, trainer: Trainer, card: ModelCard, checkpoints: CheckpointIO, progress: Progress
+        self,
+        job: Job,
+        trainer: Trainer,
+        card: ModelCard,
+        checkpoints: CheckpointIO,
+        progress: Progress,
+        checkpoint_interval: float,
     ) -> None:
         """`progress` has the job's history, with the measurements and the device that each save is to record."""
         self._job, self._trainer, self._card, self._checkpoints = job, trainer, card, checkpoints
         self._progress = progress
+        self._writer = CheckpointWriter(checkpoints, checkpoint_interval)
         self._metric = job.objectives[0]
         self._is_auto = job.config["epochs"] == AUTO
         self._split_sizes = {name: len(rows) for name, rows in trainer.loader.images.splits.items()}
@@ -63,6 +68,12 @@ class TrainingJob:
 
     def run(self) -> Timings | None:
         """Returns None once it has saved a result, or else the timings that show why there was no time for one."""
+        try:
+            return self._train()
+        finally:
+            self._writer.write()
+
+    def _train(self) -> Timings | None:
         trainer, checkpoints = self._trainer, self._checkpoints
         trainer.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
         self._restore()
@@ -70,7 +81,6 @@ class TrainingJob:
             trainer.heartbeat()
             if (deadline := self._deadline_to_give_up_at()) and time.time() >= deadline.results_at:
                 return Timings(step=deadline.at - time.time() + deadline.allowance)
-        saved_at = time.monotonic()
         while True:
             if trainer.step % trainer.steps_per_epoch == 0:
                 self._log(trainer.epoch + 1, "begun")
@@ -86,10 +96,7 @@ class TrainingJob:
                 self._save_result()
                 if ends or self._progress.done or self._has_reached_a_limit():
                     return None
-                saved_at = time.monotonic()
-            elif time.monotonic() - saved_at >= SNAPSHOT_SECONDS:
-                checkpoints.begin_snapshot(serialise(trainer.state()))
-                saved_at = time.monotonic()
+            self._writer.write_if_due(trainer.state)
 
     def _restore(self) -> None:
         last = self._job.history[-1] if self._job.history else None
@@ -144,27 +151,21 @@ class TrainingJob:
 
     def _save_result(self) -> None:
         trainer, history = self._trainer, self._progress.history
-        state, weights = (SavedFile(f"{kind}-{len(history) + 1:04d}.safetensors") for kind in ("state", "weights"))
-        files, frozen_seconds = {}, trainer.frozen_seconds
+        copies, frozen_seconds = {}, trainer.frozen_seconds
         with trainer.validation() as validate:
             result = validate(self._is_enough_validation(), self._job.deadline is not None)
-            if is_best := self._metric.best_result([*history, result]) is result:
-                header = {CARD_KEY: self._card.to_json(), **BLANK_CHECKSUM}
-                files[weights.name] = with_checksum(serialise(trainer.weights(), header))
+            if self._metric.best_result([*history, result]) is result:
+                copies["weights"] = HostCopy(trainer.weights(), {CARD_KEY: self._card.to_json()})
         self._log(result.epoch, "trained")
-        files[state.name] = serialise(trainer.state())
+        copies["state"] = HostCopy(trainer.state())
         validated = result.metrics.get("val_images", self._split_sizes["val"])
         frozen_seconds = trainer.frozen_seconds - frozen_seconds
         self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / validated
-        # The previous result's checkpoint was being written while this one was trained.
-        history = (
-            *self._checkpoints.finish_saving(),
-            replace(result, state=state, weights=weights if is_best else None),
-        )
+        history = (*history, result)
         done = self._has_passed_once() or (self._is_auto and has_plateaued(history, self._metric))
         self._progress = replace(self._progress, history=history, done=done, timings=self._timings())
         self._seconds_at_last_result = sum(each.training_seconds for each in history)
-        self._checkpoints.begin_saving(self._progress, files)
+        self._writer.add_result(self._progress, copies)
 
     def _is_enough_validation(self) -> IsEnough:
         """Ends a validation when time is up or, for an `auto` trial, after a sample.

@@ -1,0 +1,85 @@
+"""The share of the training thread's time that checkpoints of 200 MB take, when an epoch takes 2 s.
+
+python experiments/checkpointing.py FOLDER [--device cuda] [--without-ray]
+
+Runs a worker's real job, with a stand-in for the steps, and compares its epochs with those of a job that saves almost
+nothing. With --without-ray, the files are written by this process, and none of Ray, Optuna and MLflow is needed.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
+
+from hpo.config.datasets import SAMPLE
+from hpo.core.hyperparameter import defaults_of
+from hpo.core.job import Job, JobStatus
+from hpo.core.metric import Metric
+from hpo.core.source_code import SourceCode
+from hpo.core.task import WorkerResources
+from hpo.models.card import ModelAssets
+from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.transfer import CheckpointActor, CheckpointClient
+from hpo.vision.data.loading import load
+from hpo.vision.data.source import Source
+from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.model_factory import ModelFactory
+from hpo.vision.training.jobs import VisionRunner
+
+MODEL, METRIC = "experiments.stand_in:build", Metric("val_loss", maximize=False)
+EPOCHS, STEPS, EPOCH_SECONDS, MEGABYTES = 13, 85, 2, 200
+
+
+def time_epochs(runner: VisionRunner, submit: Callable, trial: int, settings: dict) -> float:
+    """The mean seconds from one result to the next. The learning rate is so low that each result is the best."""
+    config = defaults_of(TRAINING | OPTIMIZERS["adamw"]) | {"model": MODEL, "epochs": EPOCHS, "lr": 1e-4} | settings
+    job = Job(trial, 1, config | {"step_seconds": EPOCH_SECONDS / STEPS}, 0, (METRIC,), (), EPOCHS)
+    result = runner.run(job, client := CheckpointClient(submit, job), lambda: True)
+    assert result.status is JobStatus.DONE, result.error
+    history = client.finish_saving()
+    assert all(each.state and each.weights for each in history)
+    return (history[-1].finished_at - history[0].finished_at) / (EPOCHS - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="on the disk to be measured, with 3 GB free")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--without-ray", action="store_true")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.folder)))
+        checkpoints = Checkpoints(folder, SimpleNamespace(uuid="benchmark", metric=METRIC))
+        if options.without_ray:
+            actor, pool = CheckpointActor(checkpoints), ThreadPoolExecutor(2)
+            submit = lambda *arguments: pool.submit(actor.call, *arguments)  # noqa: E731
+        else:
+            import ray
+
+            from hpo.engine.cluster import private_ray
+
+            stack.enter_context(private_ray(Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))))
+            actor = ray.remote(CheckpointActor).options(max_concurrency=8).remote(checkpoints)
+            submit = lambda *arguments: actor.call.remote(*arguments).future()  # noqa: E731
+        images = load(Source(dataset=SAMPLE))
+        factory = ModelFactory(images, ModelAssets({MODEL: SourceCode({})}))
+        runner = VisionRunner(factory, WorkerResources(1, options.device == "cuda", folder), is_local=True)
+        batch_size = round(len(images.splits["train"]) / STEPS)
+        # The network is saved twice at each result: as the best weights, and in the state.
+        bare, loaded = (
+            time_epochs(runner, submit, trial, {"batch_size": batch_size, "megabytes": megabytes // 2})
+            for trial, megabytes in enumerate((0, MEGABYTES))
+        )
+    print(
+        f"An epoch takes {bare:.3f} s, and {loaded:.3f} s with {MEGABYTES} MB saved: {1 - bare / loaded:.1%} is lost."
+    )
+
+
+if __name__ == "__main__":
+    main()

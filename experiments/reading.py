@@ -1,0 +1,99 @@
+"""How fast 224 px images come from the cache file, and how long a training loop waits for them. Linux only.
+
+python experiments/reading.py FOLDER [--device cuda]
+
+Writes a temporary file of 2 GB in FOLDER. Needs none of Ray, Optuna and MLflow.
+"""
+
+import argparse
+import mmap
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
+
+from experiments import stand_in
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.data.image_set import ImageSet, MappedPixels
+from hpo.vision.training.device import set_up_device
+
+BATCH_SIZE, BATCHES, STEP_SECONDS, PASSES, LONGEST_PASS_SECONDS = 128, 100, 0.04, 3, 5
+SHAPE = (BATCH_SIZE * BATCHES, 224, 224, 3)
+
+
+def read_ahead(path: Path, batches: list[torch.Tensor], device: torch.device) -> Iterator[torch.Tensor]:
+    images = ImageSet("noise", MappedPixels(path, SHAPE), np.zeros(SHAPE[0], np.int64), {}, [], [], [], "")
+    loader = BatchLoader(images, device, memory_fraction=0)
+    loader.expect(batches)
+    return (loader.batch(rows)[0] for rows in batches)
+
+
+def memory_map(path: Path, batches: list[torch.Tensor], device: torch.device) -> Iterator[torch.Tensor]:
+    """On the training thread, and without keeping the pages, so that the process does not grow to the file's size."""
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.madvise(mmap.MADV_RANDOM)
+    for rows in batches:
+        yield torch.from_numpy(np.frombuffer(mapped, np.uint8).reshape(SHAPE)[rows.numpy()]).to(device)
+        mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def set_cached(path: Path, cached: bool) -> None:
+    with path.open("rb") as file:
+        while cached and file.read(2**24):
+            pass
+        if not cached:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def seconds_per_batch(reader, path: Path, device: torch.device, *, cached: bool, step_seconds: float) -> float:
+    set_cached(path, cached)
+    began, done = time.perf_counter(), 0
+    for _ in reader(path, torch.randperm(SHAPE[0]).split(BATCH_SIZE), device):
+        stand_in.step(step_seconds)
+        done += 1
+        if time.perf_counter() - began > LONGEST_PASS_SECONDS:
+            break
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - began) / done
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="on the disk to be measured")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    device = set_up_device(1, options.device == "cuda")
+    print("| File | Reader | Images/s | The loop waits |\n|---|---|--:|--:|")
+    with tempfile.NamedTemporaryFile(dir=options.folder) as file:
+        for _ in range(BATCHES):
+            file.write(np.random.default_rng().bytes(np.prod(SHAPE) // BATCHES))
+        file.flush()
+        os.fsync(file.fileno())
+        for cached in (False, True):
+            for reader in (memory_map, read_ahead):
+                alone, with_steps = (
+                    median(
+                        seconds_per_batch(reader, Path(file.name), device, cached=cached, step_seconds=seconds)
+                        for _ in range(PASSES)
+                    )
+                    for seconds in (0, STEP_SECONDS)
+                )
+                print(
+                    f"| {'cached' if cached else 'uncached'} | {reader.__name__.replace('_', ' ')} "
+                    f"| {BATCH_SIZE / alone:,.0f} | {1 - STEP_SECONDS / with_steps:.1%} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

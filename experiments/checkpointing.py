@@ -15,6 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from hpo.config.datasets import SAMPLE
@@ -33,18 +35,20 @@ from hpo.vision.model_factory import ModelFactory
 from hpo.vision.training.jobs import VisionRunner
 
 MODEL, METRIC = "experiments.stand_in:build", Metric("val_loss", maximize=False)
-EPOCHS, STEPS, EPOCH_SECONDS, MEGABYTES = 13, 85, 2, 200
+EPOCHS, STEPS, STEP_SECONDS, MEGABYTES = 14, 85, 0.021, 200
 
 
-def time_epochs(runner: VisionRunner, submit: Callable, trial: int, settings: dict) -> float:
-    """The mean seconds from one result to the next. The learning rate is so low that each result is the best."""
+def time_epochs(runner: VisionRunner, submit: Callable, trial: int, settings: dict) -> np.ndarray:
+    """The seconds from each result to the next, and those of them that were neither training nor validation."""
+    # The learning rate is so low that each result is the best.
     config = defaults_of(TRAINING | OPTIMIZERS["adamw"]) | {"model": MODEL, "epochs": EPOCHS, "lr": 1e-4} | settings
-    job = Job(trial, 1, config | {"step_seconds": EPOCH_SECONDS / STEPS}, 0, (METRIC,), (), EPOCHS)
+    job = Job(trial, 1, config | {"step_seconds": STEP_SECONDS}, 0, (METRIC,), (), EPOCHS)
     result = runner.run(job, client := CheckpointClient(submit, job), lambda: True)
     assert result.status is JobStatus.DONE, result.error
     history = client.finish_saving()
     assert all(each.state and each.weights for each in history)
-    return (history[-1].finished_at - history[0].finished_at) / (EPOCHS - 1)
+    epochs = np.diff([each.finished_at for each in history])
+    return np.column_stack([epochs, epochs - [each.seconds for each in history[1:]]])
 
 
 def main() -> None:
@@ -76,8 +80,11 @@ def main() -> None:
             time_epochs(runner, submit, trial, {"batch_size": batch_size, "megabytes": megabytes // 2})
             for trial, megabytes in enumerate((0, MEGABYTES))
         )
+    (epoch, saving), bare_epoch = loaded[1:].mean(axis=0), bare[:, 0].mean()
+    print(f"The training thread spends {saving:.3f} s on each checkpoint, or {saving / epoch:.1%} of its time.")
+    print(f"A job's first, which allocates the memory, takes {loaded[0, 1]:.3f} s.")
     print(
-        f"An epoch takes {bare:.3f} s, and {loaded:.3f} s with {MEGABYTES} MB saved: {1 - bare / loaded:.1%} is lost."
+        f"An epoch takes {epoch:.3f} s in place of {bare_epoch:.3f} s, so {1 - bare_epoch / epoch:.1%} is lost in all."
     )
 
 

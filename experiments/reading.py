@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from statistics import median
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.image_set import ImageSet, MappedPixels
 from hpo.vision.training.device import set_up_device
 
-BATCH_SIZE, BATCHES, STEP_SECONDS, PASSES, LONGEST_PASS_SECONDS = 128, 100, 0.04, 3, 5
+BATCH_SIZE, BATCHES, STEP_SECONDS, PASSES, LONGEST_PASS_SECONDS = 128, 100, 0.04, 3, 4
 SHAPE = (BATCH_SIZE * BATCHES, 224, 224, 3)
 
 
@@ -41,8 +42,9 @@ def memory_map(path: Path, batches: list[torch.Tensor], device: torch.device) ->
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     mapped.madvise(mmap.MADV_RANDOM)
+    whole = np.frombuffer(mapped, np.uint8).reshape(SHAPE)
     for rows in batches:
-        yield torch.from_numpy(np.frombuffer(mapped, np.uint8).reshape(SHAPE)[rows.numpy()]).to(device)
+        yield torch.from_numpy(whole[rows.numpy()]).to(device)
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
@@ -54,17 +56,18 @@ def set_cached(path: Path, cached: bool) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def seconds_per_batch(reader, path: Path, device: torch.device, *, cached: bool, step_seconds: float) -> float:
+def timed_pass(reader, path: Path, device: torch.device, *, cached: bool, step_seconds: float) -> tuple[float, float]:
+    """The images per second, and the fraction of the time that is spent outside the steps."""
     set_cached(path, cached)
-    began, done = time.perf_counter(), 0
+    began, steps = time.perf_counter(), []
     for _ in reader(path, torch.randperm(SHAPE[0]).split(BATCH_SIZE), device):
-        stand_in.step(step_seconds)
-        done += 1
+        steps.append(timeit(lambda: stand_in.step(step_seconds), number=1))
         if time.perf_counter() - began > LONGEST_PASS_SECONDS:
             break
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return (time.perf_counter() - began) / done
+    seconds = time.perf_counter() - began
+    return BATCH_SIZE * len(steps) / seconds, 1 - sum(steps) / seconds
 
 
 def main() -> None:
@@ -73,7 +76,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     device = set_up_device(1, options.device == "cuda")
-    print("| File | Reader | Images/s | The loop waits |\n|---|---|--:|--:|")
+    print("| File | Reader | Images/s | With steps | The loop waits |\n|---|---|--:|--:|--:|")
     with tempfile.NamedTemporaryFile(dir=options.folder) as file:
         for _ in range(BATCHES):
             file.write(np.random.default_rng().bytes(np.prod(SHAPE) // BATCHES))
@@ -81,18 +84,18 @@ def main() -> None:
         os.fsync(file.fileno())
         for cached in (False, True):
             for reader in (memory_map, read_ahead):
-                alone, with_steps = (
-                    median(
-                        seconds_per_batch(reader, Path(file.name), device, cached=cached, step_seconds=seconds)
-                        for _ in range(PASSES)
-                    )
+                run = partial(timed_pass, reader, Path(file.name), device, cached=cached)
+                (alone, _), (with_steps, waiting) = (
+                    np.median([run(step_seconds=seconds) for _ in range(PASSES)], axis=0)
                     for seconds in (0, STEP_SECONDS)
                 )
                 print(
                     f"| {'cached' if cached else 'uncached'} | {reader.__name__.replace('_', ' ')} "
-                    f"| {BATCH_SIZE / alone:,.0f} | {1 - STEP_SECONDS / with_steps:.1%} |",
+                    f"| {alone:,.0f} | {with_steps:,.0f} | {waiting:.1%} |",
                     flush=True,
                 )
+    steps_alone = timeit(lambda: stand_in.step(STEP_SECONDS), number=BATCHES)
+    print(f"\nThe steps alone, with no reading: {SHAPE[0] / steps_alone:,.0f} images/s")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import torch
 
 from hpo.core.files import read_header
 from hpo.models.checksum import matches_checksum
+from hpo.vision.data.host_memory import HostMemory
 from hpo.vision.training.host_copy import HostCopy
 
 
@@ -15,7 +16,7 @@ def test_safetensors_reads_the_tensors_as_they_were_when_copied(device, tmp_path
     tensors |= {"kernel": kernel, "tied": kernel, "é": torch.tensor(1.5), "empty": torch.zeros(0, 2)}
     expected = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
-    copy = HostCopy(tensors, {"note": 'a "quoted" é'})
+    copy = HostCopy(HostMemory(), tensors, {"note": 'a "quoted" é'})
     kernel.zero_()
     (path := tmp_path / "weights.safetensors").write_bytes(content := bytes(copy.content()))
 

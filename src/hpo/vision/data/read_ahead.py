@@ -1,27 +1,25 @@
 """Reads batches of images in the background, while the training thread works on earlier ones."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from hpo.vision.data.host_memory import HostMemory
 from hpo.vision.data.image_set import MappedPixels, Pixels
 
 _BATCHES_AHEAD = 3
 
 
 class ReadAhead:
-    """Gives the images at any rows. Those of the batches that it was told to expect are read ahead of their use.
-
-    With `pinned`, they are read into page-locked memory, from which a GPU copies without holding up the host.
-    """
+    """Gives the images at any rows. The batches that it was told to expect are read ahead of their use."""
 
     def __init__(self, pixels: Pixels | MappedPixels, *, pinned: bool) -> None:
-        self._pixels, self._pinned = pixels, pinned
+        self._pixels, self._pinned, self._memory = pixels, pinned, HostMemory()
         self._reader = ThreadPoolExecutor(1, "hpo-read-ahead")
         self._expected: deque[Tensor] = deque()
         self._reads: deque[Future[Tensor]] = deque()
@@ -42,8 +40,8 @@ class ReadAhead:
         return self._reads.popleft().result()
 
     def _read(self, rows: Tensor) -> Tensor:
-        # torch reuses pinned memory only once the GPU has copied from it.
-        images = torch.empty(len(rows), *self._pixels.shape[1:], dtype=torch.uint8, pin_memory=self._pinned)
+        shape = len(rows), *self._pixels.shape[1:]
+        images = self._memory.allocate(math.prod(shape), pinned=self._pinned).view(shape)
         if isinstance(self._pixels, MappedPixels):
             self._pixels.read_into(images.numpy(), rows.numpy())
         else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hpo.core.job import CheckpointIO, Progress
 from hpo.core.trial import SavedFile
+from hpo.vision.data.host_memory import HostMemory
 from hpo.vision.training.host_copy import HostCopy
 
 SNAPSHOT_SECONDS = 120.0
@@ -21,26 +22,33 @@ class CheckpointWriter:
     since the one before.
     """
 
-    def __init__(self, checkpoints: CheckpointIO, interval: float) -> None:
-        self._checkpoints, self._interval = checkpoints, interval
+    def __init__(self, checkpoints: CheckpointIO, state: Callable[[], Mapping[str, Tensor]], interval: float) -> None:
+        """`state` gives the tensors that resuming needs."""
+        self._checkpoints, self._state, self._interval = checkpoints, state, interval
+        self._state_memory, self._weights_memory = HostMemory(), HostMemory()
         self._unwritten: Progress | None = None
         self._copies: dict[str, tuple[int, HostCopy]] = {}
         """The unwritten `state` and `weights`, each with the number of its result."""
         self._copied_at = self._written_at = time.monotonic()
 
-    def add_result(self, progress: Progress, copies: Mapping[str, HostCopy]) -> None:
-        """`copies` has the `state` at the last result of `progress`, and the `weights` if that result is the best."""
-        self._unwritten, self._copied_at = progress, time.monotonic()
-        self._copies |= {kind: (len(progress.history), copy) for kind, copy in copies.items()}
+    def copy_weights(self, weights: Mapping[str, Tensor], metadata: Mapping[str, str]) -> HostCopy:
+        return HostCopy(self._weights_memory, weights, metadata)
 
-    def write_if_due(self, state: Callable[[], Mapping[str, Tensor]]) -> None:
-        """Called between steps. `state` gives the tensors of a snapshot."""
+    def add_result(self, progress: Progress, weights: HostCopy | None) -> None:
+        """Takes the last result of `progress`, with the state as it is now. `weights` are given if it is the best."""
+        number = len(progress.history)
+        self._copies["state"] = number, self._copy_state()
+        if weights is not None:
+            self._copies["weights"] = number, weights
+        self._unwritten = progress
+
+    def write_if_due(self) -> None:
+        """Called between steps."""
         if self._unwritten is not None:
             if time.monotonic() - self._written_at >= self._interval:
                 self.write()
         elif time.monotonic() - self._copied_at >= max(SNAPSHOT_SECONDS, self._interval):
-            self._checkpoints.begin_snapshot(HostCopy(state()).content)
-            self._copied_at = time.monotonic()
+            self._checkpoints.begin_snapshot(self._copy_state().content)
 
     def write(self) -> None:
         """Starts to write the unwritten results, if there are any, once the write before has ended."""
@@ -56,3 +64,7 @@ class CheckpointWriter:
             files[name] = copy.content
         self._checkpoints.begin_saving(replace(progress, history=tuple(history)), files)
         self._written_at = time.monotonic()
+
+    def _copy_state(self) -> HostCopy:
+        self._copied_at = time.monotonic()
+        return HostCopy(self._state_memory, self._state())

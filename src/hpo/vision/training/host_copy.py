@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from functools import cache
 from pickle import PickleBuffer
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from hpo.models.checksum import BLANK_CHECKSUM, fill_in_checksum
+from hpo.vision.data.host_memory import HostMemory
 
 _LENGTH_BYTES = 8
 """A file starts with the length of its JSON header. The tensors follow the header, aligned to as many bytes."""
@@ -27,7 +27,9 @@ class HostCopy:
     A file with `metadata` also gets its checksum.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, memory: HostMemory, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+    ) -> None:
         self._has_checksum = metadata is not None
         header: dict[str, object] = {} if metadata is None else {"__metadata__": {**metadata, **BLANK_CHECKSUM}}
         widest_first, size = sorted(tensors.items(), key=lambda item: -item[1].itemsize), 0  # Keeps each aligned.
@@ -39,7 +41,7 @@ class HostCopy:
         start = len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
         is_from_cuda = any(tensor.is_cuda for tensor in tensors.values())
-        content = _allocate(len(start) + size, pinned=is_from_cuda)
+        content = memory.allocate(len(start) + size, pinned=is_from_cuda)
         self._content = content.numpy().data
         self._content[: len(start)] = start
         places = content[len(start) :].split([tensor.nbytes for _, tensor in widest_first])
@@ -54,12 +56,6 @@ class HostCopy:
         if self._has_checksum:
             fill_in_checksum(self._content)
         return PickleBuffer(self._content)
-
-
-def _allocate(size: int, *, pinned: bool) -> Tensor:
-    if pinned:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages, which fill three times as fast.
 
 
 @cache

@@ -17,7 +17,6 @@ from hpo.core.trial import AUTO, Evaluation, Timings
 from hpo.models.card import CARD_KEY, ModelCard
 from hpo.vision.training.checkpoint_writer import CheckpointWriter
 from hpo.vision.training.evaluation import IsEnough
-from hpo.vision.training.host_copy import HostCopy
 from hpo.vision.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class TrainingJob:
         """`progress` has the job's history, with the measurements and the device that each save is to record."""
         self._job, self._trainer, self._card, self._checkpoints = job, trainer, card, checkpoints
         self._progress = progress
-        self._writer = CheckpointWriter(checkpoints, checkpoint_interval)
+        self._writer = CheckpointWriter(checkpoints, trainer.state, checkpoint_interval)
         self._metric = job.objectives[0]
         self._is_auto = job.config["epochs"] == AUTO
         self._split_sizes = {name: len(rows) for name, rows in trainer.loader.images.splits.items()}
@@ -96,7 +95,7 @@ class TrainingJob:
                 self._save_result()
                 if ends or self._progress.done or self._has_reached_a_limit():
                     return None
-            self._writer.write_if_due(trainer.state)
+            self._writer.write_if_due()
 
     def _restore(self) -> None:
         last = self._job.history[-1] if self._job.history else None
@@ -151,13 +150,12 @@ class TrainingJob:
 
     def _save_result(self) -> None:
         trainer, history = self._trainer, self._progress.history
-        copies, frozen_seconds = {}, trainer.frozen_seconds
+        weights, frozen_seconds = None, trainer.frozen_seconds
         with trainer.validation() as validate:
             result = validate(self._is_enough_validation(), self._job.deadline is not None)
             if self._metric.best_result([*history, result]) is result:
-                copies["weights"] = HostCopy(trainer.weights(), {CARD_KEY: self._card.to_json()})
+                weights = self._writer.copy_weights(trainer.weights(), {CARD_KEY: self._card.to_json()})
         self._log(result.epoch, "trained")
-        copies["state"] = HostCopy(trainer.state())
         validated = result.metrics.get("val_images", self._split_sizes["val"])
         frozen_seconds = trainer.frozen_seconds - frozen_seconds
         self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / validated
@@ -165,7 +163,7 @@ class TrainingJob:
         done = self._has_passed_once() or (self._is_auto and has_plateaued(history, self._metric))
         self._progress = replace(self._progress, history=history, done=done, timings=self._timings())
         self._seconds_at_last_result = sum(each.training_seconds for each in history)
-        self._writer.add_result(self._progress, copies)
+        self._writer.add_result(self._progress, weights)
 
     def _is_enough_validation(self) -> IsEnough:
         """Ends a validation when time is up or, for an `auto` trial, after a sample.

@@ -1,6 +1,6 @@
 """Training images per second: hpo's own training pass against timm or torchvision with a DataLoader.
 
-python experiments/throughput.py [--device cuda] [--only vit]
+python experiments/throughput.py [--device cuda] [--only vit] [--compile hpo|both]
 
 Needs none of Ray, Optuna and MLflow. Each side runs in a process of its own, which gives its peak memory.
 The peer is the fastest of its precisions and memory layouts.
@@ -12,6 +12,7 @@ import resource
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from multiprocessing import Pipe, get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -33,6 +34,7 @@ from hpo.vision.data.image_set import ImageSet
 from hpo.vision.data.loading import load
 from hpo.vision.data.source import Source
 from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.vision.training.compilation import Compiler
 from hpo.vision.training.device import compute_dtype, has_bf16, set_up_device
 from hpo.vision.training.trainer import Trainer
 
@@ -64,8 +66,10 @@ def ingredients(device: str, case: str) -> tuple[ModelCard, ImageSet]:
     return ModelCard(config, images.classes, side, images.channels, images.mean, images.std), images
 
 
-def our_pass(card: ModelCard, images: ImageSet, device: torch.device) -> Callable[[int], float]:
+def our_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str) -> Callable[[int], float]:
     trainer = Trainer(card, ModelAssets(), BatchLoader(images, set_up_device(1, device.type == "cuda")), seed=0)
+    if "compiled" in side:
+        trainer.compile(partial(Compiler().compile, card.config["model"]))
     return lambda epoch: float(trainer.train_pass(epoch))
 
 
@@ -86,6 +90,8 @@ def peer_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str
     shape = {"image_size": card.image_size, "channels": card.channels, "classes": len(card.classes)}
     model = peers.model_for(card.config, **shape, fused="plain attention" not in side)
     optimizer = torch.optim.AdamW(model.to(device, memory_format=layout).parameters(), fused=True)
+    if "compiled" in side:
+        model.compile(mode="reduce-overhead" if on_gpu else None)
     return lambda epoch: peers.train_epoch(model, loader, optimizer, bf16="bf16" in side, layout=layout)
 
 
@@ -93,7 +99,7 @@ def serve(pipe: Connection, device: torch.device, case: str, side: str) -> None:
     """Answers each epoch's number with that pass's images per second, and the peak megabytes so far."""
     torch.set_num_threads(1)
     card, images = ingredients(device.type, case)
-    work = our_pass(card, images, device) if side == "hpo" else peer_pass(card, images, device, side)
+    work = (our_pass if side.startswith("hpo") else peer_pass)(card, images, device, side)
     while epoch := pipe.recv():
         speed = len(images.splits["train"]) / timeit(lambda: work(epoch), number=1)  # Its float makes a GPU finish.
         on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -128,12 +134,14 @@ def peak_flops(device: torch.device) -> float:
     return 5 * 2 * side**3 / min(repeat(lambda: float(sum((matrix @ matrix)[0, 0] for _ in range(5))), number=1))
 
 
-def compare(device: torch.device, case: str, peak: float) -> float:
+def compare(device: torch.device, case: str, peak: float, compiled: str | None) -> float:
     precisions = ["bf16"] if has_bf16(device) else []  # Emulated, it cannot win, and one pass may take minutes.
     if device.type == "cpu" or not precisions:
         precisions.append("fp32")
-    names = ["hpo", *precisions]
+    names = ["hpo compiled" if compiled else "hpo", *precisions]
     names.append(f"{precisions[0]} {'plain attention' if case.startswith('vit') else 'channels last'}")
+    if compiled == "both":
+        names += [f"{name} compiled" for name in (precisions[0], names[-1])]
     sides = racing = [Side(name, device, case) for name in names]
     for _ in range(PASSES):  # In turns, so that the machine's moods touch all sides alike.
         for side in racing:
@@ -156,6 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=CASES, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", help="the cases whose names contain this")
+    parser.add_argument("--compile", choices=["hpo", "both"], help="the sides that may use torch.compile")
     options = parser.parse_args()
     device = torch.device(options.device)
     torch.set_num_threads(1)
@@ -164,7 +173,7 @@ def main() -> None:
     print(f"{hardware}, torch {torch.__version__}: matrix products peak at {peak / 1e9:,.0f} GFLOP/s\n")
     print("| Case | hpo, images/s | Peer, images/s | Ratio | Of peak | MB, hpo / peer |")
     print("|---|--:|--:|--:|--:|--:|")
-    ratios = {case: compare(device, case, peak) for case in CASES[device.type] if options.only in case}
+    ratios = {case: compare(device, case, peak, options.compile) for case in CASES[device.type] if options.only in case}
     if vits := [ratio for case, ratio in ratios.items() if case.startswith("vit")]:
         print(f"\nViT, geometric mean: {geometric_mean(vits):.2f}x")
 

@@ -15,8 +15,9 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def sets(tmp_path):
+def sets(tmp_path, monkeypatch):
     """The same images in memory and in a file. Their uncropped versions are their negatives."""
+    monkeypatch.setattr("hpo.vision.data.read_ahead._SMALLEST_BATCH_BYTES", 0)
     images = sample(160)
     pixels, ratios = images.pixels, np.linspace(0.5, 2, len(images.labels), dtype=np.float32)
     np.stack([pixels, 255 - pixels], axis=1).tofile(path := tmp_path / "pixels.u8")
@@ -74,7 +75,16 @@ def test_reading_starts_with_the_first_batch_taken_and_stays_three_ahead(sets, r
     loader.expect(batches)
     loader.batch(batches[0])
     loader._pixels._reader.shutdown()
-    assert [rows for rows, _ in reads] == [rows.tolist() for rows in batches[:4]]
+    assert sorted(rows for rows, _ in reads) == sorted(rows.tolist() for rows in batches[:4])
+
+
+def test_small_batches_are_read_on_the_training_thread(sets, reads, monkeypatch):
+    monkeypatch.setattr("hpo.vision.data.read_ahead._SMALLEST_BATCH_BYTES", 100 * 28 * 28)
+    loader = BatchLoader(sets[1], CPU)
+    loader.expect(batches := loader.rows("train").split(100))
+    for rows in batches:
+        loader.batch(rows)
+    assert [(len(rows), is_in_background) for rows, is_in_background in reads] == [(100, True), (60, False)]
 
 
 def test_a_file_that_is_cut_short_is_named_on_the_training_thread(sets):

@@ -13,6 +13,8 @@ from hpo.vision.data.host_memory import HostMemory
 from hpo.vision.data.image_set import MappedPixels, Pixels
 
 _BATCHES_AHEAD = 3
+_SMALLEST_BATCH_BYTES = 2**18
+"""A smaller batch is read in less time than handing it to another thread takes."""
 
 
 class ReadAhead:
@@ -20,7 +22,7 @@ class ReadAhead:
 
     def __init__(self, pixels: Pixels | MappedPixels, *, pinned: bool) -> None:
         self._pixels, self._pinned, self._memory = pixels, pinned, HostMemory()
-        self._reader = ThreadPoolExecutor(1, "hpo-read-ahead")
+        self._reader = ThreadPoolExecutor(_BATCHES_AHEAD, "hpo-read-ahead")
         self._expected: deque[Tensor] = deque()
         self._reads: deque[Future[Tensor]] = deque()
         """Those of the first expected batches."""
@@ -29,7 +31,8 @@ class ReadAhead:
         """Replaces the expected batches. Nothing is read until the first of them is taken."""
         while self._reads:
             self._reads.pop().cancel()
-        self._expected = deque(batches)
+        image_bytes = math.prod(self._pixels.shape[1:])
+        self._expected = deque(rows for rows in batches if len(rows) * image_bytes >= _SMALLEST_BATCH_BYTES)
 
     def take(self, rows: Tensor) -> Tensor:
         if not (self._expected and self._expected[0].equal(rows)):

@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hpo.models.weights import deserialise, serialise
 from hpo.storage.folder import hold
 from hpo.sweep.tasks import export
 from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.training.compilation import Compiler
 from hpo.vision.training.fine_tuning import create_trainer
 from tests.support.backbones import backbone_sweep, factory_and_config, hf_folder, hf_model
 from tests.support.pictures import class_folders
@@ -136,3 +138,32 @@ def test_a_backbone_too_slow_to_validate_in_the_time_left_gives_way_to_the_winne
     sweep = run_here(backbone_sweep(parameters, budget={"time": 40}, search=points), tmp_path)
     assert [bool(trial.history) for trial in sweep.trials] == [True, False]
     assert sweep.best.test_accuracy is not None and clock.seconds < 40
+
+
+@pytest.mark.parametrize(
+    ("settings", "compiled_steps"), [({"freeze": 0.5, "hflip": True}, 2), ({"freeze": 0.5}, 0), (PROBE, 0)]
+)
+def test_only_a_trial_whose_steps_run_the_whole_network_is_compiled(settings, compiled_steps):
+    runs, made = [], trainer(**settings)
+    compiler = Compiler(lambda graph, _: lambda *inputs: runs.append(1) or graph(*inputs))
+    made.compile(partial(compiler.compile, "backbone"))
+    runs.clear()
+    train(made, 1)
+    train(made, 1)
+    assert len(runs) == compiled_steps
+
+
+def test_a_state_holds_the_trained_weights_and_the_changed_statistics_alone():
+    made = trainer("resnet", freeze=0.6)
+    before, held_at_first = (
+        {name: tensor.clone() for name, tensor in made.network.state_dict().items()},
+        set(made.weights()),
+    )
+    train(made, 3)
+    changed = {name for name, tensor in made.network.state_dict().items() if not tensor.equal(before[name])}
+    assert set(made.weights()) == changed < set(before)
+    assert {name.rpartition(".")[2] for name in changed - held_at_first} == {
+        "running_mean",
+        "running_var",
+        "num_batches_tracked",
+    }

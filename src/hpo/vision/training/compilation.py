@@ -117,7 +117,7 @@ def _agrees_with_eager(compiled: Forward, network: nn.Module, batch: Tensor, dty
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        reason = " ".join(str(error).strip().splitlines()[:2])  # The rest is advice on debugging torch.
+        reason = " ".join(str(error).strip().splitlines()[:2]).strip()  # The rest is advice on debugging torch.
         raise NotCompiledError(f"torch.compile raised {type(error).__name__}: {reason}") from None
     for eager, eager_again, compiled_result in zip(expected, varied, found, strict=True):
         allowed = _NOISE_FACTOR * eager.dist(eager_again) + _RELATIVE_TOLERANCE * eager.norm()

@@ -26,7 +26,7 @@ from hpo.vision.training.out_of_memory import free_memory
 from hpo.vision.training.trainer import DivergedError, Trainer
 from hpo.vision.training.training_job import TrainingJob
 
-_SECONDS_TO_COMPILE = 120
+_SECONDS_TO_COMPILE = 300
 """With less of the time budget left, nothing more is compiled."""
 
 

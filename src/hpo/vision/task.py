@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from hpo.models.backbones.catalogue import CATALOGUE
 from hpo.models.card import DEFAULT_THRESHOLD
 from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
 from hpo.vision.data.feature_cache import limit_bytes
-from hpo.vision.data.image_set import ImageSet, MappedPixels
+from hpo.vision.data.image_set import ImageSet, PixelFile
 from hpo.vision.data.loading import load
 from hpo.vision.data.own_images import list_images
 from hpo.vision.data.source import ProgressCallback, Source
@@ -52,6 +53,7 @@ class VisionTask:
         """
         assert settings.data is not None
         self._document, self._warn = document, warn
+        self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
@@ -142,7 +144,13 @@ class VisionTask:
             sent = {key: replace(each, content=each.read()) for key, each in factory.assets.pretrained.items()}
             images, assets = _for_cluster(self.images, cluster), replace(factory.assets, pretrained=sent)
             factory = replace(factory, images=images, assets=assets)
-        return partial(_create_runner, factory, cluster is None)
+        return partial(
+            _create_runner,
+            factory,
+            cluster is None,
+            compiles=self._compiles,
+            checkpoint_interval=self._checkpoint_interval,
+        )
 
 
 def _code_input(model: str) -> str:
@@ -153,16 +161,16 @@ def _weights_input(model: str, weights: str | None) -> str:
     return f"pretrained weights of {model}" + (f" in {weights}" if weights else "")
 
 
-def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources) -> JobRunner:
+def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources, **options: Any) -> JobRunner:
     # Imported here, in the worker, so that the driver does without torch.
     from hpo.vision.training.jobs import VisionRunner
 
-    return VisionRunner(factory, resources, is_local)
+    return VisionRunner(factory, resources, is_local, **options)
 
 
 def _for_cluster(images: ImageSet, cluster: Cluster) -> ImageSet:
     """Pixels that fit travel in Ray's object store. Larger ones must be at the same path on every node."""
-    if not isinstance(pixels := images.pixels, MappedPixels):
+    if not isinstance(pixels := images.pixels, PixelFile):
         return images
     size = pixels.versions * pixels.nbytes
     if size <= _FRACTION_OF_OBJECT_STORE * cluster.object_store_bytes():

@@ -18,7 +18,7 @@ from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cache_folder, cached_pixels, require_room
 from hpo.vision.data.decoding import from_array, to_pixels
-from hpo.vision.data.image_set import MappedPixels, Pixels, Rows
+from hpo.vision.data.image_set import PixelFile, Pixels, Rows
 from hpo.vision.data.source import TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
 
 _DIGITS = [str(digit) for digit in range(10)]
@@ -104,7 +104,7 @@ def _arrays(dataset: Any) -> _PixelsAndLabels:
     return pixels.reshape(*pixels.shape[:3], -1), np.asarray(dataset.targets)
 
 
-def _resized(pixels: Pixels, content_digest: str, source: Source, progress: ProgressCallback) -> Pixels | MappedPixels:
+def _resized(pixels: Pixels, content_digest: str, source: Source, progress: ProgressCallback) -> Pixels | PixelFile:
     size, channels = source.image_size or pixels.shape[1], source.channels or pixels.shape[3]
     if (size, size, channels) == pixels.shape[1:]:
         return pixels

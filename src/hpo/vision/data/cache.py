@@ -22,7 +22,7 @@ from platformdirs import user_cache_path
 from hpo.core.errors import InputError
 from hpo.core.files import write_atomically
 from hpo.core.formatting import count
-from hpo.vision.data.image_set import MappedPixels
+from hpo.vision.data.image_set import PixelFile
 
 Index = dict[str, Any]
 """JSON metadata stored with a cached array. It holds at least the array's `shape`."""
@@ -33,7 +33,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HPO_CACHE") or user_cache_path("hpo")).absolute()
 
 
-def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index]) -> tuple[MappedPixels, Index]:
+def cached_pixels(source: str, version: str, decode: Callable[[IO[bytes]], Index]) -> tuple[PixelFile, Index]:
     """Returns the cached array and index for this `version` of `source`, and deletes its unused other versions.
 
     On a cache miss, `decode` is called to write the pixels to an open file and return their index.
@@ -67,7 +67,7 @@ def require_room(shape: tuple[int, ...]) -> None:
         )
 
 
-def _read_entry(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Index] | None:
+def _read_entry(pixels_file: Path, index_file: Path) -> tuple[PixelFile, Index] | None:
     """A cache entry, or None if the entry is missing or damaged."""
     try:
         index = json.loads(index_file.read_bytes())
@@ -75,7 +75,7 @@ def _read_entry(pixels_file: Path, index_file: Path) -> tuple[MappedPixels, Inde
             return None
     except (FileNotFoundError, ValueError):
         return None
-    return MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
+    return PixelFile(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
 
 
 def _checksum(pixels_file: Path, index: Index) -> int:
@@ -86,9 +86,7 @@ def _checksum(pixels_file: Path, index: Index) -> int:
     return checksum
 
 
-def _write_entry(
-    pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]
-) -> tuple[MappedPixels, Index]:
+def _write_entry(pixels_file: Path, index_file: Path, decode: Callable[[IO[bytes]], Index]) -> tuple[PixelFile, Index]:
     pixels_file.parent.mkdir(exist_ok=True)
     try:
         with pixels_file.open("wb") as file:
@@ -99,7 +97,7 @@ def _write_entry(
     except BaseException:
         shutil.rmtree(pixels_file.parent)
         raise
-    return MappedPixels(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
+    return PixelFile(pixels_file, tuple(index["shape"]), index.get("versions", 1)), index
 
 
 def _drop_unused(source_folder: Path, keep: str) -> None:

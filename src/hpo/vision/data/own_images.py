@@ -25,7 +25,7 @@ from hpo.vision.data.decoding import (
     upright,
 )
 from hpo.vision.data.folders import list_folder
-from hpo.vision.data.image_set import MappedPixels, Uncropped
+from hpo.vision.data.image_set import PixelFile, Uncropped
 from hpo.vision.data.levels import common_levels, range_of
 from hpo.vision.data.listing import CLASS, suffix_of
 from hpo.vision.data.manifest import Manifest, annotate, clean
@@ -92,7 +92,7 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
     entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
     annotations, uncropped = annotate(path, entries, multi_label=source.multi_label), None
     if pixels.versions > 1:
-        whole = MappedPixels(pixels.path, pixels.shape, pixels.versions, version=1)
+        whole = PixelFile(pixels.path, pixels.shape, pixels.versions, version=1)
         uncropped = Uncropped(whole, np.array(index["aspect_ratios"], dtype=np.float32))
     return DecodedImages(
         pixels,

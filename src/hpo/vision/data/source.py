@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpo.config.datasets import HELD_OUT_FRACTION
-from hpo.vision.data.image_set import Labels, MappedPixels, Pixels, Rows, Uncropped
+from hpo.vision.data.image_set import Labels, PixelFile, Pixels, Rows, Uncropped
 
 if TYPE_CHECKING:
     from hpo.config.settings import Data
@@ -94,7 +94,7 @@ class Annotations:
 class DecodedImages:
     """A dataset's pixels and annotations, before any missing validation or test split is made."""
 
-    pixels: Pixels | MappedPixels
+    pixels: Pixels | PixelFile
     annotations: Annotations
     content_digest: str
     """A hash of the original images, not of `pixels`, which may differ slightly between releases of a decoder."""

@@ -23,6 +23,7 @@ from hpo.vision.data.source import ProgressCallback
 from hpo.vision.inference.model_folder import StoredModel, found_model
 from hpo.vision.network import Normalise, build_network
 from hpo.vision.scores import predictions_of
+from hpo.vision.training.backend_flags import true_fp32
 from hpo.vision.training.losses import probabilities_of
 
 Picture = StrPath | bytes | Image.Image
@@ -129,7 +130,8 @@ class Classifier:
         rows = [torch.empty(0, len(self.classes))]
         while batch := list(islice(images, _BATCH_SIZE)):
             pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
-            rows.append(self.module(augment(pixels, "none")).cpu())
+            with true_fp32():  # As the sweep's test score was computed.
+                rows.append(self.module(augment(pixels, "none")).cpu())
         return torch.cat(rows)
 
     def _logits_of_files(self, files: Sequence[str], progress: ProgressCallback) -> tuple[Tensor, dict[int, str]]:

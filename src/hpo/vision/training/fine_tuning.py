@@ -21,6 +21,7 @@ from hpo.vision.data.augment import changes_images
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.image_set import strata_of
 from hpo.vision.network import pretrained_weights
+from hpo.vision.training.compilation import Compile
 from hpo.vision.training.evaluation import IsEnough, evaluation_order
 from hpo.vision.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
 from hpo.vision.training.trainer import Targets, Trainer
@@ -68,12 +69,18 @@ class FineTuner(Trainer):
             places[strata == stratum] = np.arange(count) / count
         return [int(row) for row in rows[places.argsort(stable=True)]]
 
+    def compile(self, compiler: Compile) -> None:
+        if self._is_augmented or self.frozen is None:  # Otherwise a step does not run the whole network.
+            super().compile(compiler)
+
     def set_up(self) -> Iterator[None]:
         if self.step == 0 and self.config["fit_head"]:
             features, order = self._head_features(), self.train_order
             fewest = max(_FEWEST_IMAGES_FOR_A_HEAD, _FEWEST_PER_CLASS * len(self.card.classes))
             rows, parts = self.loader.as_rows(order[: max(fewest, features.count_cached(order))]), []
-            for batch in rows.split(CPU_BATCH_SIZE if self.loader.device.type == "cpu" else self.micro_batch_size):
+            batches = rows.split(CPU_BATCH_SIZE if self.loader.device.type == "cpu" else self.micro_batch_size)
+            self.loader.expect(batches)
+            for batch in batches:
                 parts.append(self._get(features, batch, order))
                 yield
             self._fit_head(torch.cat(parts), rows)
@@ -110,9 +117,25 @@ class FineTuner(Trainer):
         return self._changed_tensors()
 
     def _changed_tensors(self) -> dict[str, Tensor]:
-        base = deserialise(self._pretrained.content)
-        state = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
-        return {name: tensor for name, tensor in state.items() if not (name in base and tensor.equal(base[name]))}
+        frozen, buffers = self._published
+        state = self.network.state_dict()
+        unchanged = frozen | {name for name, published in buffers.items() if state[name].equal(published)}
+        return {name: tensor for name, tensor in state.items() if name not in unchanged}
+
+    @cached_property
+    def _published(self) -> tuple[set[str], dict[str, Tensor]]:
+        """The names of the frozen weights that are as published, and the published buffers, which may yet change."""
+        base, frozen, buffers = deserialise(self._pretrained.content), set(), {}
+        # By address, since a hub model's state dict has other names than its parameters.
+        weights = {weight.data_ptr(): weight for weight in self.network.parameters()}
+        for name, tensor in self.network.state_dict().items():
+            weight = weights.get(tensor.data_ptr())
+            if name in base and (weight is None or not weight.requires_grad) and tensor.cpu().equal(base[name]):
+                if weight is None:
+                    buffers[name] = tensor.clone()
+                else:
+                    frozen.add(name)
+        return frozen, buffers
 
     def _prepare(self, rows: Tensor) -> tuple[Tensor, Targets]:
         if self.frozen is None or self._is_augmented:
@@ -131,7 +154,7 @@ class FineTuner(Trainer):
         return self.frozen.split.rest(self._get(self.frozen, rows, upcoming))
 
     def _get(self, features: FrozenFeatures, rows: Tensor, upcoming: list[int]) -> Tensor:
-        return self._retry_if_out_of_memory(lambda: features.get(rows, self.micro_batch_size, upcoming, self.heartbeat))
+        return self._memory.retry(lambda: features.get(rows, self.micro_batch_size, upcoming, self.heartbeat))
 
     def _example(self) -> Tensor:
         return self.inputs(self.loader.rows("train")[:2])
@@ -201,13 +224,17 @@ class LinearProbe(FineTuner):
             yield
 
     def train_step(self) -> None:
-        self._started = self._started or time.perf_counter()
+        steps = 1 if self.loader.device.type == "cpu" else max(1, self.micro_batch_size // CPU_BATCH_SIZE)
+        if self._started is None:
+            self._started = time.perf_counter()
+            remaining = self.train_order[len(self._features) * CPU_BATCH_SIZE :]
+            self.loader.expect(self.loader.as_rows(remaining).split(steps * CPU_BATCH_SIZE))
         if self.step == len(self._features):
-            steps = 1 if self.loader.device.type == "cpu" else max(1, self.micro_batch_size // CPU_BATCH_SIZE)
             rows = torch.cat(self._step_rows[self.step : self.step + steps])
             self._features += self._get(self.frozen, rows, self.train_order).split(CPU_BATCH_SIZE)
         self.images += len(self._step_rows[self.step])
         self.step += 1
+        self.recent_loss = self._fitted_loss
 
     @contextmanager
     def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:

@@ -1,37 +1,38 @@
 """Trains one network, a step at a time."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from hpo.core.hashing import derive_seed
-from hpo.core.memory import is_out_of_memory
 from hpo.core.trial import AUTO, MICRO_BATCH_SIZE, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.augment import augment, flip_turn_and_jitter, mix, random_resized_crop, resized
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.network import Normalise, build_network
 from hpo.vision.training.averaging import WeightAverage
+from hpo.vision.training.backend_flags import cudnn_tuning
+from hpo.vision.training.compilation import Compile, Forward
 from hpo.vision.training.device import autocast, compute_dtype
-from hpo.vision.training.evaluation import IsEnough, evaluate
+from hpo.vision.training.evaluation import IsEnough, evaluate, evaluation_order
+from hpo.vision.training.lagged_scalar import LaggedScalar
 from hpo.vision.training.losses import balanced_weights, image_losses
 from hpo.vision.training.optimizer import Optimizer, lr_factor
+from hpo.vision.training.out_of_memory import OutOfMemoryPolicy, chunks
 from hpo.vision.training.random_state import get_random_state, seed_everything, set_random_state
 
-T = TypeVar("T")
 Targets = list[tuple[Tensor, float]]
 """A batch's labels with their weight in the loss. Mixup and cutmix give two such pairs."""
-_GPU_STEPS_PER_LOSS_CHECK = 100
-"""Reading the loss makes the host wait for a GPU. A CPU is checked at every step."""
 _BATCH_NORM_IMAGES = 1024
+_CHECKED_BATCHES = 3
+"""A CUDA graph is warmed up on the first, recorded on the second and replayed on the third."""
 
 
 class DivergedError(Exception):
@@ -49,6 +50,9 @@ class Trainer:
     """Whether the trial is complete after one epoch."""
     fitting_seconds = 0.0
     """The time that the last result took before its validation could begin."""
+    recent_loss: float | None
+    """`loss` as of a recent step. Reading it waits for nothing."""
+    _lagged_loss: LaggedScalar
 
     def __init__(self, card: ModelCard, assets: ModelAssets, loader: BatchLoader, seed: int) -> None:
         self.card, self.config, self.loader, self.seed = card, card.config, loader, seed
@@ -56,20 +60,19 @@ class Trainer:
         """Called during a step that may take long."""
         seed_everything(seed)
         self.network = build_network(card, assets).to(loader.device)
+        self._training_forward: Forward = self.network
         self.normalise = Normalise(card).to(loader.device)
         self.optimizer = Optimizer(self.network, self.config)
         self.dtype = compute_dtype(self.config["precision"], loader.device)
         self.scaler = torch.amp.GradScaler(loader.device.type, enabled=self.dtype == torch.float16)
-        self.micro_batch_size: int = self.config["batch_size"]
-        self._prepares_micro_batches = False
-        """Whether even augmenting a whole batch has run out of memory."""
+        self._memory = OutOfMemoryPolicy(self.optimizer, self.config["batch_size"])
         self.class_weights: Tensor | None = None
         if self.config["class_weights"] == "balanced":
             self.class_weights = balanced_weights(loader.images).to(loader.device)
         averages = self.config["weight_averaging"]
         averages = self.config["epochs"] == AUTO if averages is None else averages
         self.average = WeightAverage(self.network) if averages else None
-        self.steps_per_epoch = len(_chunks(loader.rows("train"), self.config["batch_size"]))
+        self.steps_per_epoch = len(chunks(loader.rows("train"), self.config["batch_size"]))
         self.step = 0
         """The steps taken so far, over all epochs."""
         self._started: float | None = None
@@ -84,13 +87,17 @@ class Trainer:
         return self.step / self.steps_per_epoch if steps else whole
 
     @property
+    def micro_batch_size(self) -> int:
+        return self._memory.micro_batch_size
+
+    @property
     def seconds(self) -> float:
         """Training time since the last result."""
         return self._earlier_seconds + (0 if self._started is None else time.perf_counter() - self._started)
 
     @property
     def loss(self) -> float:
-        """The mean training loss since the last result."""
+        """The mean training loss since the last result. Reading it waits for a GPU."""
         return float(self._loss_sum) * (len(self.loader.images.splits["train"]) / self.images)
 
     @property
@@ -106,6 +113,17 @@ class Trainer:
     def estimate_frozen_seconds(self, split: str, images: float) -> float:
         """The time that evaluating so many images takes in the part of the network whose output is cached."""
         return 0.0
+
+    def compile(self, compiler: Compile) -> None:
+        """Trains with the forward pass that `compiler` makes of the network, some full batches and the dtype.
+
+        It draws random numbers, so it must precede the first step.
+        """
+        rows, size = self.loader.rows("train"), self.config["batch_size"]
+        batches = (self.inputs(chunks(rows.roll(-index * size), size)[0]) for index in range(_CHECKED_BATCHES))
+        self._enter_training_mode()
+        with cudnn_tuning(True):
+            self._training_forward = compiler(self.network, batches, self.dtype)
 
     def set_up(self) -> Iterator[None]:
         """Does what has to precede a job's first step. It yields wherever the job may give up."""
@@ -131,25 +149,28 @@ class Trainer:
         return self._loss_sum
 
     def train_step(self) -> None:
-        if self._started is None:
+        if follows_a_pause := self._started is None:
             self._started = time.perf_counter()
             self._enter_training_mode()
         finished_epochs, index = divmod(self.step, self.steps_per_epoch)
         if index == 0 or not self._batches:
             seed_everything(derive_seed(self.seed, finished_epochs + 1))
-            self._batches = _chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
+            self._batches = chunks(self.loader.rows("train", shuffle=True), self.config["batch_size"])
             if index:
                 set_random_state(self._restored_random_state, self.loader.device)
+        if index == 0 or follows_a_pause:
+            self.loader.expect(self._batches[index:], uncropped=self.config["crop_scale"] < 1)
         batch = self._batches[index]
         loss = self._gradient(batch)
         self._update(lr_factor(self.config, self.step, self.steps_per_epoch))
         self.step += 1
         self.images += len(batch)
-        self._loss_sum.add_(loss, alpha=len(batch) / len(self.loader.images.splits["train"]))
+        train_images = len(self.loader.images.splits["train"])
+        self._loss_sum.add_(loss, alpha=len(batch) / train_images)
         if self.average:
             self.average.update(self.step)
-        if (index + 1) % (1 if self.loader.device.type == "cpu" else _GPU_STEPS_PER_LOSS_CHECK) == 0:
-            self._require_finite(float(self._loss_sum), "training")
+        if (recent_loss := self._lagged_loss.read(self._loss_sum * (train_images / self.images))) is not None:
+            self.recent_loss = self._require_finite(recent_loss, "training")
 
     @contextmanager
     def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:
@@ -198,10 +219,11 @@ class Trainer:
         shuffle: bool = False,
     ) -> Evaluation:
         self.network.eval()
+        self.loader.expect(evaluation_order(self.loader, split, shuffle=shuffle).split(self.micro_batch_size))
         predict = partial(self._predict, split=split)
         thresholds = None if split == "val" else self.card.thresholds
         run = partial(evaluate, predict, self.loader, split, dtype=dtype, is_enough=is_enough, shuffle=shuffle)
-        return self._retry_if_out_of_memory(
+        return self._memory.retry(
             lambda: run(batch_size=self.micro_batch_size, detailed=detailed, thresholds=thresholds)
         )
 
@@ -247,15 +269,14 @@ class Trainer:
             self.step, self.images = int(progress["step"]), int(progress["images"])
             self._earlier_seconds = float(progress["seconds"])
             self._loss_sum.copy_(progress["loss_sum"])
-            self.micro_batch_size = int(progress.get("micro_batch_size", self.micro_batch_size))
+            self._memory.micro_batch_size = int(progress.get("micro_batch_size", self.micro_batch_size))
 
     def _network_state(self) -> dict[str, Tensor]:
         return self.network.state_dict()
 
     def _forward(self, inputs: Tensor) -> Tensor:
         """The logits for what `_prepare` returned."""
-        logits: Tensor = self.network(inputs)
-        return logits
+        return self._training_forward(inputs)
 
     def _predict(self, rows: Tensor, split: str) -> Tensor:
         logits: Tensor = self.network(self.inputs(rows))
@@ -266,6 +287,7 @@ class Trainer:
         """The images trained on since the last result."""
         self._loss_sum = torch.zeros((), device=self.loader.device)
         """The batches' losses since then, each weighted by its share of an epoch."""
+        self.recent_loss, self._lagged_loss = None, LaggedScalar()
         self._earlier_seconds = 0.0
         self._started = None
 
@@ -273,7 +295,8 @@ class Trainer:
         """Runs the network on some training images: up to 1,024, and an eighth of those since the last result."""
         count = min(_BATCH_NORM_IMAGES, max(self.config["batch_size"], self.images // 8))
         rows = torch.cat(self._batches[: math.ceil(count / self.config["batch_size"])])[:count]
-        for batch in _chunks(rows, self.micro_batch_size):
+        self.loader.expect(batches := chunks(rows, self.micro_batch_size))
+        for batch in batches:
             with autocast(self.loader.device, self.dtype):
                 self._predict(batch, "train")
 
@@ -296,27 +319,17 @@ class Trainer:
 
     def _gradient(self, rows: Tensor) -> Tensor:
         """Leaves the gradient of the batch's mean loss in the network, and returns that loss."""
-        retrying = partial(self._retry_if_out_of_memory, resets_gradients=True)
-        if not self._prepares_micro_batches:
-            try:
-                prepared = self._prepare(rows)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._prepares_micro_batches = True
-            else:  # Outside the retries, so that each has the same random augmentation.
-                return retrying(partial(self._backward, *prepared, len(rows)))
 
-        def in_parts() -> Tensor:
-            parts = _chunks(rows, self.micro_batch_size)
-            return torch.stack([self._backward(*self._prepare(part), len(rows)) for part in parts]).sum()
+        def backward(prepared: tuple[Tensor, Targets]) -> Tensor:
+            with cudnn_tuning(len(rows) == len(self._batches[0])):  # Not for an epoch's last, smaller batch.
+                return self._backward(*prepared, len(rows))
 
-        return retrying(in_parts)
+        return self._memory.gradient(rows, self._prepare, backward)
 
     def _backward(self, images: Tensor, targets: Targets, batch_size: int) -> Tensor:
         """Adds these images' share of the batch's gradient to the network's, and returns their share of its loss."""
         losses, start = [], 0
-        for micro_batch in _chunks(images, self.micro_batch_size):
+        for micro_batch in chunks(images, self.micro_batch_size):
             part = slice(start, start := start + len(micro_batch))
             with autocast(self.loader.device, self.dtype):
                 logits = self._forward(micro_batch).float()
@@ -337,48 +350,12 @@ class Trainer:
         self.scaler.unscale_(optimizer)
         if self.config["grad_clip"]:
             nn.utils.clip_grad_norm_(self.network.parameters(), self.config["grad_clip"])
-        self._retry_update(lambda: self.scaler.step(optimizer, factor))
+        self._memory.update(lambda: self.scaler.step(optimizer, factor))
         self.optimizer.zero_grad()
         self.scaler.update()
-
-    def _retry_update(self, update: Callable[[], object]) -> None:
-        """An update that runs out of memory goes on where it was, with the weights taken one at a time."""
-        try:
-            update()
-            return
-        except Exception as error:
-            if self.optimizer.updates_singly or not is_out_of_memory(error):
-                raise
-        self.optimizer.updates_singly = True
-        free_memory()
-        update()
-
-    def _retry_if_out_of_memory(self, work: Callable[[], T], *, resets_gradients: bool = False) -> T:
-        """Runs `work`, halving the micro-batch for as long as it runs out of memory."""
-        while True:
-            try:
-                return work()
-            except Exception as error:
-                if self.micro_batch_size <= 2 or not is_out_of_memory(error):
-                    raise
-            self.micro_batch_size = max(2, self.micro_batch_size // 2)
-            if resets_gradients:
-                self.network.zero_grad()
-            free_memory()
 
     def _require_finite(self, loss: float, kind: str) -> float:
         if not math.isfinite(loss):
             epoch = math.ceil(self.epoch)
             raise DivergedError(f"The {kind} loss was {loss} in epoch {epoch}, with lr={self.config['lr']:g}.")
         return loss
-
-
-def free_memory() -> None:
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
-def _chunks(tensor: Tensor, size: int) -> list[Tensor]:
-    """Splits along the first axis. A last chunk of one would break BatchNorm, and joins the one before."""
-    return list(tensor.tensor_split(list(range(size, len(tensor) - 1, size))))

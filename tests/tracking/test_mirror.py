@@ -41,7 +41,18 @@ def test_a_trial_is_a_child_run_with_its_parameters_and_curves(sent):
     mirrored = Mirrored(sent.folder)
     mirrored.assert_matches_ledger()
     assert [run.info.run_name for run in mirrored.trials] == [f"small-00{number}" for number in range(6)]
-    curves = {"score", "train_loss", "val_loss", "val_accuracy", "val_balanced_accuracy", "val_f1", "images_per_second"}
+    curves = {
+        "score",
+        "train_loss",
+        "val_loss",
+        "val_accuracy",
+        "val_balanced_accuracy",
+        "val_f1",
+        "val_auc",
+        "val_average_precision",
+        "val_top5_accuracy",
+        "images_per_second",
+    }
     assert set(mirrored.trials[sent.best.number].data.metrics) == {*curves, "num_parameters", "test_accuracy"}
 
 

@@ -25,10 +25,8 @@ def evaluate_model(
     from hpo.vision.inference.scoring import labelled_images, score_images
 
     manifest, split = labelled_images(classifier, data, split, warn)
-    if split in ("train", "all") and _was_trained_on(model, path):
-        warn(
-            "The sweep was trained on most of these images, so the scores flatter it. `hpo status` has its test score."
-        )
+    if split != "test" and _was_trained_on(model, path):
+        warn("The sweep has seen most of these images, so the scores flatter it. `hpo status` has its test score.")
     found = score_images(classifier, manifest, reporter.track, warn)
     by_class = {each.name: asdict(each) for each in class_scores(found, classifier.classes)}
     return {

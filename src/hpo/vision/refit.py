@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hpo.config.document import Document
-from hpo.config.settings import Data, parse_settings
+from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
@@ -54,6 +54,7 @@ def refit_document(
         "refit": {"of": name, "thresholds": dict(zip(card.classes, card.thresholds or (), strict=False))},
         "data": data,
         "budget": {"trials": 1},
+        **settings.model_dump(include={"compile", "checkpoint_interval"}),
         "resources": settings.resources.model_dump() | {"max_concurrent": 1},
         "search": {"sampler": "random", "early_stopping": "none", "seed": settings.search.seed},
         # The ledger keeps no credentials, so MLFLOW_TRACKING_URI goes first.
@@ -64,7 +65,7 @@ def refit_document(
     for assignment in overrides:
         document.override(assignment)
     given = parse_settings(document).data
-    assert isinstance(given, Data)
+    assert given is not None
     if images is not None:
         content["data"] = (given := find_layout(given, lambda about_splits: None)).model_dump(exclude_defaults=True)
     with document.blame("data"):

@@ -161,6 +161,12 @@ def test_several_labels_for_an_image(file, text, tmp_path):
     assert read(write(tmp_path, "{n}.png", **{file: text}))[0] == SEVERAL
 
 
+def test_one_hot_columns_may_have_any_names(tmp_path):
+    kinds = ("date", "scottish fold", "test_tube", "train")
+    text = lines(f"x,{','.join(kinds)}", lambda n, kind: f"{n}," + ",".join(str(int(n % 4 == i)) for i in range(4)))
+    assert read(write(tmp_path, "{n}.png", **{"l.csv": text}))[0] == in_splits("train", kinds=kinds, each=2)
+
+
 def test_a_row_for_each_label_needs_only_the_key_that_its_error_names(tmp_path):
     text = lines("x,y", "{n},{kind}") + lines("", "{n},wet", ROWS[::3])
     with pytest.raises(InputError, match=r"set data\.multi_label to true"):

@@ -101,7 +101,7 @@ def list_files(root: Path, beside: Sequence[str] = ()) -> Listing:
 
 def list_neighbours(root: Path, images: Iterable[str]) -> Listing:
     """Lists only the folders that these images are directly in."""
-    folders = sorted(set(map(folder_of, images)))
+    folders = [folder for folder in sorted(set(map(folder_of, images))) if os.access(root / folder, os.R_OK)]
     files = (f"{folder}{'/' * bool(folder)}{item.name}" for folder in folders for item in _visible(root / folder))
     return Listing(root, [file for file in files if suffix_of(file) in SUFFIXES])
 

@@ -7,7 +7,7 @@ from itertools import chain, permutations
 from pathlib import Path
 
 from hpo.vision.data.manifest import SPLIT_NAMES, clean
-from hpo.vision.data.names import is_only_a_split, split_in, words_in
+from hpo.vision.data.names import is_only_a_split, split_in, subject_of, words_in
 from hpo.vision.data.source import Source
 from hpo.vision.data.tables import FLAGS, HEADERS, columns_named, header_key, labels_in, listed_labels
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
@@ -20,6 +20,7 @@ _BOOKKEEPING_WORDS = {
     *("fold", "kfold", "width", "height", "annotator", "created", "updated", "completed", "time", "date", "index"),
     *("unlabeled", "unlabelled", "url", "license", "licence", "filesize", "unnamed", "split"),
 }
+_BOOKKEEPING_FLAGS = ("fold", "kfold", "split", "annotator", "unlabeled", "unlabelled", "annotationscompletedby")
 _MORE_GROUP_HEADERS = ("lesionid", "caseid", "studyid")
 _SPLIT_HEADERS = (*HEADERS["split"], "dataset", "usage", "phase")
 _MOST_UNLABELLED_FRACTION = 0.1
@@ -53,7 +54,8 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
     are_all_splits = len(counts) > 1 and all(map(is_only_a_split, counts)) and "train" in by_words.values()
     if by_words and (says_split or are_all_splits):
         return by_words
-    if (flagged := split_in(name)) and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
+    flagged = split_in(name) if is_named or subject_of(name) <= {"is", "in", "for", "split"} else None
+    if flagged and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
         no, yes = sorted(counts, key=lambda value: FLAGS[value.lower()])
         if flagged == "train":
             return {yes: "train", no: "test"}
@@ -101,8 +103,11 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
     """The plausible values of `data.columns.label`. One that lists several headers is one-hot or multi-hot."""
     known = {clean(name).casefold() for name in known_classes}
     counts = {name: Counter(filter(None, cells)) for name, cells in columns.items()}
-    counts = {name: each for name, each in counts.items() if each and not set(words_in(name)) & _BOOKKEEPING_WORDS}
-    flags = [name for name in _flag_columns(columns) if name in counts]
+    # A column of flags called `date` or `scottish_fold` is a label's own.
+    flags = [name for name in _flag_columns(columns) if header_key(name) not in _BOOKKEEPING_FLAGS]
+    counts = {
+        name: each for name, each in counts.items() if name in flags or not {*words_in(name)} & _BOOKKEEPING_WORDS
+    }
     if len(hot := [name for name in flags if clean(name).casefold() in known]) > 1:
         return [hot]
 

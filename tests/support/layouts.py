@@ -40,8 +40,8 @@ def lines(header, row, rows=ROWS):
 
 def read(path, *overrides, known=()):
     """The number of images by split and labels, and the warnings as one text."""
-    source = Source.of(find_layout(settings_for_images(path, overrides).data, (warned := []).append, known), path)
-    manifest = list_images(source.path, source)
+    data, manifest = find_layout(settings_for_images(path, overrides).data, (warned := []).append, known)
+    assert list_images(path / data.path, Source.of(data, path)) == manifest
     return Counter(f"{entry.split}:{'+'.join(entry.labels)}" for entry in manifest.entries), " ".join(
         warned + manifest.warnings
     )

@@ -30,7 +30,16 @@ SAMPLERS = ("auto", "tpe", "gp", "cmaes", "qmc", "nsga2", "random", "grid")
 UNLEARNING_SAMPLERS = ("random", "grid", "qmc")
 """Those that take no notice of earlier trials' scores."""
 
-_LAYOUT_KEYS = ("splits", "exclude", "images", "split_values", "multi_label", "label_separator", "levels")
+_LAYOUT_KEYS = (
+    "splits",
+    "exclude",
+    "images",
+    "split_values",
+    "multi_label",
+    "label_separator",
+    "class_names",
+    "levels",
+)
 _MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
@@ -199,6 +208,7 @@ class Data(Section):
     multi_label: bool | None = None
     label_separator: Annotated[str, AfterValidator(_separator)] | None = None
     skip_unlabelled: bool = False
+    class_names: dict[str, str] = {}
     levels: Annotated[tuple[float, float], BeforeValidator(_levels)] | None = None
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None

@@ -46,7 +46,7 @@ def refit_document(
     data = settings.data.model_dump(exclude_defaults=True)
     if images is not None:
         data = {"path": str(images), **({"multi_label": True} if card.thresholds else {})}
-        data |= settings.data.model_dump(exclude_defaults=True, include={"levels"})
+        data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels"})
     data |= {"image_size": card.decoded_size or card.image_size, "channels": card.channels, "resize": card.resize}
     uri = None if os.environ.get("MLFLOW_TRACKING_URI") else settings.tracking.uri
     content: dict[str, Any] = {
@@ -67,7 +67,8 @@ def refit_document(
     given = parse_settings(document).data
     assert given is not None
     if images is not None:
-        content["data"] = (given := find_layout(given, lambda about_splits: None)).model_dump(exclude_defaults=True)
+        given, _ = find_layout(given, lambda about_the_layout: None)
+        content["data"] = given.model_dump(exclude_defaults=True)
     with document.blame("data"):
         source = Source.of(given, document.folder)
         if source.path and not source.path.exists():

@@ -247,3 +247,32 @@ def test_an_unusable_table_names_the_cause(file, text, message, tmp_path):
     for path in (tmp_path, tmp_path / file):
         with pytest.raises(InputError, match=message):
             read(path)
+
+
+@pytest.mark.parametrize(
+    ("images", "file", "text", "split"),
+    [
+        (
+            ("train/{kind}/images/{kind}_{n}.png", "val/images/val_{n}.png"),
+            "val/val_annotations.txt",
+            lines("", "val_{n}.png\t{kind}\t{n}\t0\t63\t63"),
+            "val",
+        ),
+        (("train/{kind}/{n}.png", "test/{n}.png"), "Testing_set.csv", lines("id,y", "{n},{kind}"), "test"),
+        (("{kind}/{n}.png", "test/b{n}.png"), "test_labels.csv", lines("path,y", "test/b{n}.png,{kind}"), "test"),
+    ],
+)
+def test_a_table_labels_the_held_out_images_of_class_folders(images, file, text, split, tmp_path):
+    assert read(write(tmp_path, *images, **{file: text})) == (in_splits("train", split), "")
+
+
+@pytest.mark.parametrize(("file", "row"), [("test.csv", "b{n},fox"), ("results.csv", "b{n},{kind}")])
+def test_placeholders_and_predictions_do_not_label_the_test_images_of_class_folders(file, row, tmp_path):
+    found, warnings = read(write(tmp_path, "train/{kind}/{n}.png", "test/b{n}.png", **{file: lines("id,y", row)}))
+    assert (found, warnings) == (TRAIN, f"8 image(s) in {tmp_path}/test have no labels, and are left out.")
+
+
+def test_a_question_about_a_held_out_table_keeps_the_class_folders(tmp_path):
+    text = lines("id,first,second", lambda n, kind: f"b{n},{kind},{('fox', 'owl')[n > 1]}")
+    write(tmp_path, "train/{kind}/{n}.png", "test/b{n}.png", **{"test.csv": text})
+    assert each_reading(tmp_path) == [in_splits("train", "test"), TRAIN | {"test:fox": 2, "test:owl": 6}]

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hpo.core.errors import InputError
+from hpo.vision.data.deep_colour import is_deep_colour, read_deep_colour
 from hpo.vision.data.image_set import Pixels
 
 NEWER_SUFFIXES = {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
@@ -76,7 +78,7 @@ def is_grey(image: Image.Image) -> bool:
 
 def is_deep(image: Image.Image) -> bool:
     """Whether the image has more than 8 bits a value."""
-    return image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F")) or is_deep_colour(image)
 
 
 def to_pixels(
@@ -93,16 +95,25 @@ def to_pixels(
 def upright(image: Image.Image, size: int, channels: int, levels: Levels | None) -> Image.Image:
     """The decoded image in 8-bit grey or RGB, with enough detail for a square of side `size`."""
     image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
-    image = ImageOps.exif_transpose(image)
+    if levels and is_deep_colour(image):
+        colours, alpha = np.dsplit(read_deep_colour(image), [3])
+        image = Image.fromarray(np.dstack([_in_8_bits(colours, levels), _in_8_bits(alpha, (0, 65535))]))
+    else:
+        image = ImageOps.exif_transpose(image)
     if is_deep(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         values = np.asarray(image, dtype=np.float32)
-        low, high = levels or (0, 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255)
-        scaled = (np.nan_to_num(values.clip(low, high), nan=low) - low) * (255 / (high - low))
-        image = Image.fromarray(scaled.round().astype(np.uint8))
+        full_range = 0, 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray(_in_8_bits(values, levels or full_range))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")
+
+
+def _in_8_bits(values: NDArray[np.number], levels: Levels) -> Pixels:
+    low, high = levels
+    clipped = np.nan_to_num(np.asarray(values, dtype=np.float32).clip(low, high), nan=low)
+    return np.asarray(((clipped - low) * (255 / (high - low))).round(), dtype=np.uint8)
 
 
 def to_square(image: Image.Image, size: int, resize: str) -> Pixels:

@@ -15,8 +15,11 @@ CLASS_FOLDERS = f"{CLASS}/**"
 """The pattern of a folder for each class, with any depth of folders inside."""
 
 
-def list_folder(root: Path, source: Source) -> Manifest:
-    """Lists the images under `root` with their classes and splits, and warns of any that are left out."""
+def list_folder(root: Path, source: Source, of_tables: Manifest | None = None) -> Manifest:
+    """Lists the images under `root` with their classes and splits, and warns of any that are left out.
+
+    `of_tables` has the images of those splits that tables give. A row goes before a pattern.
+    """
     everything = list_files(root)
     listing = everything.without(source.exclude)
     splits = source.splits or default_splits(listing)
@@ -27,6 +30,9 @@ def list_folder(root: Path, source: Source) -> Manifest:
             if source.splits and not any(map(compile_pattern(pattern).fullmatch, listing.images)):
                 raise InputError(f"No image in {root} matches {pattern}, which data.splits.{split} has. {INIT_ADVICE}")
             warnings += _empty_class_warnings(everything, pattern) if pattern.endswith(CLASS_FOLDERS) else []
+    if of_tables:
+        entries |= {entry.path: entry for entry in of_tables.entries}
+        warnings += of_tables.warnings
     if not entries:
         unread = listing.unread_formats()
         raise InputError(

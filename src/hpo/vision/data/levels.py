@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hpo.vision.data.decoding import Levels, opened
+from hpo.vision.data.deep_colour import is_deep_colour, read_deep_colour
 
 STANDARD_LEVELS = ((0.0, 1.0), (0.0, 255.0), (0.0, 65535.0))
 _IGNORED_FRACTION = 1e-4
@@ -14,7 +15,7 @@ _IGNORED_FRACTION = 1e-4
 def range_of(file: str) -> Levels | None:
     """The lowest and the highest value of one image. None if it has no finite value."""
     with opened(file) as image:
-        values = np.asarray(image, dtype=np.float32)
+        values = np.asarray(read_deep_colour(image)[..., :3] if is_deep_colour(image) else image, dtype=np.float32)
     values = values[np.isfinite(values)]
     if not values.size:
         return None

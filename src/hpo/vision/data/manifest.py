@@ -1,8 +1,8 @@
 """The list of a user's image files with their labels, splits and groups, before any file is decoded."""
 
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,23 @@ class Manifest:
         """The path of each entry, joined to `root`."""
         return [entry.path if entry.path[0] == "/" else f"{self.root}/{entry.path}" for entry in self.entries]
 
+    def with_class_names(self, class_names: Mapping[str, str]) -> "Manifest":
+        """Renames the labels. An image is left out if each of its labels gets an empty name."""
+        if not class_names:
+            return self
+        names, entries = {clean(label): clean(name) for label, name in class_names.items()}, []
+        for entry in self.entries:
+            labels = {names.get(label, label) for label in entry.labels}
+            if labels != {""}:
+                entries.append(replace(entry, labels=tuple(sorted(labels - {""}))))
+        warnings = list(self.warnings)
+        if left_out := len(self.entries) - len(entries):
+            no_classes = " or ".join(f"'{label}'" for label, name in names.items() if not name)
+            warnings.append(
+                f"{left_out:,} image(s) are left out, since data.class_names gives their label, {no_classes}, no class."
+            )
+        return Manifest(self.root, entries, warnings)
+
 
 def annotate(path: Path, entries: list[ManifestEntry], *, multi_label: bool) -> Annotations:
     """Turns manifest entries into arrays of labels and split indices. `path` is only for error messages.
@@ -71,6 +88,11 @@ def encode_labels(entries: Sequence[ManifestEntry], classes: Sequence[str], *, m
     multi_hot = np.zeros((len(entries), len(classes)), dtype=np.float32)
     multi_hot[np.repeat(np.arange(len(entries)), [len(entry.labels) for entry in entries]), found] = 1
     return multi_hot
+
+
+def spelling_key(label: str) -> str:
+    """A label without letter case, full-width forms, spacing, and the ".0" that spreadsheets give whole numbers."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".0")
 
 
 def clean(text: str) -> str:

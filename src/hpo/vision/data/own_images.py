@@ -2,10 +2,9 @@
 
 import math
 import statistics
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -28,7 +27,7 @@ from hpo.vision.data.folders import list_folder
 from hpo.vision.data.image_set import PixelFile, Uncropped
 from hpo.vision.data.levels import common_levels, range_of
 from hpo.vision.data.listing import CLASS, suffix_of
-from hpo.vision.data.manifest import Manifest, annotate, clean
+from hpo.vision.data.manifest import Manifest, annotate, clean, spelling_key
 from hpo.vision.data.parallel import read_in_parallel, size_and_times
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source
 from hpo.vision.data.splitting import complete_splits
@@ -48,10 +47,9 @@ def list_images(path: Path, source: Source) -> Manifest:
         if source.splits:
             raise InputError(f"data.splits starts from a folder, and {path} is a file. Name its folder as data.path.")
         manifest = list_tables(path.parent, [(path, "train")], source)
-    elif tables := tables_of_splits(path, source):
-        manifest = list_tables(path, tables, source)
     else:
-        manifest = list_folder(path, source)
+        manifest = _list_splits(path, source)
+    manifest = manifest.with_class_names(source.class_names)
     if source.as_in_0_1:
         older = [entry for entry in manifest.entries if suffix_of(entry.path) not in NEWER_SUFFIXES]
         if newer := len(manifest.entries) - len(older):
@@ -62,18 +60,36 @@ def list_images(path: Path, source: Source) -> Manifest:
     return manifest
 
 
+def _list_splits(root: Path, source: Source) -> Manifest:
+    tables = tables_of_splits(root, source)
+    patterns = {
+        split: [each for each in places if not _is_table(root, each)] for split, places in source.splits.items()
+    }
+    if tables and not any(patterns.values()):
+        return list_tables(root, tables, source)
+    of_tables = list_tables(root, tables, source, counts_unlisted=False) if tables else None
+    return list_folder(root, replace(source, splits=patterns), of_tables)
+
+
 def require_exists(path: Path) -> None:
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a folder of images, or a table of them.")
 
 
 def tables_of_splits(root: Path, source: Source) -> list[tuple[Path, str]]:
-    """The tables in `data.splits`, each with its split. Empty if it has patterns or folders instead."""
-    places = [(place, split) for split, places in source.splits.items() for place in places]
-    tables = [(root / place, split) for place, split in places if CLASS not in place and not (root / place).is_dir()]
-    if tables and len(tables) < len(places):
-        raise InputError(f"data.splits has folders or patterns, but {tables[0][0]} is not a folder. Give one kind.")
-    return tables
+    """The tables in `data.splits`, each with its split."""
+    places = ((place, split) for split, places in source.splits.items() for place in places)
+    return [(root / place, split) for place, split in places if _is_table(root, place)]
+
+
+def _is_table(root: Path, place: str) -> bool:
+    if CLASS in place:
+        return False
+    if not (root / place).exists():
+        raise InputError(
+            f"{root / place}, in data.splits, does not exist. Give a table, a folder or a {CLASS} pattern."
+        )
+    return not (root / place).is_dir()
 
 
 def read_own_images(path: Path, manifest: Manifest, source: Source, progress: ProgressCallback) -> DecodedImages:
@@ -224,7 +240,5 @@ def similar_class_warnings(classes: list[str]) -> Iterator[str]:
     """Warns of class names that are probably two spellings of one class."""
     first: dict[str, str] = {}
     for name in classes:
-        # Ignores letter case, full-width forms, spacing, and the ".0" that spreadsheets give whole numbers.
-        key = "".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".0")
-        if (other := first.setdefault(key, name)) != name:
-            yield f"'{other}' and '{name}' count as two classes. If they are one, spell them alike."
+        if (other := first.setdefault(spelling_key(name), name)) != name:
+            yield f"'{other}' and '{name}' count as two classes. If they are one, say so in data.class_names."

@@ -47,6 +47,7 @@ class Source:
     """Whether the sweep file says so, with `multi_label: false`."""
     label_separator: str | None = None
     skip_unlabelled: bool = False
+    class_names: Mapping[str, str] = field(default_factory=dict)
     levels: tuple[float, float] | None = None
     image_size: int | None = None
     resize: str | None = None

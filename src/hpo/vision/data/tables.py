@@ -45,13 +45,20 @@ FLAGS = {
 """The cells of a one-hot or multi-hot column, in lower case."""
 
 
-def list_tables(root: Path, tables: Sequence[tuple[Path, str]], source: Source) -> Manifest:
-    """Lists the images of these tables, each given with the split of its rows. Paths start from the folder `root`."""
+def list_tables(
+    root: Path, tables: Sequence[tuple[Path, str]], source: Source, *, counts_unlisted: bool = True
+) -> Manifest:
+    """Lists the images of these tables, each given with the split of its rows. Paths start from the folder `root`.
+
+    With `counts_unlisted`, the warnings also count the images beside them that no row names.
+    """
     listing = list_files(root, source.images).without(source.exclude) if source.images else None
     reader = _RowReader(root, source, ImageIndex(listing.inside(source.images)) if listing else None)
     for file, split in tables:
         reader.add(read_table(file, source), split)
     entries = reader.entries()
+    if not counts_unlisted:
+        return Manifest(root, entries, list(reader.warnings()))
     used = {entry.path for entry in entries}
     listing = listing or list_neighbours(root, used).without(source.exclude)
     return Manifest(root, entries, [*reader.warnings(), *listing.left_out_warnings(used)])

@@ -17,6 +17,7 @@ from hpo.core.errors import InputError
 from hpo.storage.folder import StrPath
 from hpo.vision.data.augment import augment, resized
 from hpo.vision.data.decoding import UnreadableImageError, opened, to_pixels
+from hpo.vision.data.deep_colour import is_deep_colour
 from hpo.vision.data.image_set import Pixels
 from hpo.vision.data.parallel import read_in_parallel
 from hpo.vision.data.source import ProgressCallback
@@ -171,7 +172,8 @@ class Classifier:
     def _pixels(self, image: Picture) -> Pixels:
         if isinstance(image, Image.Image):
             # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
-            return to_pixels(image.copy(), *self._decoding)
+            # But a copy of a 16-bit colour image has 8 bits.
+            return to_pixels(image if is_deep_colour(image) else image.copy(), *self._decoding)
         with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
             return to_pixels(file, *self._decoding)
 

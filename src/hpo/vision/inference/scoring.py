@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,9 +11,9 @@ from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.core.trial import Evaluation
 from hpo.vision.data.image_set import SPLITS
-from hpo.vision.data.manifest import Manifest, ManifestEntry, encode_labels
-from hpo.vision.data.own_images import list_images, unreadable_warnings
-from hpo.vision.data.source import ProgressCallback, Source
+from hpo.vision.data.manifest import Manifest, ManifestEntry, encode_labels, spelling_key
+from hpo.vision.data.own_images import unreadable_warnings
+from hpo.vision.data.source import ProgressCallback
 from hpo.vision.inference.classifier import Classifier
 from hpo.vision.layout.detection import find_layout
 from hpo.vision.layout.readings import some_of
@@ -33,17 +32,15 @@ def labelled_images(
     """
     if classifier.thresholds and data.multi_label is None:
         data = Data.model_validate(data.model_dump(exclude_unset=True) | {"multi_label": True})
-    source = Source.of(find_layout(data, warn, classifier.classes), Path())
-    assert source.path is not None
-    if source.multi_label and not classifier.thresholds:
-        raise InputError(f"{source.path} gives an image several labels, and this model was trained to give one.")
-    manifest = list_images(source.path, source)
+    data, manifest = find_layout(data, warn, classifier.classes)
+    if data.is_multi_label and not classifier.thresholds:
+        raise InputError(f"{data.path} gives an image several labels, and this model was trained to give one.")
     for warning in manifest.warnings:
         warn(warning)
     present = [name for name in SPLITS if any(entry.split == name for entry in manifest.entries)]
     split = split or (ALL if present == ["train"] else present[-1])
     if split not in (*present, ALL):
-        raise InputError(f"{source.path} has no {split} split of its own. Leave out --split.")
+        raise InputError(f"{data.path} has no {split} split of its own. Leave out --split.")
     entries = [entry for entry in manifest.entries if split in (entry.split, ALL)]
     return replace(manifest, entries=_in_known_classes(entries, classifier, warn)), split
 
@@ -51,9 +48,9 @@ def labelled_images(
 def _in_known_classes(
     entries: Sequence[ManifestEntry], classifier: Classifier, warn: Callable[[str], None]
 ) -> list[ManifestEntry]:
-    spellings = {name.casefold(): name for name in classifier.classes}
+    spellings = {spelling_key(name): name for name in classifier.classes}
     counts = Counter(label for entry in entries for label in entry.labels)
-    known = {label: label if label in classifier.classes else spellings.get(label.casefold()) for label in counts}
+    known = {label: label if label in classifier.classes else spellings.get(spelling_key(label)) for label in counts}
     unknown = [label for label in counts if known[label] is None]
     if len(unknown) == len(counts):
         raise InputError(f"The images have the classes {some_of(counts)}, and the model {some_of(classifier.classes)}.")

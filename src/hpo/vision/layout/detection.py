@@ -12,12 +12,13 @@ from hpo.core.errors import InputError
 from hpo.vision.data.decoding import FORMAT_NAMES
 from hpo.vision.data.folders import CLASS_FOLDERS, label_by_patterns
 from hpo.vision.data.image_lookup import ImageIndex
-from hpo.vision.data.listing import Listing, list_files, suffix_of
-from hpo.vision.data.manifest import ManifestEntry
+from hpo.vision.data.listing import Listing, compile_pattern, list_files, suffix_of
+from hpo.vision.data.manifest import Manifest, ManifestEntry
 from hpo.vision.data.names import split_in
-from hpo.vision.data.own_images import require_exists, tables_of_splits
+from hpo.vision.data.own_images import list_images, require_exists, tables_of_splits
 from hpo.vision.data.source import Source
 from hpo.vision.data.table_formats import read_text
+from hpo.vision.layout.class_names import find_class_names
 from hpo.vision.layout.columns import label_candidates
 from hpo.vision.layout.folders import find_folder_keys
 from hpo.vision.layout.masks import find_masks
@@ -26,12 +27,13 @@ from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some
 from hpo.vision.layout.tables import choose_tables, find_table_keys, has_labels, image_folders
 
 _KEYS_OF_SPLITS = ("columns.split", "splits.val", "splits.test")
+_HELD_OUT = ("val", "test")
 _FEWEST_PER_CLASS = 3
 _UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
 
 
-def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collection[str] = ()) -> Data:
-    """Completes a `data` section whose `path` is absolute. The keys that it has already are kept.
+def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collection[str] = ()) -> tuple[Data, Manifest]:
+    """Completes a `data` section whose `path` is absolute, and lists its images. The keys that it has are kept.
 
     Args:
         known_classes: Those of a model that is to be scored on the images. They are evidence too.
@@ -53,7 +55,15 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
             section.setdefault(name, {}).setdefault(inner, value)
         elif name == "path" or value:
             section[name] = value if name == "path" else section.get(name, value)
-    return Data.model_validate(section)
+    manifest = list_images(Path(keys.get("path", given.path)), Source.of(Data.model_validate(section), Path()))
+    if "class_names" not in section and (names := find_class_names(manifest.entries, known_classes)):
+        section["class_names"], manifest = names, manifest.with_class_names(names)
+        if spellings := [f"'{label}' as '{name}'" for label, name in names.items() if name]:
+            warn(
+                f"{len(spellings):,} label(s) are read as another spelling of their class, such as {spellings[0]}. To "
+                "keep them apart, add --set 'data.class_names={}'."
+            )
+    return Data.model_validate(section), manifest
 
 
 def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
@@ -81,7 +91,7 @@ def _of_folder(root: Path, given: Source, known: Collection[str], warn: Callable
     named = {split: os.path.relpath(file, root) for file, split in tables_of_splits(root, given)}
     tables, faults = ([], []) if given.splits and not named else _match_tables(listing, list(named.values()), given)
     labelled = [table for table in tables if table.name in named.values() or has_labels(table, given, known)]
-    if named or (given.label_columns and labelled):
+    if named or (given.label_columns and any(table.split not in _HELD_OUT for table in labelled)):
         keys = _by_tables(listing, labelled, named, given, known)
     elif (found := _by_folders_or_tables(listing, labelled, given, known)) is not None:
         keys = found
@@ -102,7 +112,7 @@ def _of_folder(root: Path, given: Source, known: Collection[str], warn: Callable
 def _may_give_splits(table: ImageTable) -> bool:
     """A competition's test.csv has ids alone, and gives none."""
     is_a_list = table.name.lower().endswith(".txt")
-    return table.has_only_splits or (table.split in ("val", "test") and is_a_list)
+    return table.has_only_splits or (table.split in _HELD_OUT and is_a_list)
 
 
 def _match_tables(listing: Listing, named: list[str], given: Source) -> tuple[list[ImageTable], list[InputError]]:
@@ -165,7 +175,34 @@ def _by_folders_or_tables(
             table_keys = _by_tables(listing, tables, {}, given, known)
             if any(table_keys.get(key) for key in (*_KEYS_OF_SPLITS, "columns.group")):
                 return table_keys
-    return keys
+    return keys | _held_out_table_keys(listing, tables, keys, entries, given)
+
+
+def _held_out_table_keys(
+    listing: Listing, tables: Sequence[ImageTable], keys: Keys, entries: Mapping[str, ManifestEntry], given: Source
+) -> Keys:
+    """The keys for tables that label the val or test images, where class folders label only the training images."""
+    classes = {label for entry in entries.values() for label in entry.labels}
+
+    def labels_other_images(table: ImageTable) -> bool:
+        candidates = label_candidates(table.columns, classes)
+        varies = any(len(set(table.columns[label[0]])) > 1 for label in candidates)  # Unlike a placeholder.
+        return varies and not any(found[0] in entries for found in table.images)
+
+    lacking = [split for split in _HELD_OUT if f"splits.{split}" not in keys]
+    useful = [table for table in tables if table.split in lacking and labels_other_images(table)]
+    if not useful:
+        return {}
+    chosen = choose_tables(listing.root, useful, {}, classes)
+    table_keys = _table_keys(listing, chosen, given, classes)
+    # A `test` folder beside the class folders is excluded, or it would be a class. Its table takes over if it has all.
+    unlisted = set(listing.images) - {found[0] for table in chosen.values() for found in table.images}
+    for pattern in (pattern for pattern in keys["exclude"] if pattern not in listing.excluded):
+        if any(map(compile_pattern(pattern).fullmatch, unlisted)):
+            table_keys["exclude"].append(pattern)
+    if unlisted.issuperset(listing.without(table_keys["exclude"]).images):
+        return {}
+    return table_keys | {f"splits.{split}": table.name for split, table in chosen.items()}
 
 
 def _without_masks(listing: Listing, given: Source) -> Listing:

@@ -20,7 +20,7 @@ from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.data.image_set import SPLITS, Rows, class_counts
 from hpo.vision.data.manifest import annotate
-from hpo.vision.data.own_images import ImageShapes, list_images, read_shapes, similar_class_warnings
+from hpo.vision.data.own_images import ImageShapes, read_shapes, similar_class_warnings
 from hpo.vision.data.source import Annotations, Source, no_progress
 from hpo.vision.data.splitting import complete_splits
 from hpo.vision.layout.detection import find_layout
@@ -60,10 +60,9 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     A run shows the warnings about the images itself, and keeps the file in the sweep's folder.
     """
     assert settings.data is not None
-    seconds, data = settings.budget.time or DEFAULT_SECONDS, find_layout(settings.data, warn)
-    source = Source.of(data, Path.cwd())
+    data, manifest = find_layout(settings.data, warn)
+    seconds, source = settings.budget.time or DEFAULT_SECONDS, Source.of(data, Path.cwd())
     assert source.path is not None
-    manifest = list_images(source.path, source)
     annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
     given = data.model_dump(exclude_unset=True, exclude_none=True) | {"path": str(source.path)}
     source = source if "val_fraction" in given else replace(source, val_fraction=_val_fraction(annotations))
@@ -142,8 +141,9 @@ def _data_lines(keys: dict[str, Any]) -> list[str]:
     """The lines of `data` that the layout and the command line give, but for those that the starter always writes."""
     lines = []
     for name in (name for name in Data.model_fields if name in keys.keys() - {"image_size", "resize", "val_fraction"}):
-        if isinstance(value := keys[name], dict):
-            lines += [f"  {name}:", *(setting(f"    {inner}", shortest_form(each)) for inner, each in value.items())]
+        if isinstance(value := keys[name], dict) and value:
+            inner_lines = (setting(f"    {flow(inner)}", shortest_form(each)) for inner, each in value.items())
+            lines += [f"  {name}:", *inner_lines]
         else:
             lines.append(setting(f"  {name}", shortest_form(list(value) if isinstance(value, tuple) else value)))
     return lines

@@ -33,11 +33,28 @@ def tiff(values, order="<", is_compressed=False, orientation=1):
     return header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
 
+def planar_tiff(values, order="<"):
+    planes = values.transpose(2, 0, 1).astype(f"{order}u2").tobytes()
+    size, end = len(planes) // 3, 8 + len(planes)
+    offsets_and_sizes = struct.pack(f"{order}6H", 8, 8 + size, 8 + 2 * size, size, size, size)
+    tags = {256: SIDE, 257: SIDE, 258: 16, 259: 1, 262: 2, 273: end, 277: 3, 278: SIDE, 279: end + 6, 284: 2}
+    entries = b"".join(
+        struct.pack(f"{order}2H2I", tag, 3, 3, value)
+        if tag in (273, 279)
+        else struct.pack(f"{order}2HI2H", tag, 3, 1, value, 0)
+        for tag, value in tags.items()
+    )
+    header = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HI", 42, end + 12)
+    return header + planes + offsets_and_sizes + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
 FORMATS = {
     "a.png": png,
     "little-endian.tif": tiff,
     "big-endian.tif": lambda values: tiff(values, ">"),
     "compressed.tif": lambda values: tiff(values, ">", is_compressed=True),
+    "planar.tif": planar_tiff,
+    "planar, big-endian.tif": lambda values: planar_tiff(values, ">"),
     "upside down.tif": lambda values: tiff(values[::-1, ::-1], orientation=3),
 }
 
@@ -47,6 +64,13 @@ def test_all_bits_are_read_as_often_as_asked(name, tmp_path):
     (tmp_path / name).write_bytes(FORMATS[name](values := PICTURES[0] * 251))
     with opened(tmp_path / name) as image:
         assert np.array_equal(read_deep_colour(image), values) and np.array_equal(read_deep_colour(image), values)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_without_levels_the_upper_byte_is_kept(name, tmp_path):
+    (tmp_path / name).write_bytes(FORMATS[name](values := PICTURES[0] * 251))
+    with opened(tmp_path / name) as image:
+        assert np.array_equal(to_pixels(image, SIDE, 3), values >> 8)
 
 
 def test_twelve_bit_colour_uses_the_whole_range_but_not_in_a_sweep_of_the_first_release(tmp_path):

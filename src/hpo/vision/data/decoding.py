@@ -95,11 +95,13 @@ def to_pixels(
 def upright(image: Image.Image, size: int, channels: int, levels: Levels | None) -> Image.Image:
     """The decoded image in 8-bit grey or RGB, with enough detail for a square of side `size`."""
     image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
-    if levels and is_deep_colour(image):
+    if not is_deep_colour(image):
+        image = ImageOps.exif_transpose(image)
+    elif levels:
         colours, alpha = np.dsplit(read_deep_colour(image), [3])
         image = Image.fromarray(np.dstack([_in_8_bits(colours, levels), _in_8_bits(alpha, (0, 65535))]))
     else:
-        image = ImageOps.exif_transpose(image)
+        image = Image.fromarray((read_deep_colour(image) >> 8).astype(np.uint8))
     if is_deep(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         values = np.asarray(image, dtype=np.float32)

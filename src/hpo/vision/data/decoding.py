@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hpo.core.errors import InputError
-from hpo.vision.data.deep_colour import is_deep_colour, read_deep_colour
+from hpo.vision.data.deep_colour import decode_one_byte, is_deep_colour, read_deep_colour
 from hpo.vision.data.image_set import Pixels
 
 NEWER_SUFFIXES = {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
@@ -101,7 +101,7 @@ def upright(image: Image.Image, size: int, channels: int, levels: Levels | None)
         colours, alpha = np.dsplit(read_deep_colour(image), [3])
         image = Image.fromarray(np.dstack([_in_8_bits(colours, levels), _in_8_bits(alpha, (0, 65535))]))
     else:
-        image = Image.fromarray((read_deep_colour(image) >> 8).astype(np.uint8))
+        image = decode_one_byte(image, lower=False)
     if is_deep(image):
         # Pillow's own conversion clips at 255, which turns most 16-bit images white.
         values = np.asarray(image, dtype=np.float32)

@@ -24,10 +24,12 @@ def is_deep_colour(image: Image.Image) -> bool:
 
 def read_deep_colour(image: Image.Image) -> NDArray[np.uint16]:
     """The upright (height, width, channel) values, with alpha last if there is any. `image` stays undecoded."""
-    return (_one_byte(image, lower=False) << 8 | _one_byte(image, lower=True)).astype(np.uint16)
+    upper, lower = (np.asarray(decode_one_byte(image, lower=each), dtype=np.uint16) for each in (False, True))
+    return (upper << 8 | lower).astype(np.uint16)
 
 
-def _one_byte(image: Image.Image, *, lower: bool) -> NDArray[np.uint16]:
+def decode_one_byte(image: Image.Image, *, lower: bool) -> Image.Image:
+    """The upright 8-bit image of each value's upper or lower byte. `image` stays undecoded."""
     assert isinstance(image, ImageFile.ImageFile) and image.fp is not None
     again = Image.open(image.fp)
     for index, tile in enumerate(again.tile):
@@ -35,7 +37,7 @@ def _one_byte(image: Image.Image, *, lower: bool) -> NDArray[np.uint16]:
         if lower:
             raw_mode = raw_mode[:-1] + _OPPOSITE_ORDER[raw_mode[-1]]
         again.tile[index] = tile._replace(args=(raw_mode, *rest) if rest else raw_mode)
-    return np.asarray(ImageOps.exif_transpose(again), dtype=np.uint16)
+    return ImageOps.exif_transpose(again)
 
 
 def _arguments(image: Image.Image, of_a_tile: object) -> tuple[str, ...]:

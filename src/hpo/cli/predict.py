@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpo.cli.status import to_csv
+from hpo.cli.output import print_csv
 from hpo.core.errors import InputError
 from hpo.core.formatting import printable
 from hpo.sweep.reporter import ProgressReporter
@@ -74,7 +74,7 @@ def print_predictions(rows: list[Row], form: str) -> None:
     if form == "json":
         print(json.dumps(rows, indent=2))
     elif form == "csv":
-        print(to_csv(list(map(_flat, rows))), end="")
+        print_csv(map(_flat, rows))
     else:
         sys.stdout.writelines(f"{_line(row)}\n" for row in rows)
 

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpo.core.files import PARTIAL_SUFFIX, FileContent, read_header, sha256_of, write_atomically
+from hpo.core.files import PARTIAL_SUFFIX, FileContent, create_file, read_header, sha256_of, write_atomically
 from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
@@ -52,11 +52,17 @@ class Checkpoints:
     def trials_on_disk(self) -> set[int]:
         return {int(folder.name) for folder in self._sweep_folder.glob("trials/*") if folder.name.isdecimal()}
 
-    def stage(self, trial: int, attempt: int, path: str, content: FileContent, offset: int = 0) -> None:
+    def stage_folder(self, trial: int, attempt: int, path: str) -> None:
+        """Creates a folder that a later `commit` is to put in place."""
+        (self._staging(trial, attempt) / path).mkdir(parents=True, exist_ok=True)
+
+    def stage(
+        self, trial: int, attempt: int, path: str, content: FileContent, offset: int = 0, executable: bool = False
+    ) -> None:
         """Writes a file, or a part of one, that a later `commit` is to put in place."""
         target = self._staging(trial, attempt) / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("r+b" if offset else "wb") as file:
+        with target.open("r+b") if offset else create_file(target, executable=executable) as file:
             file.seek(offset)
             file.write(content)
             file.flush()

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpo.core.errors import StorageError
-from hpo.core.files import FileContent, files_in
+from hpo.core.files import FileContent, create_file, is_executable, paths_in
 from hpo.core.job import Heartbeat, Job, Phase, Progress
 from hpo.core.trial import Result
 from hpo.storage.checkpoints import Checkpoints
@@ -22,6 +22,22 @@ _HEARTBEAT_SECONDS = 0.5
 
 Heartbeats = dict[tuple[int, int], Heartbeat]
 """The latest heartbeat of each job that has sent one, by its trial and attempt."""
+
+
+class _Entry(NamedTuple):
+    """A file or a subfolder of a checkpoint."""
+
+    path: Path
+    is_folder: bool
+    size: int
+    executable: bool
+
+
+def _entries(folder: Path) -> list[_Entry]:
+    return [
+        _Entry(path, (folder / path).is_dir(), (folder / path).stat().st_size, is_executable(folder / path))
+        for path in paths_in(folder)
+    ]
 
 
 class CheckpointActor:
@@ -40,9 +56,13 @@ class CheckpointActor:
         except StorageError as error:
             return error
 
-    def stage(self, trial: int, attempt: int, path: str, content: bytes, offset: int) -> None:
+    def stage_folder(self, trial: int, attempt: int, path: str) -> None:
         with self._writing(trial, attempt):
-            self._checkpoints.stage(trial, attempt, path, content, offset)
+            self._checkpoints.stage_folder(trial, attempt, path)
+
+    def stage(self, trial: int, attempt: int, path: str, content: bytes, offset: int, executable: bool) -> None:
+        with self._writing(trial, attempt):
+            self._checkpoints.stage(trial, attempt, path, content, offset, executable)
 
     def save(
         self, trial: int, attempt: int, progress: Progress, files: Mapping[str, FileContent]
@@ -76,9 +96,8 @@ class CheckpointActor:
         """The Unix time on the driver's machine."""
         return time.time()
 
-    def sizes(self, trial: int, name: str) -> dict[Path, int]:
-        folder = self._checkpoints.folder(trial) / name
-        return {file: (folder / file).stat().st_size for file in files_in(folder)}
+    def entries(self, trial: int, name: str) -> list[_Entry]:
+        return _entries(self._checkpoints.folder(trial) / name)
 
     def read(self, trial: int, path: str, offset: int = 0, size: int = -1) -> bytes:
         with (self._checkpoints.folder(trial) / path).open("rb") as file:
@@ -124,21 +143,27 @@ class CheckpointClient:
         return bytes(_result(self._submit("read", self._trial, name)))
 
     def download(self, name: str, destination: Path) -> None:
-        for path, size in _result(self._submit("sizes", self._trial, name)).items():
-            (destination / path).parent.mkdir(parents=True, exist_ok=True)
-            with (destination / path).open("wb") as file:
-                for offset in range(0, size, CHUNK_BYTES):
-                    file.write(_result(self._submit("read", self._trial, f"{name}/{path}", offset, CHUNK_BYTES)))
+        destination.mkdir(parents=True)
+        for entry in _result(self._submit("entries", self._trial, name)):
+            if entry.is_folder:
+                (destination / entry.path).mkdir()
+                continue
+            with create_file(destination / entry.path, executable=entry.executable) as file:
+                for offset in range(0, entry.size, CHUNK_BYTES):
+                    file.write(_result(self._submit("read", self._trial, f"{name}/{entry.path}", offset, CHUNK_BYTES)))
 
     def upload(self, source: Path, name: str) -> bool:
         self.finish_saving()  # A commit clears the staging folder.
-        paths = files_in(source)
-        for path in paths:
-            with (source / path).open("rb") as file:
-                for offset in range(0, max(1, (source / path).stat().st_size), CHUNK_BYTES):
-                    chunk = file.read(CHUNK_BYTES)
-                    _result(self._submit("stage", self._trial, self._attempt, f"{name}/{path}", chunk, offset))
-        return bool(paths)
+        entries = _entries(source)
+        for entry in entries:
+            place = (self._trial, self._attempt, f"{name}/{entry.path}")
+            if entry.is_folder:
+                _result(self._submit("stage_folder", *place))
+                continue
+            with (source / entry.path).open("rb") as file:
+                for offset in range(0, max(1, entry.size), CHUNK_BYTES):
+                    _result(self._submit("stage", *place, file.read(CHUNK_BYTES), offset, entry.executable))
+        return bool(entries)
 
     def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
         self._begin_write("save", progress, lambda: {name: content() for name, content in files.items()})

@@ -17,6 +17,7 @@ from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial, TrialState
 from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
+from hpo.tracking.attributes import record_attributes
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING, text_files
 from hpo.tracking.runs import RemoteRun, Runs
 
@@ -81,6 +82,7 @@ class Artifacts:
         with suppress(FileNotFoundError):
             if checkpoint := self.checkpoint_of(trial):
                 self._outputs.copy_checkpoint(checkpoint, folder)
+                record_attributes(folder)
                 return True
         return False
 

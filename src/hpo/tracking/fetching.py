@@ -14,6 +14,7 @@ from hpo.core.secrets import redact
 from hpo.core.task import VISION
 from hpo.storage.folder import mlflow_home, output_folder
 from hpo.tracking import content, embedded
+from hpo.tracking.attributes import restore_attributes
 from hpo.tracking.client import QUIET, remedy, summary
 
 if TYPE_CHECKING:
@@ -73,7 +74,9 @@ def _download(server: str, place: str, run_id: str | None, trial: int | None, fo
     client = mlflow.MlflowClient()
     run = _run_with_weights(client, run_id, trial)
     task = run.data.tags.get(content.TASK_TAG, VISION)  # Runs of format 1 have no such tag.
-    return task, Path(client.download_artifacts(run.info.run_id, content.CHECKPOINT, folder))
+    checkpoint = Path(client.download_artifacts(run.info.run_id, content.CHECKPOINT, folder))
+    restore_attributes(checkpoint)
+    return task, checkpoint
 
 
 def _run_with_weights(client: "MlflowClient", run_id: str, trial: int | None) -> "Run":

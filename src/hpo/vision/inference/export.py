@@ -5,42 +5,38 @@ import io
 import json
 import logging
 import os
-import tempfile
 import warnings
 from pathlib import Path
 
 from hpo.core.errors import HpoError, InputError, missing_extra
-from hpo.core.files import files_in, read_header
+from hpo.core.files import read_header
 from hpo.models.card import CARD_KEY
+from hpo.storage.exporting import is_vacant, write_export
 from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
+
+OPTIONAL_FILES = (ONNX, f"{ONNX}.data")
+"""The files that only some exports have. Those of an earlier export are removed, since they are another model's."""
 
 
 def export(model: StoredModel, destination: Path, *, onnx: bool) -> list[str]:
     """Writes the model's files to `destination`, and returns their names.
 
     `destination` must be new, empty, or an earlier export. In an earlier export the model's files are replaced, and
-    any other files are kept.
+    any other files are kept. If the export fails, `destination` stays as it was.
     """
     require_replaceable(destination)
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as staging:
-            model.copy_to(Path(staging))
-            if onnx:
-                _write_onnx(model, Path(staging) / ONNX)
-            destination.mkdir(exist_ok=True)
-            (destination / ONNX).unlink(missing_ok=True)  # An ONNX file left there would be the earlier model's.
-            files = files_in(Path(staging))
-            for file in files:
-                (destination / file).parent.mkdir(parents=True, exist_ok=True)
-                Path(staging, file).replace(destination / file)
-            return list(map(str, files))
-    except OSError as error:
-        raise InputError(f"{destination} cannot be written: {error.strerror}. Choose another folder.") from None
+
+    def write(folder: Path) -> None:
+        model.copy_to(folder)
+        if onnx:
+            _write_onnx(model, folder / ONNX)
+
+    paths = write_export(destination, write, stale=OPTIONAL_FILES)
+    return [str(path) for path in paths if (destination / path).is_file()]
 
 
 def require_replaceable(destination: Path) -> None:
-    if destination.is_file() or (any(destination.glob("*")) and not _is_export(destination)):
+    if not (is_vacant(destination) or _is_export(destination)):
         raise InputError(f"{destination} holds something that is not an exported model. Choose a new or empty folder.")
 
 

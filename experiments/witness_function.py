@@ -12,7 +12,7 @@ from ray import tune
 
 def train(config):
     """Each checkpoint holds `ballast` bytes, which make it slow enough to be hit while it is written."""
-    trial, lr = int(tune.get_context().get_trial_id()), config["lr"]
+    trial, lr = int(tune.get_context().get_trial_id().rpartition("_")[2]), config["lr"]
 
     def note(epoch, event):
         with Path(config["evidence"]).open("a") as file:

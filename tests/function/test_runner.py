@@ -7,7 +7,7 @@ import pytest
 
 from hpo import open_sweep
 from hpo.core.errors import InputError, NoResultError
-from tests.support.functions import loss
+from tests.support.functions import assert_has_tree, loss
 from tests.support.sweeps import Notes, function_sweep, journal, run_here
 
 pytestmark = pytest.mark.usefixtures("trusted_import")
@@ -151,6 +151,21 @@ def test_a_checkpoint_larger_than_a_chunk_arrives_whole(tmp_path, monkeypatch):
     assert_the_best_configuration_won(run_here(function_sweep(tmp_path, "resuming", budget={"trials": 2}), tmp_path))
 
 
+def test_linked_and_empty_folders_and_execute_bits_are_saved_and_resumed_from(tmp_path):
+    sweep = function_sweep(tmp_path, "resuming", {"tree": True}, budget={"trials": 1})
+    kill_in_epoch(3, sweep, tmp_path)
+    assert_has_tree(Path(run_here(sweep, tmp_path).best.checkpoint))
+    assert journal(tmp_path) == {0: [1, 2, 3, *range(3, 10)]}
+
+
+def test_every_report_of_every_thread_is_a_result(tmp_path):
+    sweep = run_here(
+        function_sweep(tmp_path, "reporting_from_threads", {"epochs": None}, budget={"trials": 1}), tmp_path
+    )
+    assert sorted(result["index"] for result in sweep.best.history) == list(range(80))
+    assert [result["epoch"] for result in sweep.best.history] == list(range(1, 81))
+
+
 def test_a_pareto_search_weighs_any_two_metrics(tmp_path):
     metric = [{"name": "loss", "mode": "min"}, {"name": "size", "mode": "max"}]
     sweep = run_here(function_sweep(tmp_path, "resuming", metric=metric, budget={"trials": 20}), tmp_path)
@@ -220,6 +235,7 @@ def test_a_bad_metric_is_one_error_and_costs_no_budget_once_fixed(tmp_path, faul
     ("fault", "state", "error"),
     [
         ("nan", "diverged", "loss was nan in report 1."),
+        ("huge", "diverged", "loss was too large for a float in report 1."),
         ("exits", "failed", "SystemExit: bad config"),
         ("relative", "failed", "give input files by absolute paths"),
     ],

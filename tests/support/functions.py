@@ -7,6 +7,7 @@ import os
 import random
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ def loss(config, epoch):
 def note(config, epoch):
     journal = Path(config["journal"])
     with journal.open("a") as file:
-        file.write(json.dumps([int(tune.get_context().get_trial_id()), epoch]) + "\n")
+        file.write(json.dumps([int(tune.get_context().get_trial_id().rpartition("_")[2]), epoch]) + "\n")
     switch = journal.with_name("kill")
     if switch.exists() and epoch == int(switch.read_text()):
         switch.unlink()
@@ -34,8 +35,45 @@ def report_with_checkpoint(config, epoch, **metrics):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, f"epoch-{epoch}").mkdir()
         Path(folder, f"epoch-{epoch}", "model.pkl").write_bytes(b"\x80\x04no pickle can be read from this")
+        if config.get("tree"):
+            add_tree(Path(folder))
         Path(folder, "state.json").write_text(json.dumps({"epoch": epoch, "lr": config["lr"]}))
         tune.report({"loss": loss(config, epoch), **metrics}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def add_tree(folder):
+    """Adds an empty folder, a script, a link to a folder elsewhere, and a link that leads in a circle."""
+    (folder / "logs/empty").mkdir(parents=True)
+    (folder / "serve.sh").touch(0o755)
+    Path("vocabulary").mkdir(exist_ok=True)
+    Path("vocabulary/words.txt").write_text("cat dog")
+    (folder / "tokenizer").symlink_to(Path("vocabulary").absolute())
+    (folder / "latest").symlink_to(".")
+
+
+def assert_has_tree(folder):
+    assert (folder / "tokenizer/words.txt").read_text() == "cat dog"
+    assert not (folder / "tokenizer").is_symlink()
+    assert (folder / "logs/empty").is_dir()
+    assert [path.name for path in folder.rglob("*") if path.is_file() and os.access(path, os.X_OK)] == ["serve.sh"]
+
+
+def reporting_from_threads(config):
+    def report(thread):
+        for step in range(20):
+            report_with_checkpoint(config, 1, index=20 * thread + step)
+
+    tune.get_checkpoint()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(report, range(4)))
+
+
+def logging_to_mlflow(config):
+    from ray.air.integrations.mlflow import setup_mlflow
+
+    mlflow = setup_mlflow(config, config["uri"], experiment_name="mine", create_experiment_if_not_exists=True)
+    mlflow.log_metric("loss", loss(config, 1))
+    return {"loss": loss(config, 1)}
 
 
 def crashing_or_leaking(config):
@@ -51,11 +89,13 @@ def resuming(config):
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder:
             state = json.loads(Path(folder, "state.json").read_text())
+            if config.get("tree"):
+                assert_has_tree(Path(folder))
         assert state["lr"] == config["lr"]
         epoch = state["epoch"]
     while (epoch := epoch + 1) <= config.get("returns_after", config["epochs"]):
         note(config, epoch)
-        metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "nice": os.nice(0)}
         if epoch % config.get("every", 1):
             tune.report({"loss": loss(config, epoch), **metrics})
         else:
@@ -122,6 +162,8 @@ def misbehaving(config):
         raise SystemExit("bad config")
     if fault == "relative":
         Path("pyproject.toml").read_text()
+    if fault == "huge":
+        tune.report({"loss": 10**400})
     reports = {"missing": {"los": 1.0}, "text": {"loss": "0.5"}, "list": {"loss": [1, 2]}, "nan": {"loss": math.nan}}
     try:
         tune.report(reports.get(fault, {"loss": 1.0}))

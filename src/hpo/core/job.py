@@ -83,6 +83,7 @@ class Job:
     """The workers that have nothing to do while this job runs. Where they share its machine, it may use their cores."""
     earlier_code: SourceCode | None = field(default=None, repr=False)
     """The builder that the trial began with, if that has been edited since."""
+    sweep_uuid: str = ""
 
     def shifted(self, seconds: float) -> "Job":
         """The job for a machine whose clock is so many seconds ahead of the driver's."""
@@ -170,7 +171,7 @@ class CheckpointIO(Protocol):
         """Copies a saved folder to `destination`."""
 
     def upload(self, source: Path, name: str) -> bool:
-        """Sends a folder ahead of the `begin_saving` whose last result names it. False if it holds no file."""
+        """Sends a folder ahead of the `begin_saving` whose last result names it. False if it is empty."""
 
     def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
         """Starts to store `progress` with the files that its new results name. Another thread fetches their content."""

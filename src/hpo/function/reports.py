@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
@@ -51,6 +52,8 @@ def read_metrics(reported: Any, objectives: Sequence[Metric], function: str) -> 
                 f"{function} reported {_brief(values[name])} for the metric '{name}', which is not a number. "
                 "Report one float for it."
             )
+        if isinstance(values[name], int) and abs(values[name]) > sys.float_info.max:
+            raise NotFiniteError(f"{name} was too large for a float")
         if not math.isfinite(values[name]):
             raise NotFiniteError(f"{name} was {values[name]}")
     metrics = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}

@@ -7,10 +7,11 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import chdir
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -59,14 +60,16 @@ class FunctionRunner:
             session = TuneSession(
                 call.report,
                 call.get_checkpoint,
-                trial_id=f"{job.trial:04d}",
+                # Ray's integrations take this for the id of an MLflow experiment or of a W&B run. So it must not read
+                # as a number, nor be that of another sweep's trial.
+                trial_id=f"hpo{job.sweep_uuid[:8]}_{job.trial:04d}",
                 trial_name=f"{self._sweep_name}-{job.trial:03d}",
                 experiment_name=self._sweep_name,
                 trial_dir=str(trial_dir),
                 resources={"CPU": self._resources.cpus, "GPU": self._resources.gpus},
             )
             _seed_global_generators(job.seed)
-            with session.active(), chdir(trial_dir if self._changes_folder else Path.cwd()):
+            with session.active(), chdir(trial_dir if self._changes_folder else Path.cwd()), _mlflow_runs_ended():
                 result = call.run(self._function)
         _free_gpu_memory()
         return result
@@ -100,16 +103,19 @@ class _FunctionCall:
         self._since = time.perf_counter()
         self._result: JobResult | None = None
         """Set once a report has ended the job. Whatever the function does after that is ignored."""
+        self._lock = threading.Lock()
+        """Guards all of the above, since a function may report from several threads."""
 
     def run(self, function: Callable[..., Any]) -> JobResult:
         try:
             try:
                 self._call(function)
             except (Exception, SystemExit) as error:
-                self._result = self._result or _failure(error)
+                with self._lock:
+                    self._result = self._result or _failure(error)
                 if _breaks_the_device(error):
                     raise
-            if len(self._history) > self._sent:
+            if len(self._history) > self._sent:  # The job has its result, so no thread adds to the history now.
                 self._send()
         except StorageError as error:
             return JobResult(JobStatus.NOT_SAVED, str(error))
@@ -118,16 +124,21 @@ class _FunctionCall:
 
     def get_checkpoint(self) -> Path | None:
         """Serves `tune.get_checkpoint`: the latest checkpoint that the trial can resume from."""
-        self._can_resume |= len(self._history) == len(self._job.history)
-        latest = next((result.state for result in reversed(self._history) if result.state), None)
-        if latest is None:
-            return None
-        if not (folder := self._scratch / latest.name).exists():
-            self._checkpoints.download(latest.name, folder)
-        return folder
+        with self._lock:
+            self._can_resume |= len(self._history) == len(self._job.history)
+            latest = next((result.state for result in reversed(self._history) if result.state), None)
+            if latest is None:
+                return None
+            if not (folder := self._scratch / latest.name).exists():
+                self._checkpoints.download(latest.name, folder)
+            return folder
 
     def report(self, reported: Any, checkpoint: Path | None) -> None:
         """Serves `tune.report`. A checkpoint is durable in the sweep's folder by the time that this returns."""
+        with self._lock:
+            self._report(reported, checkpoint)
+
+    def _report(self, reported: Any, checkpoint: Path | None) -> None:
         if self._result is not None:
             raise _JobEnded
         try:
@@ -163,7 +174,13 @@ class _FunctionCall:
         if inspect.isgenerator(output):
             for yielded in output:
                 self.report(self._as_report(yielded), None)
-        elif output is not None and self._result is None and not self._has_all_reports():
+            output = None
+        with self._lock:
+            self._finish(output)
+
+    def _finish(self, output: Any) -> None:
+        """Ends the job of a function that has returned `output`."""
+        if output is not None and self._result is None and not self._has_all_reports():
             final = output if self._history else self._as_report(output)
             has_metric = isinstance(final, Mapping) and self._job.objectives[0].name in dict(flatten(final))
             # After earlier reports, a function may well return something else, such as its model or an exit code.
@@ -251,6 +268,23 @@ def _breaks_the_device(error: BaseException) -> bool:
     """After torch's AcceleratorError the GPU is unusable for the rest of the process, so the worker is replaced."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(error, torch.AcceleratorError)
+
+
+@contextmanager
+def _mlflow_runs_ended() -> Iterator[None]:
+    """Ends the MLflow runs that the block leaves open, as `setup_mlflow` does. The next trial would log into them."""
+
+    def active_run() -> Any:
+        mlflow = sys.modules.get("mlflow")
+        return mlflow.active_run() if mlflow else None
+
+    earlier = active_run()
+    try:
+        yield
+    finally:
+        while active_run() not in (None, earlier):
+            with suppress(Exception):  # MLflow forgets the run before it tells the server, which may be down.
+                sys.modules["mlflow"].end_run()
 
 
 def _seed_global_generators(seed: int) -> None:

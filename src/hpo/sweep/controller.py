@@ -73,7 +73,7 @@ class Controller:
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
         config, objectives = self._space.complete(trial.config), self._settings.objectives
         job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
-        job = replace(job, earlier_code=self._code.code_for_job(trial))
+        job = replace(job, earlier_code=self._code.code_for_job(trial), sweep_uuid=self.ledger.sweep.uuid)
         self._only_tests &= isinstance(decision, Evaluate)
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:

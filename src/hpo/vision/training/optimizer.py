@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
-from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from hpo.core.hyperparameter import Config
@@ -28,7 +27,11 @@ from hpo.vision.training.foreach import foreach
 Tensors = list[Tensor]
 ParamGroup = Mapping[str, Any]
 Update = Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
-"""Updates in place. Takes weights, gradients, a list of tensors for each part of the state, and the settings."""
+"""Updates in place. Takes weights, gradients, a list of tensors for each part of the state, and the settings.
+
+It allocates all that it needs before it changes anything, so a call that runs out of memory can be repeated.
+"""
+_RMSPROP_DECAY = 0.99
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 _LR_SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -68,9 +71,22 @@ def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: P
 
 
 def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
-    velocities, squares, steps = state
-    options = {"momentum": settings["momentum"], "alpha": 0.99, "eps": 1e-8, "centered": False, "foreach": True}
-    rmsprop(weights, gradients, squares, [], velocities, steps, **options, **_common_options(settings))
+    """The arithmetic of torch's RMSprop, which itself changes the state before it allocates the denominators."""
+    velocities, squares = state
+    lr, momentum = settings["lr"], settings["momentum"]
+    if settings["weight_decay"]:
+        gradients = list(foreach("add", gradients, weights, alpha=settings["weight_decay"]))
+    denominators = foreach("mul", squares, _RMSPROP_DECAY)
+    foreach("addcmul_", denominators, gradients, gradients, value=1 - _RMSPROP_DECAY)
+    foreach("copy_", squares, denominators)
+    foreach("sqrt_", denominators)
+    foreach("add_", denominators, 1e-8)
+    if momentum:
+        foreach("mul_", velocities, momentum)
+        foreach("addcdiv_", velocities, gradients, denominators)
+        foreach("add_", weights, velocities, alpha=-lr)
+    else:
+        foreach("addcdiv_", weights, gradients, denominators, value=-lr)
 
 
 def _common_options(settings: ParamGroup) -> dict[str, Any]:
@@ -80,8 +96,7 @@ def _common_options(settings: ParamGroup) -> dict[str, Any]:
 def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
     """Muon (Jordan et al., 2024), extended to convolution kernels by flattening each to a matrix.
 
-    Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers. Nothing changes until all
-    of them are computed, so a call that runs out of memory can be repeated.
+    Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers.
     """
     lr, momentum = settings["lr"], settings["momentum"]
     directions = foreach("lerp", gradients, foreach("lerp", state[0], gradients, 1 - momentum), momentum)
@@ -139,7 +154,7 @@ RULES = {
     "adamw": Rule(partial(_adam, decoupled=True), ("mean", "square", "step")),
     "adam": Rule(partial(_adam, decoupled=False), ("mean", "square", "step")),
     "sgd": Rule(_sgd, ("velocity",)),
-    "rmsprop": Rule(partial(_undone_on_overflow, _rmsprop), ("velocity", "square", "step")),
+    "rmsprop": Rule(partial(_undone_on_overflow, _rmsprop), ("velocity", "square")),
     "muon": Rule(partial(_undone_on_overflow, _muon), ("mean",)),
 }
 
@@ -147,7 +162,8 @@ RULES = {
 class Optimizer:
     """The optimizer that `config["optimizer"]` names, with an interface close to `torch.optim.Optimizer`'s.
 
-    Weights are grouped by update rule, learning rate and weight decay.
+    Weights are grouped by update rule, learning rate, weight decay and dtype. torch's functions would finish the weights
+    of one dtype before they allocate for the next.
     """
 
     _step_supports_amp_scaling = True
@@ -176,14 +192,14 @@ class Optimizer:
             # Biases and norms get no weight decay, nor do position embeddings and class tokens (first axis of 1).
             decay = config["weight_decay"] if weight.ndim > 1 and len(weight) > 1 else 0.0
             lr = backbone_lrs.get(weight, config["lr"])
-            groups[rule, lr, decay].append(weight)
+            groups[rule, lr, decay, weight.dtype].append(weight)
             self._state[weight] = {
                 name: torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)
                 for name in RULES[rule].state
             }
         self.param_groups: list[dict[str, Any]] = [  # Named as torch's GradScaler expects.
             {**config, "params": weights, "rule": RULES[rule], "lr": lr, "weight_decay": decay}
-            for (rule, lr, decay), weights in groups.items()
+            for (rule, lr, decay, _), weights in groups.items()
         ]
 
     @torch.no_grad()

@@ -1,6 +1,12 @@
-import pytest
+import re
+from pathlib import Path
 
-from hpo.config.document import MAX_BYTES, read_document
+import numpy as np
+import pytest
+from optuna import distributions
+from ray import tune
+
+from hpo.config.document import MAX_BYTES, document_of, read_document
 from hpo.core.errors import InputError
 
 CLEAN = "budget:\n  trials: 3\nparameters:\n  lr: [1e-4, 1E-3]\n"
@@ -69,3 +75,36 @@ def test_an_override_is_yaml_and_takes_the_blame_for_its_key(tmp_path):
 def test_a_malformed_override_is_refused(tmp_path, assignment, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, CLEAN).override(assignment)
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        (tune.uniform(0, 1), '{"min": 0, "max": 1}'),
+        (tune.loguniform(0.001, 0.1), '{"min": 0.001, "max": 0.1, "log": True}'),
+        (tune.quniform(0, 1, 0.25), '{"min": 0, "max": 1, "q": 0.25}'),
+        (tune.randint(1, 9), '{"min": 1, "max": 8, "type": "int"}'),
+        (tune.qrandint(0, 8, 2), '{"min": 0, "max": 8, "q": 2, "type": "int"}'),
+        (tune.lograndint(1, 9), '{"min": 1, "max": 8, "log": True, "type": "int"}'),
+        (tune.randn(1, 2), '{"min": -3, "max": 5}'),
+        (tune.choice([32, 64]), "[32, 64]"),
+        (tune.grid_search([32, 64]), '[32, 64], and add "search": {"sampler": "grid"}'),
+        (tune.sample_from(lambda config: 1), "`when`"),
+        (distributions.FloatDistribution(0.1, 1, log=True), '{"min": 0.1, "max": 1.0, "log": True}'),
+        (distributions.IntDistribution(1, 9), '{"min": 1, "max": 9, "type": "int"}'),
+        (distributions.CategoricalDistribution(["a", "b"]), "['a', 'b']"),
+        ({32, 64}, "type set"),
+        (np.float32, "a name as text"),
+        (lambda: 1, "top level of a file"),
+    ],
+)
+def test_an_object_without_meaning_is_refused_with_its_key_and_hpos_spelling(value, advice):
+    with pytest.raises(InputError, match=rf"^sweep: parameters\.x: .*{re.escape(advice)}"):
+        document_of({"parameters": {"x": value}})
+
+
+def test_objects_are_found_at_any_depth_and_those_with_a_meaning_are_converted(tmp_path):
+    with pytest.raises(InputError, match=r"parameters\.x\.value\.1: An object of type object"):
+        document_of({"parameters": {"x": {"value": np.array([1, object()])}}})
+    assert document_of({"a": (np.float32(0.5), np.arange(2), Path("b"))}).data == {"a": [0.5, [0, 1], "b"]}
+    assert read(tmp_path, "name: 2024-05-06\n").data == {"name": "2024-05-06"}

@@ -1,5 +1,6 @@
 """YAML as plain data that remembers its lines, so that any later error can name them."""
 
+import datetime
 import inspect
 import os
 import warnings
@@ -14,6 +15,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from hpo.config.foreign_values import explain_foreign_value
 from hpo.core.errors import InputError
 from hpo.core.secrets import redact
 
@@ -97,7 +99,7 @@ def read_document(path: Path) -> Document:
 
 
 def document_of(settings: Mapping[str, Any]) -> Document:
-    return Document(_plain(settings), "sweep", Path.cwd())
+    return Document(_plain(settings, (), "sweep"), "sweep", Path.cwd())
 
 
 def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
@@ -108,7 +110,7 @@ def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
         with warnings.catch_warnings(action="ignore"):
             # The tree is measured while its aliases are still references, before anything expands them.
             _locate(composer.compose(content), (), origin, places)
-            return _plain(YAML(typ="safe", pure=True).load(content)), places
+            return _plain(YAML(typ="safe", pure=True).load(content), (), origin), places
     except InputError:
         raise
     except MaxDepthExceededError:
@@ -156,16 +158,32 @@ def _locate(node: Node | None, key: Key, origin: str, places: dict[Key, str]) ->
         _locate(child, inner, origin, places)
 
 
-def _plain(value: Any) -> Any:
-    """A copy in JSON's types. Dates go back to being text, and a function becomes `file.py:name`."""
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    if inspect.isfunction(value) and value.__qualname__.isidentifier():  # Defined at the top level of its file.
-        return f"{Path(inspect.getfile(inspect.unwrap(value))).absolute()}:{value.__name__}"
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
-        return value.tolist()
+def _plain(value: Any, key: Key, origin: str) -> Any:
+    """A copy in JSON's types. Dates go back to being text, a function becomes `file.py:name`, and a path its text.
+
+    Any other object is refused, with its `key` in the document that `origin` names.
+    """
+
+    def refusal(message: str) -> LocatedError:
+        return Document({}, origin, Path()).error(key, message)
+
+    if hasattr(value, "tolist") and not inspect.isclass(value):  # NumPy's arrays and numbers
+        value = value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, Mapping):
+        if list(value) == ["grid_search"]:  # What tune.grid_search returns.
+            raise refusal(
+                f"tune.grid_search has no meaning here. Write the list itself, {value['grid_search']!r}, and add "
+                '"search": {"sampler": "grid"}.'
+            )
+        return {str(name): _plain(item, (*key, str(name)), origin) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, (*key, index), origin) for index, item in enumerate(value)]
+    if inspect.isfunction(value) and value.__qualname__.isidentifier():  # Defined at the top level of its file.
+        return f"{Path(inspect.getfile(inspect.unwrap(value))).absolute()}:{value.__name__}"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, datetime.date):
+        return str(value)
+    raise refusal(explain_foreign_value(value))

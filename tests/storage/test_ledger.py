@@ -84,3 +84,13 @@ def test_a_first_run_killed_before_its_first_commit_starts_afresh(tmp_path):
     (tmp_path / "small").mkdir()
     (tmp_path / "small" / "ledger.sqlite").touch()
     assert run_here(small_sweep(budget={"trials": 1}), tmp_path).state == "finished"
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"), [("mysql://db/x?passwd=hunter2", "mysql://db/x?passwd=***"), ("ann:hunter2@host", "host")]
+)
+def test_a_secret_that_an_earlier_release_stored_is_not_shown(tmp_path, stored, shown):
+    folder = run_here(small_sweep(), tmp_path, jobs=0).folder
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+        database.execute("UPDATE sweep SET record = json_set(record, '$.settings.tracking.uri', ?)", (stored,))
+    assert Ledger(folder).sweep.settings.tracking.uri == shown

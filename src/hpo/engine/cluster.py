@@ -21,6 +21,7 @@ import ray
 from hpo.core.environment import environment, stop_signals_blocked
 from hpo.core.errors import HpoError, InputError, StorageError
 from hpo.core.hashing import digest
+from hpo.core.secrets import redact
 from hpo.engine import compat
 from hpo.storage.folder import LOG
 
@@ -69,7 +70,9 @@ def connected(address: str | None, folder: Path, warn: Callable[[str], None]) ->
 @contextmanager
 def _joining(address: str) -> Iterator[None]:
     if "://" in address:
-        raise InputError(f"--address {address}: give the head's HOST:PORT, or `auto`. A URL is for `hpo submit`.")
+        raise InputError(
+            f"--address {redact(address)}: give the head's HOST:PORT, or `auto`. A URL is for `hpo submit`."
+        )
     try:
         ray.init(address, configure_logging=False)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:

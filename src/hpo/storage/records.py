@@ -14,6 +14,7 @@ from hpo.core.hyperparameter import Hyperparameter
 from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
+from hpo.core.secrets import redact
 from hpo.core.task import TaskRecord
 from hpo.core.trial import Evaluation, Result, SavedFile, Timings, Trial, TrialState
 
@@ -130,13 +131,23 @@ def decode_progress(fields: Json) -> Progress:
 
 def decode_sweep(fields: Json) -> SweepRecord:
     decoded: Json = {
-        "settings": Settings.model_validate(fields["settings"]),
+        "settings": _decode_settings(fields["settings"]),
         "search_space": {name: list(map(_decode_case, cases)) for name, cases in fields["search_space"].items()},
         "task": TaskRecord(**fields["task"]),
         "state": SweepState(fields["state"]),
         "warm_start_trials": [WarmStartTrial(**each) for each in fields["warm_start_trials"]],
     }
     return SweepRecord(**fields | decoded)
+
+
+def _decode_settings(fields: Json) -> Settings:
+    """The tracking URI is not validated, since MLFLOW_TRACKING_URI may have given one that a sweep file cannot.
+
+    It is redacted again, since hpo 0.2 and earlier stored some kinds of credentials.
+    """
+    uri = fields["tracking"]["uri"]
+    settings = Settings.model_validate(fields | {"tracking": fields["tracking"] | {"uri": None}})
+    return settings.model_copy(update={"tracking": settings.tracking.model_copy(update={"uri": uri and redact(uri)})})
 
 
 def _decode_result(fields: Json) -> Result:

@@ -27,11 +27,13 @@ def submit(
 ) -> Submission:
     """The sweep's folder is OUTPUT/NAME on the head, so submitting it again continues it."""
     document, settings = read_sweep(file, overrides)
-    if any(redact(assignment) != assignment for assignment in overrides):
-        raise InputError(
-            "A password in --set would show in Ray's list of jobs. Set MLFLOW_TRACKING_USERNAME and "
-            "MLFLOW_TRACKING_PASSWORD on the head instead."
-        )
+    for assignment in overrides:
+        if redact(assignment) != assignment:
+            raise InputError(
+                f"--set {redact(assignment)}: A password in --set would show in Ray's list of jobs, and this URI's "
+                "login or options may hold one. Write it in the sweep file or, for MLflow's login, set "
+                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD on the head."
+            )
     contents, sweep_file = pack(file, document, settings)
     server = JobServer(address, output)
 

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from urllib.parse import unquote
 
-from hpo.core.secrets import redact
+from hpo.core.secrets import redact, without_secrets_of
 
 # The environment in which MLflow contacts nobody but the tracking server, and says little.
 QUIET = {
@@ -37,9 +36,7 @@ def summary(error: BaseException, uri: str) -> str:
     *_, error = _causes(error)
     text = redact(str(error).strip().split("\n")[0]) or type(error).__name__
     text = re.sub(r" Response body: '\s*<.*", "", text)  # A page of HTML.
-    if password := uri.partition("://")[2].rpartition("@")[0].partition(":")[2]:
-        text = text.replace(password, "***").replace(unquote(password), "***")
-    return text[:300].rstrip(".")
+    return without_secrets_of(uri, text)[:300].rstrip(".")
 
 
 def is_outage(error: BaseException) -> bool:

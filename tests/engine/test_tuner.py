@@ -92,11 +92,14 @@ def test_a_crash_is_named_and_not_repeated_and_a_leaking_worker_is_replaced(tmp_
 @pytest.mark.usefixtures("trusted_import")
 def test_a_function_with_checkpoints_is_paused_on_its_own_gpu_and_one_without_is_stopped(tmp_path):
     # One sweep has both: with `every` beyond the epochs, the function never saves.
-    done = hpo.run(function_sweep(tmp_path, "resuming", {"every": [1, 99]}, budget={"trials": 24}), tmp_path)
+    done = hpo.run(
+        function_sweep(tmp_path, "resuming", {"every": [1, 99], "tree": True}, budget={"trials": 24}), tmp_path
+    )
     states = {every: {t.state for t in done.trials if t.params["every"] == every} - {"completed"} for every in (1, 99)}
     assert states == {1: {"paused"}, 99: {"stopped"}}
     assert journal(tmp_path) == {trial.number: list(range(1, len(trial.history) + 1)) for trial in done.trials}
     assert {result["gpu"] for trial in done.trials for result in trial.history} <= {"0", "1"}
+    assert {result["nice"] for trial in done.trials for result in trial.history} == {os.nice(0)}
     assert all(trial.mlflow_run_id for trial in done.trials)
 
 

@@ -118,6 +118,15 @@ def actors_kept_off(node_ids: Collection[str]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def actors_started_with(variables: Mapping[str, str]) -> Iterator[None]:
+    """Adds to the environment with which the processes of Tune's actors start, on any node."""
+    from ray.tune.execution import class_cache
+
+    with patch.dict(class_cache.DEFAULT_ENV_VARS, variables):
+        yield
+
+
 def actor_killer(tune_controller: Any) -> Callable[[], None]:
     """A function that kills all of Tune's actors, given the controller that Tune passes to a scheduler."""
     kill: Callable[[], None] = tune_controller._tune_controller._actor_manager.cleanup

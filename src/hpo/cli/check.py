@@ -5,7 +5,9 @@ import math
 
 from rich.table import Table
 
+from hpo.cli.output import print_csv
 from hpo.cli.tables import console, table
+from hpo.core.errors import InputError
 from hpo.core.formatting import count, duration, printable, show_config
 from hpo.core.trial import full_length
 from hpo.search.schedulers.rungs import TimeHalvingPolicy
@@ -53,6 +55,12 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         lines["Confirm"] = f"the best {settings.confirm.top}, on {settings.confirm.seeds} fresh seeds each"
     for label, text in lines.items():
         out.print(f"  {label:8}  {text}", soft_wrap=True)
+
+
+def print_images(plan: Plan) -> None:
+    if not isinstance(plan.task, VisionTask):
+        raise InputError("--csv lists a sweep's images, and a `train` function loads its own data. Leave it out.")
+    print_csv(plan.task.inventory.rows(plan.task.images))
 
 
 def print_json(plan: Plan, warnings: list[str]) -> None:

@@ -139,18 +139,26 @@ def init(
 
 
 @app.command()
-def check(file: File, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(
+    file: File,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print each image's label, split and group.")] = False,
+) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_json, print_preview, refuse_slips
+    from hpo.cli.check import print_images, print_json, print_preview, refuse_slips
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
+    form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
         refuse_slips(plan)
         previewed = preview(plan)
-    if not as_json:
+    if form == "table":
         print_preview(plan, previewed)
+    elif form == "csv":
+        print_images(plan)
     if previewed.budget_advice:
         reporter.warn(previewed.budget_advice)
     if as_json:
@@ -238,14 +246,14 @@ def export(
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
     from hpo.core.task import VISION
-    from hpo.results.sweep import is_sweep, open_sweep
     from hpo.sweep.tasks import export as write
+    from hpo.vision.inference.model_folder import warnings_in_export
 
     task, files = write(folder, dest.absolute(), trial=trial, onnx=format is Format.ONNX)
     echo(f"Wrote {', '.join(files)} to {dest}")
-    for warning in open_sweep(folder)._score_warnings(trial) if is_sweep(folder) else ():
-        echo(f"warning: {warning}", file=sys.stderr)
     if task == VISION:
+        for warning in warnings_in_export(dest):
+            echo(f"warning: {warning}", file=sys.stderr)
         echo(f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
 
 

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from hpo.cli.predict import Row, load_classifier
+from hpo.cli.predict import Row, classifier_on_best_device
 from hpo.cli.tables import console, table
-from hpo.core.errors import InputError
 from hpo.core.formatting import printable, show_score
-from hpo.results.sweep import open_sweep, wilson_interval
+from hpo.results.sweep import wilson_interval
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.starter import names_images
+from hpo.vision.data.split_record import SplitRecord
+from hpo.vision.inference.model_folder import model_at
 from hpo.vision.scores import class_scores
 from hpo.vision.starter.images import settings_for_images
+
+_MAY_BE_UNDEFINED = ("balanced_accuracy", "f1", "auc", "average_precision")
 
 
 def evaluate_model(
@@ -21,17 +23,25 @@ def evaluate_model(
     """The scores, as `evaluate --json` prints them."""
     data = settings_for_images(path, overrides).data
     assert data is not None
-    classifier, warn = load_classifier(model), reporter.warn
-    from hpo.vision.inference.scoring import labelled_images, score_images
+    warn = reporter.warn
+    with model_at(model) as stored:
+        record = stored.split_file and SplitRecord.read(stored.split_file)
+        classifier, model_warnings = classifier_on_best_device(stored), stored.warnings
+    from hpo.vision.inference.scoring import classify, images_to_score, labelled_images
 
-    manifest, split = labelled_images(classifier, data, split, warn)
-    if split != "test" and _was_trained_on(model, path):
-        warn("The sweep has seen most of these images, so the scores flatter it. `hpo status` has its test score.")
-    found = score_images(classifier, manifest, reporter.track, warn)
+    manifest, split = labelled_images(classifier, stored.card.class_names or {}, data, split, warn)
+    classified = classify(classifier, manifest, reporter.track, warn)
+    is_scored = images_to_score(classified.keys, record, warn, keep_seen=split == "train" or data.duplicates == "keep")
+    if record and record.has_any(classified.keys):
+        for warning in model_warnings:
+            warn(f"About the sweep's images: {warning}")
+    found = classified.score(is_scored)
     by_class = {each.name: asdict(each) for each in class_scores(found, classifier.classes)}
     return {
         "images": found.samples,
+        "seen_images": int((~is_scored).sum()),
         "split": split,
+        **dict.fromkeys(_MAY_BE_UNDEFINED),
         **found.metrics,
         "accuracy_interval": wilson_interval(found.metrics["accuracy"], found.samples),
         "classes": {
@@ -42,23 +52,15 @@ def evaluate_model(
     }
 
 
-def _was_trained_on(model: str, path: Path) -> bool:
-    try:
-        record = open_sweep(model)._record
-    except InputError:  # An exported model does not say where its images were.
-        return False
-    return names_images(record.settings.data, Path(record.task.details.get("sweep_file_folder", "")), path)
-
-
 def print_evaluation(scores: Row) -> None:
     out, (low, high) = console(), scores["accuracy_interval"]
-    out.print(
-        f"{scores['images']:,} images" + f" of the {scores['split']} split" * (scores["split"] != "all"), style="bold"
-    )
+    title = f"{scores['images']:,} images" + f" of the {scores['split']} split" * (scores["split"] != "all")
+    title += f", without {scores['seen_images']:,} that the model has seen" * bool(scores["seen_images"])
+    out.print(title, style="bold")
     remarks = {"accuracy": f"  (95% interval {low:.3f} to {high:.3f}{'; all labels right' * scores['multi_label']})"}
     for name in ("accuracy", "balanced_accuracy", "f1", "auc", "average_precision", "top5_accuracy", "loss"):
         if name in scores and (name != "top5_accuracy" or len(scores["classes"]) > 5):
-            out.print(f"{name:18} {show_score(scores[name])}{remarks.get(name, '')}")
+            out.print(f"{name:18} {show_score(scores[name]) or 'undefined on these images'}{remarks.get(name, '')}")
     by_class = table("class", "images", "precision", "recall", "f1", text=["class"])
     for name, each in scores["classes"].items():
         images, *rates = each.values()

@@ -12,7 +12,7 @@ from hpo.core.formatting import printable
 from hpo.sweep.reporter import ProgressReporter
 from hpo.vision.data.listing import list_files
 from hpo.vision.data.source import no_progress
-from hpo.vision.inference.model_folder import model_at
+from hpo.vision.inference.model_folder import StoredModel, model_at
 
 if TYPE_CHECKING:
     from hpo.vision.inference.classifier import Classifier
@@ -21,12 +21,11 @@ Row = dict[str, Any]
 _FEWEST_IMAGES_FOR_PROGRESS = 100
 
 
-def load_classifier(model: str) -> "Classifier":
-    with model_at(model) as stored:
-        from hpo.vision.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
-        from hpo.vision.training.device import best_device
+def classifier_on_best_device(stored: StoredModel) -> "Classifier":
+    from hpo.vision.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
+    from hpo.vision.training.device import best_device
 
-        classifier = Classifier(stored)
+    classifier = Classifier(stored)
     classifier.module.to(best_device())
     return classifier
 
@@ -39,7 +38,8 @@ def predict_rows(
     An unreadable file that was found in a folder gets only a warning, as in training.
     """
     files = [file for path in paths for file in _images_at(path, reporter)]
-    classifier, named = load_classifier(model), set(paths)
+    with model_at(model) as stored:
+        classifier, named = classifier_on_best_device(stored), set(paths)
     progress = reporter.track if len(files) >= _FEWEST_IMAGES_FOR_PROGRESS else no_progress
     logits, unreadable = classifier._logits_of_files(files, progress)
     faults = [reason for position, reason in unreadable.items() if files[position] in named or not len(logits)]

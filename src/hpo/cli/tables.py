@@ -63,6 +63,9 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
     if ranking.metric.name == "val_loss" and any(accuracies := [_val_accuracy(ranking, trial) for trial in trials]):
         headers.insert(3, "val_accuracy")
         cells.insert(3, accuracies)
+    if any(samples := [_sample_size(ranking, trial) for trial in trials]):
+        headers.append("sample")
+        cells.append(samples)
     sizes = [trial.measurements.get("num_parameters") for trial in trials]
     quantities = [("size", sizes)] if any(sizes) else []
     for name in (objective.name for objective in ranking.objectives[1:]):
@@ -182,7 +185,8 @@ def _describe_test(test: Evaluation, metric: str) -> str:
     remark = f"{'all labels right; ' * is_multi_label}95% interval {low:.3f} to {high:.3f}"
     text = f"accuracy {test.metrics['accuracy']:.4f} ({remark})"
     others = dict.fromkeys([metric.removeprefix("val_"), *["f1"] * is_multi_label])
-    text += "".join(f", {name} {test.metrics[name]:.4f}" for name in others if name not in ("accuracy", "loss"))
+    for name in (name for name in others if name not in ("accuracy", "loss")):
+        text += f", {name} {show_score(test.metrics.get(name)) or 'undefined'}"
     return (
         text + f", on the {test.samples:,} images that there was time for. Run again to test on all." * test.cut_short
     )
@@ -193,6 +197,12 @@ def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
     best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
     accuracy = best.metrics.get("val_accuracy") if best else None
     return show_score(accuracy) if isinstance(accuracy, float) else ""
+
+
+def _sample_size(ranking: Ranking, trial: Trial) -> str:
+    """The number of images on which the trial's score was measured. Empty if that was the whole split."""
+    best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
+    return f"{best.sample_size:,}" if best and best.sample_size else ""
 
 
 def _state(trial: Trial) -> str:

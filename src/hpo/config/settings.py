@@ -34,6 +34,7 @@ _LAYOUT_KEYS = (
     "splits",
     "exclude",
     "images",
+    "groups",
     "split_values",
     "multi_label",
     "label_separator",
@@ -203,6 +204,7 @@ class Data(Section):
     splits: BySplit = BySplit()
     exclude: Texts = []
     images: Texts = []
+    groups: Texts = []
     columns: Columns = Columns()
     split_values: BySplit = BySplit()
     multi_label: bool | None = None
@@ -217,6 +219,8 @@ class Data(Section):
     val_fraction: Fraction = HELD_OUT_FRACTION
     test_fraction: Annotated[float, BeforeValidator(_number), Field(ge=0, le=0.45)] = HELD_OUT_FRACTION
     seed: Seed = 0
+    duplicates: Annotated[str, _one_of("group", "keep")] | None = None
+    """Unset is `group` for a new sweep on the user's images, and what it began with for one that continues."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -228,9 +232,12 @@ class Data(Section):
             raise ValueError(f"`{next(iter(keys))}` describes your own images. Remove it, or give their `path`.")
         if self.label_separator and self.multi_label is False:
             raise ValueError("`label_separator` gives an image several labels. Remove it, or `multi_label: false`.")
-        for place in (*self.splits.train, *self.splits.val, *self.splits.test):
-            if place.count("<class>") > 1:
-                raise ValueError(f"'{place}' in `splits` has <class> twice. Write * for one of them.")
+        if self.dataset and self.duplicates == "group":
+            raise ValueError("A built-in set keeps its published splits. Remove `duplicates`.")
+        for place in (*self.splits.train, *self.splits.val, *self.splits.test, *self.groups, *self.exclude):
+            for wildcard in ("<class>", "<group>"):
+                if place.count(wildcard) > 1:
+                    raise ValueError(f"The pattern '{place}' has {wildcard} twice. Write * for one of them.")
         return self
 
     @property

@@ -77,8 +77,8 @@ class Job:
     pause_at: float | None = None
     """Unix time after which the job ends as soon as it can save a checkpoint."""
     deadline: Deadline | None = None
-    loss_to_beat: float | None = None
-    """The sweep's best score so far, as `Metric.loss` gives it."""
+    result_to_beat: Result | None = field(default=None, repr=False)
+    """The sweep's best result so far."""
     idle_workers: int = 0
     """The workers that have nothing to do while this job runs. Where they share its machine, it may use their cores."""
     earlier_code: SourceCode | None = field(default=None, repr=False)

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cmp_to_key
 
 from hpo.core.trial import BROKEN, Result, SavedFile, Trial
+
+_RELIABLE_SAMPLE_SIZE = 500
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,25 @@ class Metric:
         history = tuple(history)
         if history and (history[-1].single_pass or history[-1].unvalidated):
             return history[-1]
-        return min(history, key=lambda result: self.loss(result.metrics[self.name]), default=None)
+        return min(history, key=cmp_to_key(self.compare), default=None)
+
+    def compare(self, one: Result, other: Result) -> int:
+        """Negative if `one` is the better result, positive if `other` is, and else 0.
+
+        Two results that were validated on different numbers of images are compared on the images that both have. On
+        fewer than 500 a lead may well be luck, so there the one with fewer images must lead by more than chance.
+        """
+        sizes = [result.sample_size or math.inf for result in (one, other)]
+        scores = one.metrics[self.name], other.metrics[self.name]
+        margin = 0.0
+        if sizes[0] != sizes[1]:
+            shared = (pair for pair in zip(one.sample_scores, other.sample_scores, strict=False) if None not in pair)
+            *_, scores = scores, *shared
+            if min(sizes) < _RELIABLE_SAMPLE_SIZE:
+                # Two standard errors of an accuracy of one half.
+                margin = math.copysign(1 / math.sqrt(min(sizes)), sizes[1] - sizes[0])
+        difference = self.loss(scores[0]) - self.loss(scores[1]) + margin
+        return (difference > 0) - (difference < 0)
 
     def best_checkpoint(self, history: Iterable[Result]) -> Result | None:
         """The best of the results that were saved with weights."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, cmp_to_key
 from statistics import fmean
 from typing import NamedTuple
 
@@ -42,10 +42,17 @@ class Ranking:
     @cached_property
     def leaderboard(self) -> list[Trial]:
         """The searched trials, best first. Those outside the current space come last."""
-        return sorted(
+        by_value = sorted(
             (trial for trial in self.trials if trial.replica_of is None),
             key=lambda t: (not t.in_space, objective_losses(t, self.objectives), -t.epochs_done, t.number),
         )
+        if not any(result.sample_size for trial in by_value for result in trial.history):
+            return by_value
+        # Some values were measured on a sample, and compare with others only on the same images.
+        scored = (trial for trial in by_value if trial.in_space and trial.state not in BROKEN)
+        best = {trial.number: result for trial in scored if (result := self.metric.best_result(trial.history))}
+        by_result = cmp_to_key(self.metric.compare)
+        return sorted(by_value[: len(best)], key=lambda trial: by_result(best[trial.number])) + by_value[len(best) :]
 
     @cached_property
     def completed(self) -> list[Trial]:
@@ -108,11 +115,14 @@ class Ranking:
         return self.winner or next(iter(self.scored), None)
 
     def best_to_keep(self, count: int) -> list[Trial]:
-        """The trials whose weights are kept: the Pareto front, and the best `count`, those that can win first."""
-        scored = [trial for trial in self.leaderboard if self.metric.score(trial) is not None]
+        """The trials whose weights are kept: the Pareto front, and the best `count`, those that can win first.
+
+        The space may be widened again, so a trial that is outside it keeps whatever weights it has.
+        """
         can_win = {trial.number for trial in self.candidates}
-        scored.sort(key=lambda t: (t is not self.winner, t.number not in can_win, self.metric.trial_loss(t)))
-        return list({trial.number: trial for trial in (*scored[:count], *self.front)}.values())
+        best = sorted(self.scored, key=lambda t: (t is not self.winner, t.number not in can_win))[:count]
+        outside = [trial for trial in self.leaderboard if not trial.in_space]
+        return list({trial.number: trial for trial in (*best, *self.front, *outside)}.values())
 
     def _confirmed_loss(self, trial: Trial) -> tuple[int, float]:
         # A configuration that diverged on some seeds ranks below those that never did. A seed that failed in any
@@ -136,11 +146,10 @@ class Improvement(NamedTuple):
 def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Improvement]:
     """The sweep's best score against the compute spent."""
     improvements: list[Improvement] = []
-    seconds = 0.0
+    seconds, best = 0.0, None
     for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
-        value = result.metrics[metric.name]
-        is_best = not improvements or metric.loss(value) < metric.loss(improvements[-1].value)
-        if is_best and trial.state not in BROKEN:
-            improvements.append(Improvement(seconds, value, trial.number, result.finished_at))
+        if trial.state not in BROKEN and (best is None or metric.compare(result, best) < 0):
+            best = result
+            improvements.append(Improvement(seconds, result.metrics[metric.name], trial.number, result.finished_at))
     return improvements

@@ -4,7 +4,7 @@ The sweep knows trials, results, metrics and checkpoints. A task knows how to tr
 `hpo.vision` and `hpo.function`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -32,6 +32,8 @@ class TaskRecord:
     """Plain JSON that the task needs in order to show its results, such as the names of the classes."""
     inputs: Mapping[str, str] = field(default_factory=dict)
     """Digests of what only some trials depend on, such as a builder or pretrained weights, by name."""
+    warnings: Sequence[str] = ()
+    """What anyone who reads one of the sweep's scores should know, such as that its splits share images."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A trial and its results, as the ledger records them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, cast
@@ -12,6 +12,9 @@ AUTO = "auto"
 """The value of `epochs` with which the scheduler decides each trial's length."""
 MICRO_BATCH_SIZE = "micro_batch_size"
 """The metric of an image trial's result that says how far its batches were split for want of memory, if they were."""
+
+SAMPLE_SIZES = tuple(int(500 * 2**exponent) for exponent in range(-4, 12))
+"""The numbers of validation images, from 31 on, at which a result that has only a sample is compared with others."""
 
 
 class TrialState(StrEnum):
@@ -60,6 +63,10 @@ class Result:
     replaces the earlier ones as the trial's best, since one of those could only be ahead by chance."""
     unvalidated: bool = False
     """Whether the trial trains on all the data, and so has no validation score. Its latest result is then its best."""
+    sample_size: int | None = None
+    """The number of images that were validated, if they were only the first of the split's fixed random order."""
+    sample_scores: Sequence[float | None] = ()
+    """The sweep's metric on the first images of that order, for each of `SAMPLE_SIZES` that the validation reached."""
 
     @property
     def training_seconds(self) -> float:

@@ -16,7 +16,17 @@ from hpo.core.formatting import duration, show_epochs
 from hpo.core.source_code import CODE
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.results.warnings import score_warnings
-from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, StrPath, embedded_uri, find_sweep, is_held, output_folder
+from hpo.storage.folder import (
+    BACKBONES,
+    BUILDERS,
+    LEDGER,
+    SPLIT,
+    StrPath,
+    embedded_uri,
+    find_sweep,
+    is_held,
+    output_folder,
+)
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 
@@ -121,6 +131,11 @@ class Sweep:
         """In a Pareto search, the trials that can win and that no other matches in every objective, best first."""
         return [TrialResult(**self._fields(trial)) for trial in self._ranking.front]
 
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of the best trial's scores should know, such as that some images have copies."""
+        return self._score_warnings()
+
     def to_dataframe(self) -> "pandas.DataFrame":
         """One row for each trial, best first."""
         import pandas
@@ -149,9 +164,8 @@ class Sweep:
         return "the winner was still improving" if best and best.epoch >= 2 / 3 * winner.epochs_done else None
 
     def _score_warnings(self, number: int | None = None) -> list[str]:
-        """Reasons to doubt the weights of a trial, by default the leader."""
-        trial = self._ranking.leader if number is None else self._trials[number]
-        return list(score_warnings(trial, self._record.metric)) if trial else []
+        """Reasons to doubt the scores of a trial, by default the leader."""
+        return score_warnings(self._record, self._ranking.leader if number is None else self._trials[number])
 
     def _as_json(self) -> dict[str, Any]:
         replicas = [trial for trial in self._trials if trial.replica_of is not None]
@@ -163,6 +177,7 @@ class Sweep:
             "folder": str(self.folder),
             "seconds": self._record.seconds,
             "error": self._record.error,
+            "warnings": self.warnings,
             "mlflow_run_id": self._record.mlflow_run_id,
             "best": self.best and asdict(self.best),
             "front": [
@@ -265,7 +280,7 @@ def found_checkpoint(place: StrPath, number: int | None) -> Iterator[tuple[str, 
                 copy = Path(scratch, str(tries_left), checkpoint.relative_to(folder))
                 copy.parent.mkdir(parents=True)
                 (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, copy)
-                for shared in (CODE, BUILDERS, BACKBONES):
+                for shared in (CODE, BUILDERS, BACKBONES, SPLIT, LEDGER):
                     Path(scratch, str(tries_left), shared).symlink_to(folder / shared)
                 break
             except (FileNotFoundError, shutil.Error, NoResultError):

@@ -6,13 +6,19 @@ from collections.abc import Iterator
 
 from hpo.core.metric import Metric
 from hpo.core.trial import Evaluation, Trial
+from hpo.storage.records import SweepRecord
 
 _STANDARD_ERRORS_OVER_CHANCE, _STANDARD_ERRORS_OF_A_GAP = 2, 3
 _LARGE_GAP = 0.1
 _GUESSING_YES_OR_NO = 0.55
 
 
-def score_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
+def score_warnings(sweep: SweepRecord, trial: Trial | None) -> list[str]:
+    """The warnings about all of a sweep's scores, and those about one trial's."""
+    return [*sweep.task.warnings, *(_test_warnings(trial, sweep.metric) if trial else ())]
+
+
+def _test_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
     """Whether the trial's test score is that of guessing, or far under its validation score."""
     if (test := trial.test) is None:
         return
@@ -38,7 +44,7 @@ def score_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
 def _chance_within_reach(test: Evaluation) -> float | None:
     """The balanced accuracy of guessing, if the test's is not clearly above it."""
     if "thresholds" in test.details:  # Each label of a multi-label model is a yes or a no.
-        return 0.5 if test.metrics["balanced_accuracy"] <= _GUESSING_YES_OR_NO else None
+        return 0.5 if test.metrics.get("balanced_accuracy", 1) <= _GUESSING_YES_OR_NO else None
     images = Counter[int]()
     for label, _, count in test.details.get("confusion", ()):
         images[label] += count

@@ -12,10 +12,10 @@ from hpo.core.errors import InputError, StorageError
 from hpo.core.trial import Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import LEDGER
-from hpo.storage.migrations import sweep_from_format_1, trial_from_format_1
+from hpo.storage.migrations import sweep_from_format_1, sweep_from_format_2, trial_from_format_1
 from hpo.storage.records import SweepRecord, decode_sweep, decode_trial, encode
 
-FORMAT = 2
+FORMAT = 3
 _SCHEMA = (
     "CREATE TABLE sweep (id INTEGER PRIMARY KEY CHECK (id = 0), record TEXT NOT NULL)",
     "CREATE TABLE trials (number INTEGER PRIMARY KEY, revision INTEGER NOT NULL, record TEXT NOT NULL)",
@@ -82,7 +82,10 @@ class Ledger:
 
     def _decode(self, found: int, sweep: str, rows: list[tuple[int, str]]) -> None:
         self._format = found
-        self._sweep = decode_sweep(sweep_from_format_1(json.loads(sweep)) if found == 1 else json.loads(sweep))
+        fields = json.loads(sweep)
+        for migrate in (sweep_from_format_1, sweep_from_format_2)[found - 1 :]:
+            fields = migrate(fields)
+        self._sweep = decode_sweep(fields)
         for revision, record in rows:
             fields = json.loads(record)
             if found == 1:

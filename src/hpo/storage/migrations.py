@@ -1,8 +1,10 @@
-"""Reads the records of format 1 as those of format 2.
+"""Reads the records of each earlier format as those of the next.
 
 Format 1 knew only image classification. Each result had fixed metrics and a whole epoch, files had no digests, and
 a trial's newest results were in the header of its state file. The files themselves are the same in both formats, so
 a migration rewrites only the ledger. The names and values here describe format 1, and never change.
+
+Format 2 did not look for copies before it split the images.
 """
 
 import json
@@ -37,6 +39,13 @@ def sweep_from_format_1(old: Json) -> Json:
     ]
     del new["trial_limit"]
     return new
+
+
+def sweep_from_format_2(old: Json) -> Json:
+    data = old["settings"].get("data")
+    if not (data and data["path"]):
+        return old
+    return old | {"settings": old["settings"] | {"data": data | {"duplicates": "keep"}}}
 
 
 def trial_from_format_1(old: Json, metric: str, sweep_folder: Path) -> Json:

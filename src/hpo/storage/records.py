@@ -133,7 +133,7 @@ def decode_sweep(fields: Json) -> SweepRecord:
     decoded: Json = {
         "settings": _decode_settings(fields["settings"]),
         "search_space": {name: list(map(_decode_case, cases)) for name, cases in fields["search_space"].items()},
-        "task": TaskRecord(**fields["task"]),
+        "task": TaskRecord(**fields["task"] | {"warnings": tuple(fields["task"].get("warnings", ()))}),
         "state": SweepState(fields["state"]),
         "warm_start_trials": [WarmStartTrial(**each) for each in fields["warm_start_trials"]],
     }
@@ -152,7 +152,7 @@ def _decode_settings(fields: Json) -> Settings:
 
 def _decode_result(fields: Json) -> Result:
     decoded: Json = {role: SavedFile(**fields[role]) for role in ("state", "weights") if fields[role]}
-    return Result(**fields | decoded)
+    return Result(**fields | decoded | {"sample_scores": tuple(fields.get("sample_scores", ()))})
 
 
 def _decode_case(fields: Json) -> CaseRecord:

@@ -77,10 +77,10 @@ class Controller:
         self._only_tests &= isinstance(decision, Evaluate)
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:
-            best = ranking.metric.trial_loss(ranking.scored[0]) if ranking.scored else None
+            best = ranking.metric.best_result(ranking.scored[0].history) if ranking.scored else None
             # A replica's score counts whether or not it is a record, so only its own earlier ones are to be beaten.
-            loss_to_beat = best if trial.replica_of is None else None
-            job = replace(job, deadline=self.clock.deadline(test_seconds(ranking)), loss_to_beat=loss_to_beat)
+            to_beat = best if trial.replica_of is None else None
+            job = replace(job, deadline=self.clock.deadline(test_seconds(ranking)), result_to_beat=to_beat)
         if isinstance(decision, Evaluate):
             is_last_job = not self._jobs and self._settings.confirm is None
             job = replace(job, idle_workers=workers - 1 if is_last_job else 0)

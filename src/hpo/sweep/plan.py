@@ -98,7 +98,8 @@ def make_plan(
     """`track` takes the place of the reporter's."""
     databricks.require_usable(document, settings.tracking, _tracking_uri(settings) or "")
     own = Ledger(output_folder(output) / settings.name)
-    earlier = own.sweep.task if any(trial.history for trial in own.trials) else None
+    earlier = own if any(trial.history for trial in own.trials) else None
+    settings = _with_duplicates_rule(settings, earlier)
     task = create_task(document, settings, track or reporter.track, reporter.warn, earlier)
     space = build_space(document, settings, task.parameters)
     for index, point in enumerate(listed_points(space, settings)):
@@ -107,6 +108,15 @@ def make_plan(
             reporter.warn(str(document.error(("search", "points_to_evaluate", index), message)))
     Searcher(settings, space)  # Refuses a sampler of the user's that cannot be loaded.
     return Plan(settings, space, task, _read_warm_start(document, settings, space, own))
+
+
+def _with_duplicates_rule(settings: Settings, earlier: Ledger | None) -> Settings:
+    """Fills in an unset `data.duplicates`. A sweep that has scores keeps the rule by which its images were split."""
+    if settings.data is None or settings.data.path is None or settings.data.duplicates:
+        return settings
+    before = earlier.sweep.settings.data if earlier else None
+    rule = (before and before.duplicates) or "group"
+    return settings.model_copy(update={"data": settings.data.model_copy(update={"duplicates": rule})})
 
 
 def _read_warm_start(document: Document, settings: Settings, space: Space, own: Ledger) -> list[WarmStartTrial]:

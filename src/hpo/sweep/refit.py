@@ -47,6 +47,7 @@ def refit(
             images=images,
             overrides=overrides,
             progress=reporter.track,
+            warn=reporter.warn,
         )
         sweep = run_sweep(document, searched.folder.parent, engine=engine, reporter=reporter, mirrored=mirrored)
     with found_model(sweep.folder) as refitted:
@@ -62,6 +63,7 @@ def _summary(searched: Sweep, refitted: Sweep, wrote: str) -> list[str]:
     return [
         f"Trained the settings of trial {number} on all {images:,} images, for {refitted.best.epochs} epoch(s).",
         f"This model has no test score of its own, since no image was held out.{estimate}",
+        *(f"About that score: {warning}" for warning in searched.warnings if accuracy is not None),
         "`hpo evaluate` scores it on new images.",
         wrote,
     ]

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from hpo.config.document import Document
 from hpo.config.settings import Settings
-from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs, TaskRecord
+from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
 from hpo.results.sweep import found_checkpoint, is_sweep
+from hpo.storage.ledger import Ledger
 from hpo.sweep.reporter import Track
 
 
@@ -20,11 +21,11 @@ def check_metrics(document: Document, settings: Settings) -> Settings:
 
 
 def create_task(
-    document: Document, settings: Settings, track: Track, warn: Callable[[str], None], earlier: TaskRecord | None
+    document: Document, settings: Settings, track: Track, warn: Callable[[str], None], earlier: Ledger | None
 ) -> Task:
     """Reads and checks the task's inputs: the images and the models, or the user's function.
 
-    `earlier` is the record of the sweep that is continued, if that has scores.
+    `earlier` is the ledger of the sweep that is continued, if that has scores.
     """
     if settings.train:
         from hpo.function.task import FunctionTask

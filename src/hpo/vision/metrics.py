@@ -1,9 +1,14 @@
 """The metrics that an image sweep can optimise."""
 
+from typing import TYPE_CHECKING
+
 from hpo.config.document import Document
 from hpo.config.settings import MetricSetting, Settings
 from hpo.core.hyperparameter import Hyperparameter
 from hpo.core.metric import Metric
+
+if TYPE_CHECKING:
+    from hpo.vision.data.image_set import ImageSet
 
 METRICS = {
     metric.name: metric
@@ -20,6 +25,23 @@ METRICS = {
 """Those that every epoch reports. A sweep has exactly one as its first objective."""
 COSTS = {name: Metric(name, maximize=False) for name in ("num_parameters", "flops", "latency_ms")}
 """The properties of a trial's network that a Pareto search may weigh against that."""
+
+
+def require_defined(document: Document, metric: Metric, images: "ImageSet") -> None:
+    """Refuses a metric that has no value on the validation split, as the AUC has none where all labels are alike."""
+    import numpy as np
+
+    from hpo.vision.scores import score
+
+    labels, classes = images.labels[images.splits["val"]], len(images.classes)
+    if not len(labels):
+        return
+    distinct = np.unique(labels, axis=0)
+    guesses = np.full((len(distinct), classes), 1 / classes, np.float32)
+    defined = score(guesses, distinct, 0.0, [0.5] * classes if images.multi_label else None).metrics
+    if metric.name.removeprefix("val_") not in defined:
+        message = f"{metric.name} is undefined, since all validation images have the same label. Add others to val."
+        raise document.error(("metric",), message)
 
 
 def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetting, ...]:

@@ -26,6 +26,7 @@ class ModelFactory:
     """The sweep file's, from which the paths of local weights start."""
     thresholds: list[float] | None = None
     """Those of a multi-label model that has no validation split to choose its own on."""
+    class_names: dict[str, str] | None = None
     _backbones: dict[tuple[str, str | None], published.Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
@@ -59,6 +60,7 @@ class ModelFactory:
         card = replace(
             card, decoded_size=None if size == images.image_size else images.image_size, levels=images.levels
         )
+        card = replace(card, class_names=self.class_names)
         if images.multi_label:
             card = replace(card, thresholds=self.thresholds or [DEFAULT_THRESHOLD] * len(images.classes))
         if (code := self.assets.code.get(model)) and code.files:

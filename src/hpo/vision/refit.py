@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ def refit_document(
     images: Path | None,
     overrides: Sequence[str],
     progress: ProgressCallback,
+    warn: Callable[[str], None],
 ) -> Document:
     """The sweep file of the refit. Its name follows from all that decides its weights, so the same refit resumes.
 
@@ -43,7 +44,7 @@ def refit_document(
     """
     settings, card = sweep.settings, model.card
     assert settings.data is not None
-    data = settings.data.model_dump(exclude_defaults=True)
+    data = settings.data.model_dump(exclude_defaults=True, exclude={"duplicates"})
     if images is not None:
         data = {"path": str(images), **({"multi_label": True} if card.thresholds else {})}
         data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels"})
@@ -67,7 +68,7 @@ def refit_document(
     given = parse_settings(document).data
     assert given is not None
     if images is not None:
-        given, _ = find_layout(given, lambda about_the_layout: None)
+        given, _ = find_layout(given, warn)
         content["data"] = given.model_dump(exclude_defaults=True)
     with document.blame("data"):
         source = Source.of(given, document.folder)

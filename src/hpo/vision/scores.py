@@ -18,19 +18,27 @@ from hpo.vision.data.image_set import Labels
 
 Probabilities = NDArray[np.float32]
 """(image, class)"""
-_TOP = 5
+_TOP, _THRESHOLD_FOLDS = 5, 5
 
 
-def score(probabilities: Probabilities, labels: Labels, loss: float, thresholds: Sequence[float] | None) -> Evaluation:
-    """Scores a single-label model or, with `thresholds`, a multi-label one.
+def score(
+    probabilities: Probabilities,
+    labels: Labels,
+    loss: float,
+    thresholds: Sequence[float] | None,
+    predicted: Labels | None = None,
+) -> Evaluation:
+    """Scores a single-label model or, with `thresholds`, a multi-label one. `predicted` follows from them if unset.
 
     Means over classes leave out those for which a score is undefined, as the recall of a class with no images is.
+    A metric that is undefined for every class is left out.
+
     The details hold `confusion`, with [true class, predicted class, count] for each pair that occurs. Those of a
     multi-label model hold its `thresholds` instead, and `counts`: for each class, the images that have it, those
     that were given it, and those of both kinds.
     """
     classes = np.arange(probabilities.shape[1])
-    predicted = predictions_of(probabilities, thresholds)
+    predicted = predictions_of(probabilities, thresholds) if predicted is None else predicted
     has, is_given = (each if thresholds else each[:, None] == classes for each in (labels, predicted))
     has = has.astype(bool)
     actual, claimed, right = (np.count_nonzero(each, axis=0) for each in (has, is_given, has & is_given))
@@ -38,14 +46,14 @@ def score(probabilities: Probabilities, labels: Labels, loss: float, thresholds:
         recall, f1 = right / actual, 2 * right / (actual + claimed)
         specificity = 1 - (claimed - right) / (len(has) - actual)
     areas = np.array([_areas(column, is_positive) for column, is_positive in zip(probabilities.T, has.T, strict=True)])
-    metrics = {
-        "loss": loss,
-        "accuracy": float((has == is_given).all(axis=1).mean()),
-        "balanced_accuracy": _mean((recall + specificity) / 2, 0.5) if thresholds else _mean(recall, 0),
-        "f1": _mean(f1, 0),
-        "auc": _mean(areas[:, 0], 0.5),
-        "average_precision": _mean(areas[:, 1], 0),
+    by_class = {
+        "balanced_accuracy": (recall + specificity) / 2 if thresholds else recall,
+        "f1": f1,
+        "auc": areas[:, 0],
+        "average_precision": areas[:, 1],
     }
+    metrics = {"loss": loss, "accuracy": float((has == is_given).all(axis=1).mean())}
+    metrics |= {name: float(np.nanmean(values)) for name, values in by_class.items() if not np.isnan(values).all()}
     details: dict[str, Any]
     if thresholds:
         details = {"thresholds": list(thresholds), "counts": np.column_stack([actual, claimed, right]).tolist()}
@@ -70,13 +78,22 @@ def choose_thresholds(probabilities: Probabilities, labels: Labels) -> list[floa
     def best(column: Probabilities, has: Labels) -> float:
         order = np.argsort(-column)
         ranked, right = column[order].astype(float), has[order].cumsum()
-        if not right[-1]:
+        if not has.any():
             return DEFAULT_THRESHOLD
         below = np.append(ranked[1:], 0)
         f1 = np.where(ranked > below, 2 * right / (right[-1] + np.arange(1, len(ranked) + 1)), -1)
         return float((ranked + below)[f1.argmax()] / 2)
 
     return list(map(best, probabilities.T, labels.T))
+
+
+def cross_validated_predictions(probabilities: Probabilities, labels: Labels) -> Labels:
+    """Each image's labels by thresholds that were chosen on other images, so that the choice flatters no score."""
+    folds, predicted = np.arange(len(labels)) % _THRESHOLD_FOLDS, np.empty(labels.shape, bool)
+    for fold in np.unique(folds):
+        thresholds = choose_thresholds(probabilities[folds != fold], labels[folds != fold])
+        predicted[folds == fold] = predictions_of(probabilities[folds == fold], thresholds)
+    return predicted
 
 
 def _areas(column: Probabilities, is_positive: NDArray[np.bool_]) -> tuple[float, float]:
@@ -88,11 +105,6 @@ def _areas(column: Probabilities, is_positive: NDArray[np.bool_]) -> tuple[float
     true_alarms, false_alarms = len(positives) - positives.searchsorted(positives), len(negatives) - lower
     auc = (lower + not_higher).mean() / 2 / len(negatives) if len(negatives) else np.nan
     return auc, (true_alarms / (true_alarms + false_alarms)).mean()
-
-
-def _mean(by_class: NDArray[Any], otherwise: float) -> float:
-    defined = by_class[~np.isnan(by_class)]
-    return float(defined.mean()) if len(defined) else float(otherwise)
 
 
 @dataclass(frozen=True)

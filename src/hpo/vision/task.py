@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,21 @@ from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
+from hpo.models.backbones.digests import has_digest
 from hpo.models.card import DEFAULT_THRESHOLD
+from hpo.storage.folder import SPLIT
+from hpo.storage.ledger import Ledger
 from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
 from hpo.vision.data.feature_cache import limit_bytes
 from hpo.vision.data.image_set import ImageSet, PixelFile
 from hpo.vision.data.loading import load
 from hpo.vision.data.own_images import list_images
 from hpo.vision.data.source import ProgressCallback, Source
+from hpo.vision.data.split_record import SplitRecord
 from hpo.vision.hyperparameters import TRAINING
 from hpo.vision.inference.model_folder import base_weights_name
-from hpo.vision.layout.misreading import misreading_warnings
+from hpo.vision.layout.misreading import misreading_warnings, unused_group_warnings
+from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
@@ -45,14 +51,15 @@ class VisionTask:
         settings: Settings,
         progress: ProgressCallback,
         warn: Callable[[str], None],
-        earlier: TaskRecord | None = None,
+        earlier: Ledger | None = None,
     ) -> None:
         """Loads the images, and reads the hyperparameters of every model that the sweep may use.
 
-        `earlier` is the record of the sweep that is continued, if that has scores.
+        `earlier` is the ledger of the sweep that is continued, if that has scores.
         """
         assert settings.data is not None
         self._document, self._warn = document, warn
+        self._earlier_inputs = earlier.sweep.task.inputs if earlier else {}
         self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
@@ -62,19 +69,25 @@ class VisionTask:
             largest_trial_size=max(sizes, default=0),
             keep_uncropped=crops,
             train_on_all=settings.refit is not None,
-            as_in_0_1=earlier is not None and earlier.details.get(_AS_IN_0_1, True),
+            as_in_0_1=earlier is not None and earlier.sweep.task.details.get(_AS_IN_0_1, True),
+            known_classes=earlier.sweep.task.details["classes"] if earlier and earlier.sweep.settings.data else (),
         )
         with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
             manifest = list_images(source.path, source) if source.path else None
             for warning in misreading_warnings(source, manifest) if manifest else ():
                 warn(warning)
-            self.images = images = load(source, progress, manifest)
+            images = load(source, progress, manifest, _split_record(earlier))
+        assert images.inventory is not None
+        self.inventory = images.inventory
+        self.images = images = replace(images, inventory=None)  # Every worker gets a copy of the rest.
+        require_defined(document, settings.objectives[0], images)
         self.has_test_split = len(images.splits["test"]) > 0
         if settings.objectives[0].name == "val_top5_accuracy" and len(images.classes) <= 5:
             warn(f"With {len(images.classes)} classes, val_top5_accuracy is 1 for every trial. Choose another metric.")
         with document.blame("parameters", "model"):
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
+        factory.class_names = settings.data.class_names or None
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
@@ -103,8 +116,11 @@ class VisionTask:
             "sweep_file_folder": str(document.folder),
             _AS_IN_0_1: source.as_in_0_1,
         }
-        self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details=details)
-        for warning in images.warnings:
+        about_scores = images.score_warnings
+        if manifest and not settings.refit and "groups" not in settings.data.model_fields_set:
+            about_scores += tuple(unused_group_warnings(manifest))
+        self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details=details, warnings=about_scores)
+        for warning in (*images.warnings, *about_scores):
             warn(warning)
 
     def prepare(self, note: Callable[[str], None]) -> None:
@@ -112,7 +128,17 @@ class VisionTask:
             self._warn(str(slip))
         with self._document.blame("parameters", "model"):
             self._factory.fetch_pretrained(self._pretrained, note)
-        digests = {_weights_input(*key): each.sha256 for key, each in self._factory.assets.pretrained.items()}
+        pretrained = self._factory.assets.pretrained
+        for key, weights in pretrained.items():
+            # A sweep goes on knowing its weights by the digest that its checkpoints hold.
+            recorded = self._earlier_inputs.get(_weights_input(*key), weights.sha256)
+            if (
+                recorded != weights.sha256
+                and isinstance(weights.content, Path)
+                and has_digest(weights.content, recorded)
+            ):
+                pretrained[key] = replace(weights, sha256=recorded)
+        digests = {_weights_input(*key): each.sha256 for key, each in pretrained.items()}
         self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})
 
     def inputs_of(self, config: Config) -> list[str]:
@@ -121,7 +147,8 @@ class VisionTask:
 
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Copies of the pretrained weights make the sweep's models loadable wherever it goes."""
-        return {base_weights_name(each.sha256): each.read() for each in self._factory.assets.pretrained.values()}
+        weights = {base_weights_name(each.sha256): each.read() for each in self._factory.assets.pretrained.values()}
+        return {**weights, SPLIT: self.inventory.record.to_bytes()}
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
         if config.get("fit_head"):
@@ -151,6 +178,14 @@ class VisionTask:
             compiles=self._compiles,
             checkpoint_interval=self._checkpoint_interval,
         )
+
+
+def _split_record(earlier: Ledger | None) -> SplitRecord | None:
+    """None if the sweep has none, or a damaged one, which this run then replaces."""
+    try:
+        return SplitRecord.read(earlier.folder / SPLIT) if earlier else None
+    except InputError:
+        return None
 
 
 def _code_input(model: str) -> str:

@@ -86,9 +86,7 @@ def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:
     content: bytes | Path
     if model in CATALOGUE and backbone.local is None:
         content, licence = fetch_catalogued(model, note), CATALOGUE[model].licence
-        # The hub's cache names a large file after its SHA-256, where the file system has symbolic links.
-        blob = content.resolve().name
-        digest = blob if re.fullmatch("[0-9a-f]{64}", blob) else str(sha256_of(content))
+        digest = str(sha256_of(content))
         size = content.stat().st_size
     else:
         from hpo.models.backbones import hf_models, timm_models

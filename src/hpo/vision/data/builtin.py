@@ -18,6 +18,7 @@ from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.vision.data.cache import Index, cache_folder, cached_pixels, require_room
 from hpo.vision.data.decoding import from_array, to_pixels
+from hpo.vision.data.duplicates import ImageKeys
 from hpo.vision.data.image_set import PixelFile, Pixels, Rows
 from hpo.vision.data.source import TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
 
@@ -47,9 +48,8 @@ def read_builtin(name: str, source: Source, progress: ProgressCallback) -> Decod
     rows = np.arange(len(pixels))
     labels = np.concatenate([train[1], test[1]]).astype(np.int64)
     splits = {"train": rows[: len(train[0])], "test": rows[len(train[0]) :]}
-    return DecodedImages(
-        _resized(pixels, content_digest, source, progress), Annotations(labels, classes, splits), content_digest
-    )
+    resized = _resized(pixels, content_digest, source, progress)
+    return DecodedImages(resized, Annotations(labels, classes, splits), content_digest, ImageKeys.of_array(pixels))
 
 
 def read_idx(folder: Path, part: str) -> _PixelsAndLabels:

@@ -9,6 +9,7 @@ from hpo.vision.data.decoding import FORMAT_NAMES
 from hpo.vision.data.image_set import SPLITS
 from hpo.vision.data.listing import CLASS, Listing, compile_pattern, escape, list_files
 from hpo.vision.data.manifest import INIT_ADVICE, SPLIT_NAMES, Manifest, ManifestEntry, clean
+from hpo.vision.data.names import is_only_a_split, split_in
 from hpo.vision.data.source import Source
 
 CLASS_FOLDERS = f"{CLASS}/**"
@@ -30,6 +31,12 @@ def list_folder(root: Path, source: Source, of_tables: Manifest | None = None) -
             if source.splits and not any(map(compile_pattern(pattern).fullmatch, listing.images)):
                 raise InputError(f"No image in {root} matches {pattern}, which data.splits.{split} has. {INIT_ADVICE}")
             warnings += _empty_class_warnings(everything, pattern) if pattern.endswith(CLASS_FOLDERS) else []
+    for name, paths in _splits_among_classes(entries, source).items():
+        warnings.append(
+            f"'{name}' is the name of a split, so it is not read as a class. Name its images in data.splits or "
+            f"data.exclude or, if it is a class, add `class_names: {{{name}: {name}}}` to `data`."
+        )
+        entries = {path: entry for path, entry in entries.items() if path not in paths}
     if of_tables:
         entries |= {entry.path: entry for entry in of_tables.entries}
         warnings += of_tables.warnings
@@ -40,7 +47,18 @@ def list_folder(root: Path, source: Source, of_tables: Manifest | None = None) -
             f"{root / 'cat' / '1.jpg'}, or give a table of paths and labels. "
             + (f"Convert the {unread} file(s) to {FORMAT_NAMES}." if unread else INIT_ADVICE)
         )
-    return Manifest(root, list(entries.values()), [*warnings, *listing.left_out_warnings(entries)])
+    warnings += listing.left_out_warnings(entries)
+    return Manifest(root, list(entries.values()), warnings, listing.left_out(entries))
+
+
+def _splits_among_classes(entries: Mapping[str, ManifestEntry], source: Source) -> dict[str, set[str]]:
+    """The images of folders such as `test` and `unlabelled` that lie beside two or more class folders, by folder."""
+    names = {entry.labels[0] for entry in entries.values()}
+    classes = {*source.known_classes, *source.class_names}
+    splits = {name for name in names - classes if is_only_a_split(name) and split_in(name) != "train"}
+    if len(names - splits) < 2:
+        return {}
+    return {name: {path for path, entry in entries.items() if entry.labels == (name,)} for name in sorted(splits)}
 
 
 def _as_pattern(place: str) -> str:
@@ -56,7 +74,7 @@ def label_by_patterns(listing: Listing, splits: Mapping[str, Sequence[str]]) -> 
     for split in SPLITS:
         for match in (compile_pattern(pattern).fullmatch for pattern in splits.get(split, ())):
             found = filter(None, map(match, listing.images))
-            entries |= {each[0]: ManifestEntry(each[0], labels_of(each[1]), split) for each in found}
+            entries |= {each[0]: ManifestEntry(each[0], labels_of(each["class"]), split) for each in found}
     return entries
 
 

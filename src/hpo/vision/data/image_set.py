@@ -6,10 +6,13 @@ import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from hpo.vision.data.inventory import Inventory
 
 SPLITS = ("train", "val", "test")
 
@@ -88,6 +91,9 @@ class ImageSet:
     uncropped: Uncropped | None = None
     levels: tuple[float, float] | None = None
     """The values that became black and white, if some images have more than 8 bits."""
+    score_warnings: tuple[str, ...] = ()
+    """What anyone who reads a score on these splits should know. `warnings` are about reading the files."""
+    inventory: "Inventory | None" = None
 
     @property
     def multi_label(self) -> bool:

@@ -10,17 +10,24 @@ from pathlib import Path
 from hpo.core.errors import InputError
 from hpo.vision.data.decoding import FORMAT_NAMES, SUFFIXES, UNREAD_SUFFIXES
 
-CLASS = "<class>"
-_WILDCARDS = {CLASS: "([^/]+?)", "<number>": r"\d+", "**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
+CLASS, GROUP = "<class>", "<group>"
+_WILDCARDS = {
+    CLASS: "(?P<class>[^/]+?)",
+    GROUP: "(?P<group>[^/]+?)",
+    "<number>": r"\d+",
+    "**/": "(?:.*/)?",
+    "**": ".*",
+    "*": "[^/]*",
+}
 _WILDCARD_OR_ESCAPE = re.compile(rf"({'|'.join(map(re.escape, _WILDCARDS))}|\[[*<\[]\])")
 _FOLDERS_NAMED = 5
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """The regular expression of a path pattern, to be used with `fullmatch`. Its only group is the class.
+    """The regular expression of a path pattern, to be used with `fullmatch`.
 
-    `*` stands for any part of one name, `**` for any part of a path, `<number>` for digits, and `<class>` for the
-    shortest part of one name with which the rest matches.
+    `*` stands for any part of one name, `**` for any part of a path, and `<number>` for digits. `<class>` and
+    `<group>` stand for the shortest part of one name with which the rest matches, and are captured under those names.
     """
     pieces = _WILDCARD_OR_ESCAPE.split(pattern.removeprefix("./"))
     parts = (
@@ -51,15 +58,15 @@ class Listing:
     images: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    excluded: Counter[str] = field(default_factory=Counter)
-    """The number of images that each pattern of `data.exclude` has taken out of `images`."""
+    excluded: dict[str, list[str]] = field(default_factory=dict)
+    """The images that each pattern of `data.exclude` has taken out of `images`."""
 
     def without(self, patterns: Iterable[str]) -> "Listing":
         images, excluded = self.images, self.excluded.copy()
         for pattern in patterns:
             matches = compile_pattern(pattern).fullmatch
-            kept = [image for image in images if not matches(image)]
-            images, excluded[pattern] = kept, excluded[pattern] + len(images) - len(kept)
+            excluded[pattern] = [*excluded.get(pattern, ()), *filter(matches, images)]
+            images = [image for image in images if not matches(image)]
         return replace(self, images=images, excluded=excluded)
 
     def inside(self, folders: Sequence[str]) -> list[str]:
@@ -67,10 +74,16 @@ class Listing:
         prefixes = tuple("" if folder == os.curdir else f"{folder}/" for folder in folders or [os.curdir])
         return [image for image in self.images if image.startswith(prefixes)]
 
+    def left_out(self, used: Collection[str]) -> dict[str, str]:
+        """The reason why each image that is not among `used` is left out, by its path."""
+        reasons = {file: "unread format" for file in self.others if suffix_of(file) in UNREAD_SUFFIXES}
+        reasons |= {image: "excluded" for images in self.excluded.values() for image in images if image not in used}
+        return reasons | {image: "no label" for image in self.images if image not in used}
+
     def left_out_warnings(self, used: Collection[str]) -> Iterator[str]:
         """Counts the images that are excluded, are not among `used`, or have a format that is not read."""
-        for pattern, images in self.excluded.items():
-            if images:
+        for pattern, matched in self.excluded.items():
+            if images := len(matched):
                 yield f"{images:,} image(s) get no labels and are left out, since they match {pattern} in data.exclude."
         in_use, unused = _folders_above(used), Counter[str]()
         for folder, images in Counter(folder_of(image) for image in self.images if image not in used).items():

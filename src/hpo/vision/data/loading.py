@@ -8,19 +8,28 @@ import numpy as np
 from hpo.core.hashing import digest
 from hpo.vision.data.builtin import read_builtin
 from hpo.vision.data.image_set import SPLITS, ImageSet, Labels, Rows, class_counts
+from hpo.vision.data.inventory import Inventory
 from hpo.vision.data.levels import STANDARD_LEVELS
 from hpo.vision.data.manifest import Manifest
 from hpo.vision.data.own_images import list_images, read_own_images
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source, no_progress
+from hpo.vision.data.split_record import SplitRecord
 from hpo.vision.data.splitting import complete_splits
 
 _PIXELS_FOR_STATISTICS = 2_000_000
 
 
-def load(source: Source, progress: ProgressCallback = no_progress, manifest: Manifest | None = None) -> ImageSet:
-    """Decodes the images, makes any missing splits, and computes the normalisation and the fingerprint.
+def load(
+    source: Source,
+    progress: ProgressCallback = no_progress,
+    manifest: Manifest | None = None,
+    earlier: SplitRecord | None = None,
+) -> ImageSet:
+    """Decodes the images, finds their copies, makes any missing splits, and computes the normalisation.
 
-    `manifest` saves listing the user's own images, if that has been done already.
+    Args:
+        manifest: Saves listing the user's own images, if that has been done already.
+        earlier: The record of the sweep that is continued. If its images are these, they keep their copies.
     """
     if source.path is not None:
         manifest = manifest or list_images(source.path, source)
@@ -29,7 +38,8 @@ def load(source: Source, progress: ProgressCallback = no_progress, manifest: Man
         assert source.dataset is not None
         name, decoded = source.dataset, read_builtin(source.dataset, source, progress)
     labels, classes = decoded.annotations.labels, decoded.annotations.classes
-    splits = complete_splits(decoded.annotations, source)
+    inventory = _split(decoded, source, earlier)
+    splits = inventory.record.splits
     mean, std = _mean_and_std(decoded, splits["train"])
     resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
     # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
@@ -37,13 +47,37 @@ def load(source: Source, progress: ProgressCallback = no_progress, manifest: Man
     preprocessing += () if decoded.levels in (None, *STANDARD_LEVELS) else (decoded.levels,)
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
     fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
-    warnings = (
-        *decoded.warnings,
-        *_leakage_warnings(decoded, splits),
-        *_missing_class_warnings(labels, classes, splits),
+    about_scores = (*inventory.warnings(labels), *_missing_class_warnings(labels, classes, splits))
+    return ImageSet(
+        name,
+        decoded.pixels,
+        labels,
+        splits,
+        classes,
+        mean,
+        std,
+        fingerprint,
+        warnings=tuple(decoded.warnings),
+        resize=resize,
+        pixels_digest=digest(*preprocessing),
+        uncropped=decoded.uncropped,
+        levels=decoded.levels,
+        score_warnings=() if source.train_on_all else about_scores,
+        inventory=inventory,
     )
-    images = ImageSet(name, decoded.pixels, labels, splits, classes, mean, std, fingerprint, warnings, resize)
-    return replace(images, pixels_digest=digest(*preprocessing), uncropped=decoded.uncropped, levels=decoded.levels)
+
+
+def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None) -> Inventory:
+    annotations, keys = decoded.annotations, decoded.keys
+    if decoded.manifest is None:  # A built-in set is used as it was published.
+        copies = related = np.arange(len(annotations.labels))
+    else:
+        copies = earlier.copies if earlier and earlier.content_digest == decoded.content_digest else keys.copies()
+        related = keys.related(copies)
+    if source.duplicates == "group" and len(np.unique(related)) < len(related):
+        annotations = replace(annotations, groups=related.tolist())
+    record = SplitRecord(decoded.content_digest, keys, copies, complete_splits(annotations, source))
+    return Inventory(record, related, decoded.manifest)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:
@@ -55,17 +89,6 @@ def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], lis
     pixel_stride = max(1, len(sample) // _PIXELS_FOR_STATISTICS)
     levels = sample[::pixel_stride] / 255
     return levels.mean(axis=0).round(4).tolist(), levels.std(axis=0).clip(min=0.01).round(4).tolist()
-
-
-def _leakage_warnings(decoded: DecodedImages, splits: dict[str, Rows]) -> Iterator[str]:
-    """Warns of identical images that are in more than one split."""
-    split_of = np.empty(decoded.pixels.shape[0], dtype=object)
-    for split, rows in splits.items():
-        split_of[rows] = split
-    by_split = ({split_of[row]: file for row, file in duplicates.items()} for duplicates in decoded.duplicates)
-    if leaks := [files for files in by_split if len(files) > 1]:
-        examples = "; ".join(" = ".join(f"{file} ({split})" for split, file in leak.items()) for leak in leaks[:3])
-        yield f"{len(leaks)} identical image(s) are in more than one split, which flatters the scores: {examples}."
 
 
 def _missing_class_warnings(labels: Labels, classes: list[str], splits: dict[str, Rows]) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """The list of a user's image files with their labels, splits and groups, before any file is decoded."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,27 +37,36 @@ class Manifest:
     root: Path
     entries: list[ManifestEntry]
     warnings: list[str]
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The reason why each other image is not among the `entries`, by its path."""
 
     def files(self) -> list[str]:
         """The path of each entry, joined to `root`."""
         return [entry.path if entry.path[0] == "/" else f"{self.root}/{entry.path}" for entry in self.entries]
 
+    def without(self, paths: Collection[str], reason: str, warnings: Iterable[str]) -> "Manifest":
+        """Leaves these images out. If there are none, the `warnings` are not added."""
+        if not paths:
+            return self
+        entries = [entry for entry in self.entries if entry.path not in paths]
+        return Manifest(self.root, entries, [*self.warnings, *warnings], self.left_out | dict.fromkeys(paths, reason))
+
     def with_class_names(self, class_names: Mapping[str, str]) -> "Manifest":
         """Renames the labels. An image is left out if each of its labels gets an empty name."""
         if not class_names:
             return self
-        names, entries = {clean(label): clean(name) for label, name in class_names.items()}, []
+        names, entries, unlabelled = {clean(label): clean(name) for label, name in class_names.items()}, [], set()
         for entry in self.entries:
             labels = {names.get(label, label) for label in entry.labels}
-            if labels != {""}:
-                entries.append(replace(entry, labels=tuple(sorted(labels - {""}))))
-        warnings = list(self.warnings)
-        if left_out := len(self.entries) - len(entries):
-            no_classes = " or ".join(f"'{label}'" for label, name in names.items() if not name)
-            warnings.append(
-                f"{left_out:,} image(s) are left out, since data.class_names gives their label, {no_classes}, no class."
-            )
-        return Manifest(self.root, entries, warnings)
+            entries.append(replace(entry, labels=tuple(sorted(labels - {""}))))
+            if labels == {""}:
+                unlabelled.add(entry.path)
+        no_classes = " or ".join(f"'{label}'" for label, name in names.items() if not name)
+        warning = (
+            f"{len(unlabelled):,} image(s) are left out, since data.class_names gives their label, {no_classes}, "
+            "no class."
+        )
+        return replace(self, entries=entries).without(unlabelled, "no label", [warning])
 
 
 def annotate(path: Path, entries: list[ManifestEntry], *, multi_label: bool) -> Annotations:

@@ -1,8 +1,8 @@
 """Reads the user's own images, from folders or tables, and decodes them into the cache on first use."""
 
+import base64
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,20 +23,22 @@ from hpo.vision.data.decoding import (
     to_square,
     upright,
 )
+from hpo.vision.data.duplicates import ImageKeys, PixelKeys
 from hpo.vision.data.folders import list_folder
-from hpo.vision.data.image_set import PixelFile, Uncropped
+from hpo.vision.data.image_set import PixelFile, Pixels, Uncropped
 from hpo.vision.data.levels import common_levels, range_of
-from hpo.vision.data.listing import CLASS, suffix_of
+from hpo.vision.data.listing import CLASS, GROUP, compile_pattern, suffix_of
 from hpo.vision.data.manifest import Manifest, annotate, clean, spelling_key
 from hpo.vision.data.parallel import read_in_parallel, size_and_times
+from hpo.vision.data.signatures import SIGNATURE_SIZE, thumbnail
 from hpo.vision.data.source import DecodedImages, ProgressCallback, Source
 from hpo.vision.data.splitting import complete_splits
-from hpo.vision.data.tables import list_tables
+from hpo.vision.data.tables import FOLDER_LABEL, list_tables
 
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
-_INDEX_FORMAT = 3
+_INDEX_FORMAT = 4
 _UNREADABLE_FILES_NAMED = 20
 
 
@@ -49,12 +51,11 @@ def list_images(path: Path, source: Source) -> Manifest:
         manifest = list_tables(path.parent, [(path, "train")], source)
     else:
         manifest = _list_splits(path, source)
-    manifest = manifest.with_class_names(source.class_names)
+    manifest = _with_groups(manifest.with_class_names(source.class_names), source)
     if source.as_in_0_1:
-        older = [entry for entry in manifest.entries if suffix_of(entry.path) not in NEWER_SUFFIXES]
-        if newer := len(manifest.entries) - len(older):
-            warning = f"{newer:,} image(s) are left out, as when this sweep began. A new sweep reads their formats."
-            manifest = Manifest(manifest.root, older, [*manifest.warnings, warning])
+        newer = {entry.path for entry in manifest.entries if suffix_of(entry.path) in NEWER_SUFFIXES}
+        warning = f"{len(newer):,} image(s) are left out, as when this sweep began. A new sweep reads their formats."
+        manifest = manifest.without(newer, "unread format", [warning])
     # Sorted, so that the splits depend neither on the order of CSV rows nor on the file system's order.
     manifest.entries.sort(key=lambda entry: clean(entry.path))
     return manifest
@@ -65,10 +66,62 @@ def _list_splits(root: Path, source: Source) -> Manifest:
     patterns = {
         split: [each for each in places if not _is_table(root, each)] for split, places in source.splits.items()
     }
-    if tables and not any(patterns.values()):
+    if not tables:
+        _require_no_table_keys(source)
+    elif not any(patterns.values()):
         return list_tables(root, tables, source)
     of_tables = list_tables(root, tables, source, counts_unlisted=False) if tables else None
     return list_folder(root, replace(source, splits=patterns), of_tables)
+
+
+def _require_no_table_keys(source: Source) -> None:
+    """Refuses the keys that describe a table, where there is none for them to describe."""
+    has_table_of_groups = any(GROUP not in place for place in source.groups)
+    roles = source.columns.keys() - ({"path", "group"} if has_table_of_groups else set())
+    given = {f"columns.{role}": source.columns[role] for role in roles} | {
+        "columns.label": source.label_columns,
+        "images": source.images and not has_table_of_groups,
+        "split_values": source.split_values,
+        "label_separator": source.label_separator,
+        "skip_unlabelled": source.skip_unlabelled,
+    }
+    for key in (key for key, value in given.items() if value):
+        advice = (
+            f"For groups that paths name, write a pattern such as `groups: '**/{GROUP}_*'`. For those in a table, "
+            "name it too, as in `groups: metadata.csv`."
+            if key == "columns.group"
+            else "Remove it, or name the table in data.path or data.splits."
+        )
+        raise InputError(f"data.{key} describes a table, and the classes here come from paths. {advice}")
+
+
+def _with_groups(manifest: Manifest, source: Source) -> Manifest:
+    """Adds the groups that `data.groups` gives, and those that the patterns of `data.splits` name."""
+    in_splits = [place for places in source.splits.values() for place in places if GROUP in place]
+    if not (source.groups or in_splits):
+        return manifest
+    groups: dict[str, str | None] = {}
+    for place in (*in_splits, *source.groups):
+        if GROUP in place:
+            matches = map(compile_pattern(place).fullmatch, (entry.path for entry in manifest.entries))
+            found = {match[0]: clean(match["group"]) for match in matches if match}
+        else:
+            found = _groups_in_table(manifest.root, place, source)
+        if not any(found.get(entry.path) for entry in manifest.entries):
+            raise InputError(f"{place} gives none of the images in {manifest.root} a group. Correct it, or remove it.")
+        groups |= found
+    entries = [replace(entry, group=groups.get(entry.path) or entry.group) for entry in manifest.entries]
+    alone = [entry.path for entry in entries if entry.group is None]
+    warnings = [f"{len(alone):,} image(s) have no group, so each may land in any split: {path}" for path in alone[:1]]
+    return replace(manifest, entries=entries, warnings=[*manifest.warnings, *warnings])
+
+
+def _groups_in_table(root: Path, place: str, source: Source) -> dict[str, str]:
+    if not (root / place).is_file():
+        raise InputError(f"There is no table {root / place}. In data.groups, give a table or a pattern with {GROUP}.")
+    only_groups = replace(source, label_columns=[FOLDER_LABEL], columns={**source.columns, "split": ""})
+    entries = list_tables(root, [(root / place, "train")], only_groups, counts_unlisted=False).entries
+    return {entry.path: entry.group for entry in entries if entry.group}
 
 
 def require_exists(path: Path) -> None:
@@ -104,9 +157,10 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
         digest(files, list(map(size_and_times, files)), *options),
         lambda pixels_file: _decode_all(files, source, pixels_file, progress),
     )
-    unreadable = dict(index["unreadable"])
-    entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
-    annotations, uncropped = annotate(path, entries, multi_label=source.multi_label), None
+    unreadable = {manifest.entries[position].path: reason for position, reason in index["unreadable"]}
+    manifest = manifest.without(unreadable, "unreadable", unreadable_warnings(list(unreadable.values())))
+    annotations, uncropped = annotate(path, manifest.entries, multi_label=source.multi_label), None
+    signatures = np.frombuffer(base64.b64decode(index["signatures"]), np.uint8).reshape(-1, SIGNATURE_SIZE)
     if pixels.versions > 1:
         whole = PixelFile(pixels.path, pixels.shape, pixels.versions, version=1)
         uncropped = Uncropped(whole, np.array(index["aspect_ratios"], dtype=np.float32))
@@ -114,13 +168,13 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
         pixels,
         annotations,
         index["digest"],
+        ImageKeys.of_files(manifest.entries, index["pixel_hashes"], signatures),
+        manifest,
         warnings=[
             *manifest.warnings,
-            *unreadable_warnings(list(unreadable.values())),
             *similar_class_warnings(annotations.classes),
             *_lost_detail_warnings(index, source),
         ],
-        duplicates=[{row: entries[row].path for row in rows} for rows in index["duplicates"]],
         uncropped=uncropped,
         levels=index["levels"] and tuple(index["levels"]),
     )
@@ -178,21 +232,20 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
         ranges = progress(read_in_parallel(range_of, deep), len(deep), "Measuring levels")
         levels = common_levels(each for each in ranges if isinstance(each, tuple))
 
-    def decode(file: str) -> tuple[str, float, list[bytes]]:
+    def decode(file: str) -> tuple[str, float, list[bytes], Pixels]:
         with opened(file) as encoded:
             image = upright(encoded, size, channels, levels)
             squares = [to_square(image, size, version).tobytes() for version in versions]
-            return digest(Path(file).read_bytes()), image.width / image.height, squares
+            return digest(Path(file).read_bytes()), image.width / image.height, squares, thumbnail(image)
 
     file_digests: list[str] = []
-    unreadable, aspect_ratios = [], []
-    rows_by_pixel_digest: dict[str, list[int]] = defaultdict(list)
+    unreadable, aspect_ratios, keys = [], [], PixelKeys()
     for position, decoded in enumerate(progress(read_in_parallel(decode, files), len(files), "Decoding images")):
         if isinstance(decoded, UnreadableImageError):
             unreadable.append((position, str(decoded)))
         else:
-            file_digest, aspect_ratio, squares = decoded
-            rows_by_pixel_digest[digest(squares[0])].append(len(file_digests))
+            file_digest, aspect_ratio, squares, small = decoded
+            keys.add(squares[0], small)
             file_digests.append(file_digest)
             aspect_ratios += [round(aspect_ratio, 3)] * keeps_uncropped
             pixels_file.writelines(squares)
@@ -202,7 +255,8 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
         "digest": digest(file_digests),
         "unreadable": unreadable,
         "levels": levels,
-        "duplicates": [rows for rows in rows_by_pixel_digest.values() if len(rows) > 1],
+        "pixel_hashes": keys.hashes,
+        "signatures": base64.b64encode(keys.signatures().tobytes()).decode(),
         "aspect_ratios": aspect_ratios,
         "elongation": shapes.elongation,
         "natural_size": shapes.natural_size(resize, MAX_PIXELS),

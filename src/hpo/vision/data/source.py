@@ -1,7 +1,7 @@
 """The input and output types of the dataset readers: `Source` says what to read, and `DecodedImages` holds it."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,8 @@ from hpo.vision.data.image_set import Labels, PixelFile, Pixels, Rows, Uncropped
 
 if TYPE_CHECKING:
     from hpo.config.settings import Data
+    from hpo.vision.data.duplicates import ImageKeys
+    from hpo.vision.data.manifest import Manifest
 
 TORCHVISION = {
     "mnist": "MNIST",
@@ -38,6 +40,7 @@ class Source:
     splits: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exclude: Sequence[str] = ()
     images: Sequence[str] = ()
+    groups: Sequence[str] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     """The headers of the path, split and group columns."""
     label_columns: Sequence[str] = ()
@@ -55,6 +58,9 @@ class Source:
     val_fraction: float = HELD_OUT_FRACTION
     test_fraction: float = HELD_OUT_FRACTION
     seed: int = 0
+    duplicates: str = "group"
+    known_classes: Collection[str] = ()
+    """Those that the sweep or the model has already. A folder of such a name is a class, even if the name is `test`."""
     largest_trial_size: int = 0
     """The largest `image_size` among the sweep's parameters."""
     keep_uncropped: bool = False
@@ -76,6 +82,7 @@ class Source:
             "label_columns": data.columns.label,
             "multi_label": data.is_multi_label,
             "is_single_label": data.multi_label is False,
+            "duplicates": data.duplicates or "group",
         }
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
         return cls(**keys)
@@ -99,8 +106,9 @@ class DecodedImages:
     annotations: Annotations
     content_digest: str
     """A hash of the original images, not of `pixels`, which may differ slightly between releases of a decoder."""
+    keys: "ImageKeys"
+    manifest: "Manifest | None" = None
+    """The file of each row. A built-in set has none."""
     warnings: Sequence[str] = ()
-    duplicates: Sequence[Mapping[int, str]] = ()
-    """Groups of identical images. Each maps row indices to file names."""
     uncropped: Uncropped | None = None
     levels: tuple[float, float] | None = None

@@ -9,9 +9,14 @@ from hpo.core.errors import InputError
 from hpo.vision.data.image_set import SPLITS, Rows, class_counts, strata_of
 from hpo.vision.data.source import Annotations, Source
 
+_KEEP = "To use the images as they are, at the risk of scores that are too high, set data.duplicates to `keep`."
+
 
 def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]:
-    """Returns the rows of train, val and test. A split that the dataset lacks is held out from its training rows."""
+    """Returns the rows of train, val and test. A split that the dataset lacks is held out from its training rows.
+
+    With `duplicates: group`, a group that the dataset has in several splits stays only in test, or else in val.
+    """
     labels, classes, groups = annotations.labels, annotations.classes, annotations.groups
     splits = dict.fromkeys(SPLITS, np.arange(0))
     if source.train_on_all:
@@ -24,6 +29,14 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
             f"Class '{classes[available.argmin()]}' has no training images. "
             f"Add some, or correct its name. The classes found are: {', '.join(classes[:20])}."
         )
+    if groups and source.duplicates == "group":
+        splits = _without_leaks(splits, groups)
+        if not (apart := class_counts(labels[splits["train"]], len(classes))).all():
+            raise InputError(
+                f"Every training image of class '{classes[apart.argmin()]}' is a copy of a val or test image, or is in "
+                "the group of one, so none is left to train on. Have hpo cut its own splits, by putting every image "
+                f"in data.splits.train or by setting data.columns.split to ''. {_KEEP}"
+            )
     missing = [name for name, fraction in fractions.items() if fraction and not len(splits[name])]
     strata = strata_of(labels)
     sizes = np.bincount(strata[splits["train"]], minlength=len(classes))
@@ -38,8 +51,18 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
                 f"Class '{classes[label]}' is too small to split: it has {available[label]} image(s), and needs "
                 f"{len(missing) + 1}{' in different groups' if groups else ''} for train, {' and '.join(missing)}. "
                 "Add images to it, or remove it."
+                + f" The copies of one picture are a group. {_KEEP}"
+                * bool(groups and source.duplicates == "group")
             )
     return splits
+
+
+def _without_leaks(splits: dict[str, Rows], groups: Sequence[Hashable]) -> dict[str, Rows]:
+    kept, held_out = {}, set[Hashable]()
+    for split in reversed(SPLITS):
+        kept[split] = np.array([row for row in splits[split].tolist() if groups[row] not in held_out], dtype=np.int64)
+        held_out.update(groups[row] for row in kept[split].tolist())
+    return {split: kept[split] for split in SPLITS}
 
 
 def cut(

@@ -36,6 +36,8 @@ HEADERS = {
     "group": ("group", "groupid", "patient", "patientid", "subject", "subjectid"),
 }
 """The `header_key` of the columns that need not be named in `data.columns`."""
+GROUP_WORDS = ("patient", "subject", "person", "participant", "case", "study", "lesion", "slide", "video", "scene")
+"""What several images may have in common, from the widest kind to the narrowest."""
 FOLDER_LABEL = "<folder>"
 """In place of a label column: the name of each image's folder is its class."""
 FLAGS = {
@@ -61,7 +63,7 @@ def list_tables(
         return Manifest(root, entries, list(reader.warnings()))
     used = {entry.path for entry in entries}
     listing = listing or list_neighbours(root, used).without(source.exclude)
-    return Manifest(root, entries, [*reader.warnings(), *listing.left_out_warnings(used)])
+    return Manifest(root, entries, [*reader.warnings(), *listing.left_out_warnings(used)], listing.left_out(used))
 
 
 def read_table(file: Path, source: Source) -> Table:
@@ -97,6 +99,12 @@ def columns_named(header: Sequence[str], role: str, name: str | None) -> list[in
     return [column for column, is_closest in enumerate(closest) if is_closest] or matches
 
 
+def group_id_column(header: Sequence[str]) -> int | None:
+    """The column of the widest kind of group that has an id here, such as `lesion_id`."""
+    columns = (column for word in GROUP_WORDS for column in columns_named(header, "group", f"{word} id"))
+    return next(columns, None)
+
+
 def labels_in(cell: str, separator: str | None) -> list[str]:
     """The labels in a cell of a multi-label table. It may hold a list as JSON or Python write one."""
     labels = listed_labels(cell)
@@ -123,7 +131,6 @@ class _RowReader:
         self._splits = written or SPLIT_NAMES
         self._entries: dict[str, tuple[str, ManifestEntry]] = {}
         """By path, each with the place of its row."""
-        self._group_splits: dict[str, str] = {}
         self._counts, self._first_places = Counter[str](), dict[str, str]()
         """Of the rows that need a warning, by its text."""
         self._missing = ""
@@ -195,6 +202,8 @@ class _RowReader:
         labels = [column for name in names if (column := find("label", name)) is not None]
         roles = (role for role in ("path", "split", "group") if source.columns.get(role) != "")
         found = {role: find(role, source.columns.get(role)) for role in roles}
+        if "group" in found and found["group"] is None and source.duplicates == "group":
+            found["group"] = group_id_column(header)
         return {role: column for role, column in found.items() if column is not None and column not in labels}, labels
 
     def _split(self, place: str, cell: str) -> str | None:
@@ -252,11 +261,6 @@ class _RowReader:
         if first != entry:
             advice = several if first.labels != entry.labels else ""
             raise InputError(f"{place}: {first_place} says otherwise about {entry.path}. Remove one. {advice}".strip())
-        if entry.group and self._group_splits.setdefault(entry.group, entry.split) != entry.split:
-            raise InputError(
-                f"{place}: group '{entry.group}' is in both {self._group_splits[entry.group]} and {entry.split}. "
-                "Keep it in one split, or set data.columns.split or data.columns.group to ''."
-            )
         self._entries[entry.path] = first_place, entry
 
 

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from hpo.core.errors import InputError
 from hpo.storage.folder import StrPath
 from hpo.vision.data.augment import augment, resized
-from hpo.vision.data.decoding import UnreadableImageError, opened, to_pixels
+from hpo.vision.data.decoding import UnreadableImageError, opened, to_pixels, to_square, upright
 from hpo.vision.data.deep_colour import is_deep_colour
+from hpo.vision.data.duplicates import PixelKeys
 from hpo.vision.data.image_set import Pixels
 from hpo.vision.data.parallel import read_in_parallel
+from hpo.vision.data.signatures import thumbnail
 from hpo.vision.data.source import ProgressCallback
 from hpo.vision.inference.model_folder import StoredModel, found_model
 from hpo.vision.network import Normalise, build_network
@@ -135,23 +137,33 @@ class Classifier:
                 rows.append(self.module(augment(pixels, "none")).cpu())
         return torch.cat(rows)
 
-    def _logits_of_files(self, files: Sequence[str], progress: ProgressCallback) -> tuple[Tensor, dict[int, str]]:
-        """The logits of the readable files, and the fault of each other file by its position."""
-        unreadable = {}
+    def _logits_of_files(
+        self, files: Sequence[str], progress: ProgressCallback, keys: PixelKeys | None = None
+    ) -> tuple[Tensor, dict[int, str]]:
+        """The logits of the readable files, and the fault of each other file by its position.
 
-        def pixels_or_fault(file: str) -> Pixels:
+        Each readable image is also added to `keys`.
+        """
+        unreadable, (size, channels, resize, levels) = {}, self._decoding
+
+        def pixels_or_fault(file: str) -> tuple[Pixels, Pixels]:
             try:
-                return self._pixels(file)
+                with opened(Path(file)) as encoded:
+                    image = upright(encoded, size, channels, levels)
+                    return to_square(image, size, resize), thumbnail(image)
             except InputError as error:  # An image past the size limit does not cost the others either.
                 raise UnreadableImageError(str(error)) from None
 
         def readable() -> Iterator[Pixels]:
             decoded = progress(read_in_parallel(pixels_or_fault, files), len(files), "Classifying images")
-            for position, pixels in enumerate(decoded):
-                if isinstance(pixels, UnreadableImageError):
-                    unreadable[position] = str(pixels)
-                else:
-                    yield pixels
+            for position, result in enumerate(decoded):
+                if isinstance(result, UnreadableImageError):
+                    unreadable[position] = str(result)
+                    continue
+                pixels, small = result
+                if keys is not None:
+                    keys.add(pixels.tobytes(), small)
+                yield pixels
 
         return self._logits(readable()), unreadable
 

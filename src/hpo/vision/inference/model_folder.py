@@ -10,14 +10,15 @@ from pathlib import Path
 import safetensors.numpy
 
 from hpo.core.errors import InputError
-from hpo.core.files import read_header, sha256_of
+from hpo.core.files import read_header
 from hpo.core.secrets import redact
 from hpo.core.source_code import CODE, SourceCode
 from hpo.core.task import VISION
 from hpo.models.architectures import is_builder, weights_key
+from hpo.models.backbones.digests import has_digest
 from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, PretrainedWeights, builder_file
 from hpo.models.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
-from hpo.storage.folder import BACKBONES, BUILDERS, StrPath, find_sweep
+from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep
 
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
@@ -59,7 +60,7 @@ class StoredModel:
         card = ModelCard.from_json(header[CARD_KEY])
         if card.base_weights is not None:
             base = weights.resolve().parent.parent.parent / base_weights_name(card.base_weights)
-            if sha256_of(base) != card.base_weights:
+            if not has_digest(base, card.base_weights):
                 raise InputError(
                     f"{weights} holds only the trained layers, and the pretrained ones in {base} are missing or "
                     "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
@@ -71,6 +72,27 @@ class StoredModel:
         if self.base_weights and (key := weights_key(self.card.config)):
             return ModelAssets(pretrained={key: PretrainedWeights(self.base_weights, str(self.card.base_weights))})
         return ModelAssets({self.card.config["model"]: self.code} if self.code else {})
+
+    @property
+    def split_file(self) -> Path | None:
+        """The record of the images that the model was trained on, from its export or its sweep, if it has one."""
+        file = (self._sweep_folder or self.weights.parent) / SPLIT
+        return file if file.is_file() else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of the model's scores should know, as its sweep or its export says."""
+        if self._sweep_folder:
+            from hpo.results.sweep import Sweep  # Serving an exported model needs none of its libraries.
+
+            return Sweep(self._sweep_folder)._score_warnings(int(self.weights.parent.name))
+        return warnings_in_export(self.weights.parent)
+
+    @property
+    def _sweep_folder(self) -> Path | None:
+        trials = self.weights.absolute().parent.parent
+        is_in_a_sweep = trials.name == "trials" and self.weights.parent.name.isdecimal()
+        return trials.parent if is_in_a_sweep and (trials.parent / LEDGER).is_file() else None
 
     def copy_to(self, folder: Path) -> None:
         card = replace(self.card, base_weights=None)
@@ -87,10 +109,21 @@ class StoredModel:
             "preprocessing": _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
         }
         readable |= {"postprocessing": _THRESHOLDS} if card.thresholds else {}
+        readable["warnings"] = self.warnings
         text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
         (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
+        if self.split_file is not None:
+            shutil.copyfile(self.split_file, folder / SPLIT)
         if self.code is not None:
             self.code.write_to(folder)
+
+
+def warnings_in_export(folder: Path) -> list[str]:
+    """Empty if the folder has no readable model.json. The model itself does without that file."""
+    try:
+        return list(json.loads((folder / CARD).read_bytes()).get("warnings", ()))
+    except (OSError, ValueError):
+        return []
 
 
 def _code_of(weights: Path, card: ModelCard) -> SourceCode:

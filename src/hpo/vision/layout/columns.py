@@ -9,7 +9,7 @@ from pathlib import Path
 from hpo.vision.data.manifest import SPLIT_NAMES, clean
 from hpo.vision.data.names import is_only_a_split, split_in, subject_of, words_in
 from hpo.vision.data.source import Source
-from hpo.vision.data.tables import FLAGS, HEADERS, columns_named, header_key, labels_in, listed_labels
+from hpo.vision.data.tables import FLAGS, HEADERS, columns_named, group_id_column, header_key, labels_in, listed_labels
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
 
 Columns = Mapping[str, Sequence[str]]
@@ -21,7 +21,6 @@ _BOOKKEEPING_WORDS = {
     *("unlabeled", "unlabelled", "url", "license", "licence", "filesize", "unnamed", "split"),
 }
 _BOOKKEEPING_FLAGS = ("fold", "kfold", "split", "annotator", "unlabeled", "unlabelled", "annotationscompletedby")
-_MORE_GROUP_HEADERS = ("lesionid", "caseid", "studyid")
 _SPLIT_HEADERS = (*HEADERS["split"], "dataset", "usage", "phase")
 _MOST_UNLABELLED_FRACTION = 0.1
 """If more rows than this have no 1 in any label's column, having no label is taken to be an answer."""
@@ -90,13 +89,11 @@ def _by_split(values: Mapping[str, str]) -> Keys:
     return {f"split_values.{split}": [value for value in values if values[value] == split] for split in splits}
 
 
-def find_group_column(columns: Columns, *, has_splits: bool) -> str | None:
-    """A dataset that has its own splits may well divide a lesion's or a study's images, so those count only without."""
+def find_group_column(columns: Columns) -> str | None:
     headers = list(columns)
-    if len(usual := columns_named(headers, "group", None)) == 1:
-        return headers[usual[0]]
-    repeating = (name for name, cells in columns.items() if len(set(cells)) < len(cells) and not has_splits)
-    return next((name for name in repeating if header_key(name) in _MORE_GROUP_HEADERS), None)
+    usual = columns_named(headers, "group", None)
+    column = usual[0] if len(usual) == 1 else group_id_column(headers)
+    return None if column is None else headers[column]
 
 
 def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[list[str]]:

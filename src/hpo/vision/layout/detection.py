@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -18,9 +19,11 @@ from hpo.vision.data.names import split_in
 from hpo.vision.data.own_images import list_images, require_exists, tables_of_splits
 from hpo.vision.data.source import Source
 from hpo.vision.data.table_formats import read_text
+from hpo.vision.data.tables import columns_named
 from hpo.vision.layout.class_names import find_class_names
-from hpo.vision.layout.columns import label_candidates
+from hpo.vision.layout.columns import find_group_column, label_candidates
 from hpo.vision.layout.folders import find_folder_keys
+from hpo.vision.layout.groups import find_group_pattern
 from hpo.vision.layout.masks import find_masks
 from hpo.vision.layout.matching import ImageTable, match_table, possible_tables
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
@@ -55,7 +58,16 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
             section.setdefault(name, {}).setdefault(inner, value)
         elif name == "path" or value:
             section[name] = value if name == "path" else section.get(name, value)
-    manifest = list_images(Path(keys.get("path", given.path)), Source.of(Data.model_validate(section), Path()))
+
+    def list_by_keys() -> Manifest:
+        source = replace(Source.of(Data.model_validate(section), Path()), known_classes=known_classes)
+        return list_images(Path(keys.get("path", given.path)), source)
+
+    manifest = list_by_keys()
+    has_groups = "groups" in section or any(entry.group for entry in manifest.entries)
+    if not has_groups and (pattern := find_group_pattern(manifest.entries, warn)):
+        section["groups"] = [pattern]
+        manifest = list_by_keys()
     if "class_names" not in section and (names := find_class_names(manifest.entries, known_classes)):
         section["class_names"], manifest = names, manifest.with_class_names(names)
         if spellings := [f"'{label}' as '{name}'" for label, name in names.items() if name]:
@@ -93,7 +105,7 @@ def _of_folder(root: Path, given: Source, known: Collection[str], warn: Callable
     labelled = [table for table in tables if table.name in named.values() or has_labels(table, given, known)]
     if named or (given.label_columns and any(table.split not in _HELD_OUT for table in labelled)):
         keys = _by_tables(listing, labelled, named, given, known)
-    elif (found := _by_folders_or_tables(listing, labelled, given, known)) is not None:
+    elif (found := _by_folders_or_tables(listing, tables, labelled, given, known)) is not None:
         keys = found
     else:
         raise faults[0] if faults else _no_labels_error(listing, tables, given)
@@ -144,9 +156,16 @@ def _by_tables(
 
 
 def _by_folders_or_tables(
-    listing: Listing, tables: Sequence[ImageTable], given: Source, known: Collection[str]
+    listing: Listing,
+    all_tables: Sequence[ImageTable],
+    tables: Sequence[ImageTable],
+    given: Source,
+    known: Collection[str],
 ) -> Keys | None:
-    """The folders go first, unless their classes are in doubt, or tables that agree with them add splits or groups."""
+    """The folders go first, unless their classes are in doubt, or tables that agree with them add splits or groups.
+
+    `tables` are those of `all_tables` that have labels.
+    """
     try:
         keys = find_folder_keys(listing, given.splits, known) or {}
     except AmbiguousLayoutError:
@@ -156,10 +175,12 @@ def _by_folders_or_tables(
     if not (keys or given.splits):
         return _by_tables(listing, tables, {}, given, known) if tables else None
     keys["exclude"] = [*listing.excluded, *keys.get("exclude", ())]
-    if not tables:
+    if not all_tables:
         return keys
     patterns = {key.removeprefix("splits."): value for key, value in keys.items() if key.startswith("splits.")}
     entries = label_by_patterns(listing.without(keys["exclude"]), patterns)
+    if not tables:
+        return keys | _group_table_keys(listing, all_tables, entries, given)
     trained = Counter(entry.labels for entry in entries.values() if entry.split == "train")
     held_out = {entry.labels for entry in entries.values() if entry.split != "train"}
     if not known and (median(trained.values()) < _FEWEST_PER_CLASS or (held_out and not held_out & trained.keys())):
@@ -175,7 +196,20 @@ def _by_folders_or_tables(
             table_keys = _by_tables(listing, tables, {}, given, known)
             if any(table_keys.get(key) for key in (*_KEYS_OF_SPLITS, "columns.group")):
                 return table_keys
-    return keys | _held_out_table_keys(listing, tables, keys, entries, given)
+    held_out_keys = _held_out_table_keys(listing, tables, keys, entries, given)
+    return keys | (held_out_keys or _group_table_keys(listing, all_tables, entries, given))
+
+
+def _group_table_keys(
+    listing: Listing, tables: Sequence[ImageTable], entries: Mapping[str, ManifestEntry], given: Source
+) -> Keys:
+    """The keys for a table that gives groups, such as patients, to images whose folders give their classes."""
+    for table in tables:
+        column = given.columns.get("group", find_group_column(table.columns))
+        if column and columns_named(list(table.columns), "group", column) and _covers_most([table], entries):
+            keys = {"groups": table.name, "columns.path": table.path_column, "columns.group": column}
+            return keys | ({"images": image_folders(listing.root, [table])} if table.is_looked_up else {})
+    return {}
 
 
 def _held_out_table_keys(

@@ -231,7 +231,7 @@ class _Finder:
         if all(name.partition(".")[0].isdigit() and name.count(".") == 1 for name in sample):
             return []
         for template in (*_FILE_NAMES, *_LOOSE_FILE_NAMES):
-            counts = Counter(found[1] for found in map(compile_pattern(template).fullmatch, sample) if found)
+            counts = Counter(found["class"] for found in map(compile_pattern(template).fullmatch, sample) if found)
             names = _folded(counts)
             if counts.total() < _MATCHED_FRACTION * len(sample) or not counts:
                 continue

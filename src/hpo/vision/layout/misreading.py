@@ -11,6 +11,7 @@ from hpo.vision.data.names import is_generic, split_in
 from hpo.vision.data.source import Source
 from hpo.vision.layout.columns import find_separator
 from hpo.vision.layout.folders import find_folder_keys
+from hpo.vision.layout.groups import find_group_pattern
 from hpo.vision.layout.masks import find_masks
 from hpo.vision.layout.readings import AmbiguousLayoutError, Keys, Reading, some_of
 
@@ -28,6 +29,18 @@ def misreading_warnings(source: Source, manifest: Manifest) -> Iterator[str]:
         confirm = "splits: {train: <class>/**}" if source.path.is_dir() else "multi_label: false"
         raise InputError(f"{found} {advice}\nIf they are right, add `{confirm}` to `data`.")
     yield f"{found} {advice}"
+
+
+def unused_group_warnings(manifest: Manifest) -> list[str]:
+    """Warns if the images have no groups, though `init` would find some in their paths."""
+    has_groups = any(entry.group for entry in manifest.entries)
+    pattern = None if has_groups else find_group_pattern(manifest.entries, lambda doubtful: None)
+    if pattern is None:
+        return []
+    return [
+        "The paths seem to name patients or other groups, whose images are in several splits and flatter the scores. "
+        f"Start a new sweep with {Reading('', {'groups': pattern}).as_options()} or, if they do not, set `groups: []`."
+    ]
 
 
 def _better_keys(source: Source, classes: set[str]) -> tuple[Keys | None, bool]:

@@ -76,8 +76,7 @@ def find_table_keys(root: Path, tables: dict[str, ImageTable], given: Source, kn
     first = next(iter(tables.values()))
     file = root / first.name
     keys: Keys = {"columns.path": first.path_column} | find_split_keys(file, first.columns, given)
-    has_splits = len(tables) > 1 or bool(keys.get("columns.split"))
-    group = given.columns.get("group", find_group_column(first.columns, has_splits=has_splits))
+    group = given.columns.get("group", find_group_column(first.columns))
     free = {name: cells for name, cells in first.columns.items() if name not in (keys.get("columns.split"), group)}
     label = _label(file, first, free, group, given, known)
     keys |= {"columns.label": label} | ({"columns.group": group} if group and group not in label else {})

@@ -5,6 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -38,6 +39,8 @@ _FEWEST_IMAGES_TO_RANK_BY_ACCURACY = 1_000
 _MOST_ELONGATION_TO_CROP, _MOST_VARIATION_TO_SQUASH = 1.55, 2
 """Photos are at most 3:2. Longer images are squashed, unless their shapes differ by more than this factor."""
 _SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 1
+_WAITING = "Could not be downloaded: "
+_WHILE_WAITING = "Once it can be, `hpo run` sets this sweep aside for a better one. Delete both lines to keep it."
 
 Message = Callable[[str], None]
 
@@ -72,6 +75,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
     if not is_for_a_run:
         note(_counts_table(annotations, splits))
+        note("These counts change if some images are copies of others. `hpo check` looks for those.")
         for warning in (*manifest.warnings, *similar_class_warnings(annotations.classes)):
             warn(warning)
 
@@ -80,7 +84,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     work = Workload(
         counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
     )
-    candidates = _available_candidates(work, warn, note)
+    candidates, missing = _available_candidates(work, warn, note)
     largest = max([scratch_size(work), *(each.image_size for each in candidates)])
     points = first_points(work, candidates)
     metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
@@ -98,6 +102,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
             comment(f"{model}: {CATALOGUE[model].megabytes:,} MB from huggingface.co, under {CATALOGUE[model].licence}")
             for model in dict.fromkeys(each.model for each in candidates)
         ),
+        *([comment(f"{_WAITING}{', '.join(missing)}"), comment(_WHILE_WAITING)] if missing and is_for_a_run else []),
         *([setting("name", settings.name)] if is_for_a_run else []),
         "data:",
         *_data_lines(given),
@@ -149,7 +154,8 @@ def _data_lines(keys: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _available_candidates(work: Workload, warn: Message, note: Message) -> list[Candidate]:
+def _available_candidates(work: Workload, warn: Message, note: Message) -> tuple[list[Candidate], list[str]]:
+    """Also returns the backbones that would have been used if they could be had."""
     failures: dict[str, str] = {}
 
     @cache
@@ -167,10 +173,20 @@ def _available_candidates(work: Workload, warn: Message, note: Message) -> list[
         )
         warn(
             f"The weights of {' and '.join(failures)} are not cached, and could not be downloaded "
-            f"({next(iter(failures.values()))}). So this sweep {consequence}. To use them, start a new sweep where "
-            "huggingface.co can be reached, or with HF_HOME at a cache that has them."
+            f"({next(iter(failures.values()))}). So this sweep {consequence}. To use them, run the same command "
+            "where huggingface.co can be reached, or with HF_HOME at a cache that has them."
         )
-    return candidates
+    return candidates, list(failures)
+
+
+def has_gained_weights(starter: str, note: Message) -> bool:
+    """Whether a starter file was written without some backbone that can be had now. That one is downloaded."""
+    waiting = re.search(f"^# {re.escape(_WAITING)}(.+)", starter, re.MULTILINE)
+    for model in CATALOGUE.keys() & set(waiting[1].strip().split(", ") if waiting else ()):
+        with suppress(HubError):
+            fetch_catalogued(model, note)
+            return True
+    return False
 
 
 def _val_fraction(annotations: Annotations) -> float:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpo.core.trial import Evaluation
+from hpo.core.trial import SAMPLE_SIZES, Evaluation, Result
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.vision.data.batch_loader import BatchLoader
 from hpo.vision.data.decoding import from_array
 from hpo.vision.data.image_set import Labels
-from hpo.vision.scores import Probabilities, choose_thresholds, predictions_of, score
+from hpo.vision.scores import Probabilities, choose_thresholds, cross_validated_predictions, predictions_of, score
 from hpo.vision.training.device import autocast
 from hpo.vision.training.losses import image_losses, probabilities_of
 
@@ -60,7 +60,9 @@ def evaluate(
             the label if that was missed and else as the prediction, and None for the other.
         is_enough: Asked after each batch. If it returns True, only the images so far are scored.
         shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
-        thresholds: Those of a multi-label model. Without them, they are chosen on these images.
+            For the validation split, the details then have `samples`: the metrics at each of `SAMPLE_SIZES`.
+        thresholds: Those of a multi-label model. Without them, they are chosen on these images, and each image is
+            scored by thresholds that were chosen without it.
     """
     rows, done = evaluation_order(loader, split, shuffle=shuffle), 0
     is_multi_label, parts = loader.images.multi_label, list[tuple[Tensor, ...]]()
@@ -70,9 +72,23 @@ def evaluate(
 
     def score_so_far() -> Evaluation:
         losses, probabilities, labels = columns()
-        used = (thresholds or choose_thresholds(probabilities, labels)) if is_multi_label else None
-        loss = float(losses.mean(dtype=float))
-        return replace(score(probabilities, labels, loss, used), cut_short=len(labels) < len(rows))
+        used, predicted = thresholds, None
+        if is_multi_label and not thresholds:
+            used, predicted = (
+                choose_thresholds(probabilities, labels),
+                cross_validated_predictions(probabilities, labels),
+            )
+
+        def score_first(images: int) -> Evaluation:
+            loss = float(losses[:images].mean(dtype=float))
+            given = None if predicted is None else predicted[:images]
+            return score(probabilities[:images], labels[:images], loss, used, given)
+
+        evaluation = replace(score_first(len(labels)), cut_short=len(labels) < len(rows))
+        if not (shuffle and split == "val"):
+            return evaluation
+        samples = [score_first(images).metrics for images in SAMPLE_SIZES if images <= len(labels)]
+        return replace(evaluation, details={**evaluation.details, "samples": samples})
 
     for batch in rows.split(batch_size):
         labels = loader.labels_of(batch)
@@ -90,6 +106,21 @@ def evaluate(
     worst = islice(_mistakes(probabilities, all_labels, evaluation.details.get("thresholds")), _MISTAKES_KEPT)
     mistakes = [mistake | {"png": _thumbnail(loader, int(rows[index]))} for index, mistake in worst]
     return replace(evaluation, details={**evaluation.details, "mistakes": mistakes})
+
+
+def validation_result(val: Evaluation, metric: str | None) -> Result:
+    """A result that has only the validation's scores. `metric` is the sweep's, by which it is compared with others."""
+    metrics = {f"val_{name}": value for name, value in val.metrics.items()}
+    samples = val.details.get("samples", ()) if metric else ()
+    return Result(
+        epoch=0,
+        metrics=metrics | ({"val_images": val.samples} if val.cut_short else {}),
+        seconds=0,
+        finished_at=time.time(),
+        unvalidated=not val.samples,
+        sample_size=val.samples if val.cut_short else None,
+        sample_scores=tuple(sample.get(str(metric).removeprefix("val_")) for sample in samples),
+    )
 
 
 def _mistakes(

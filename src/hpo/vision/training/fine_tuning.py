@@ -237,11 +237,11 @@ class LinearProbe(FineTuner):
         self.recent_loss = self._fitted_loss
 
     @contextmanager
-    def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:
+    def validation(self) -> Iterator[Callable[[IsEnough | None, bool, str | None], Result]]:
         began = time.perf_counter()
         self._fitted_loss = self._fit_head(
             torch.cat(self._features[: self.step]), torch.cat(self._step_rows[: self.step])
         )
         self.fitting_seconds = time.perf_counter() - began
         with super().validation() as validate:
-            yield lambda is_enough, shuffle: replace(validate(is_enough, shuffle), single_pass=True)
+            yield lambda *arguments: replace(validate(*arguments), single_pass=True)

@@ -21,7 +21,7 @@ from hpo.vision.training.averaging import WeightAverage
 from hpo.vision.training.backend_flags import cudnn_tuning
 from hpo.vision.training.compilation import Compile, Forward
 from hpo.vision.training.device import autocast, compute_dtype
-from hpo.vision.training.evaluation import IsEnough, evaluate, evaluation_order
+from hpo.vision.training.evaluation import IsEnough, evaluate, evaluation_order, validation_result
 from hpo.vision.training.lagged_scalar import LaggedScalar
 from hpo.vision.training.losses import balanced_weights, image_losses
 from hpo.vision.training.optimizer import Optimizer, lr_factor
@@ -138,7 +138,7 @@ class Trainer:
         """Trains and validates epoch `epoch`, counted from 1."""
         self.train_pass(epoch)
         with self.validation() as validate:
-            return validate(None, False)
+            return validate(None, False, None)
 
     def train_pass(self, epoch: int) -> Tensor:
         """Trains one epoch without validating, and returns its mean loss."""
@@ -173,8 +173,8 @@ class Trainer:
             self.recent_loss = self._require_finite(recent_loss, "training")
 
     @contextmanager
-    def validation(self) -> Iterator[Callable[[IsEnough | None, bool], Result]]:
-        """Yields a function that validates, and takes `evaluate`'s `is_enough` and `shuffle`.
+    def validation(self) -> Iterator[Callable[[IsEnough | None, bool, str | None], Result]]:
+        """Yields a function that validates, and takes `evaluate`'s `is_enough` and `shuffle`, and the sweep's metric.
 
         Inside the block, `network` has the weights that are scored, which may be the averaged ones. Afterwards training
         goes on as if there had been no validation, and `card` has the thresholds that it chose, if any.
@@ -182,26 +182,31 @@ class Trainer:
         train_loss = self._require_finite(self.loss, "training")  # Waits for a GPU, so it precedes the timing.
         training_seconds, started = self.seconds, time.perf_counter()
 
-        def validate(is_enough: IsEnough | None, shuffle: bool) -> Result:
+        def validate(is_enough: IsEnough | None, shuffle: bool, metric: str | None) -> Result:
             val = Evaluation({}, samples=0)
             if len(self.loader.images.splits["val"]):
                 val = self.evaluate("val", self.dtype, is_enough=is_enough, shuffle=shuffle)
                 self._require_finite(val.metrics["loss"], "validation")
                 self.card = replace(self.card, thresholds=val.details.get("thresholds"))
+            result = validation_result(val, metric)
             metrics = {
                 "train_loss": train_loss,
-                **{f"val_{name}": value for name, value in val.metrics.items()},
+                **result.metrics,
                 "images_per_second": self.images / training_seconds,
                 **(
                     {MICRO_BATCH_SIZE: self.micro_batch_size}
                     if self.micro_batch_size < self.config["batch_size"]
                     else {}
                 ),
-                **({"val_images": val.samples} if val.cut_short else {}),
             }
             seconds = time.perf_counter() - started
-            result = Result(self.epoch, metrics, training_seconds + seconds, time.time(), validation_seconds=seconds)
-            return replace(result, unvalidated=not val.samples)
+            return replace(
+                result,
+                epoch=self.epoch,
+                metrics=metrics,
+                seconds=training_seconds + seconds,
+                validation_seconds=seconds,
+            )
 
         random_state = get_random_state(self.loader.device)
         with self.average.applied(self._batch_norm_pass) if self.average else nullcontext():

@@ -16,7 +16,7 @@ from hpo.core.job import CheckpointIO, Deadline, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import AUTO, Evaluation, Timings
 from hpo.models.card import CARD_KEY
 from hpo.vision.training.checkpoint_writer import CheckpointWriter
-from hpo.vision.training.evaluation import IsEnough
+from hpo.vision.training.evaluation import IsEnough, validation_result
 from hpo.vision.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class TrainingJob:
 
     def _deadline_to_give_up_at(self) -> Deadline | None:
         """None while the sweep has no score, since any result is then better than none."""
-        return None if self._job.loss_to_beat is None else self._job.deadline
+        return None if self._job.result_to_beat is None else self._job.deadline
 
     def _is_too_late_for_a_first_result(self) -> bool:
         """Whether validating this trial would take the time that is needed to test the sweep's winner."""
@@ -151,7 +151,7 @@ class TrainingJob:
         trainer, history = self._trainer, self._progress.history
         weights, frozen_seconds = None, trainer.frozen_seconds
         with trainer.validation() as validate:
-            result = validate(self._is_enough_validation(), self._job.deadline is not None)
+            result = validate(self._is_enough_validation(), self._job.deadline is not None, self._metric.name)
             if self._metric.best_result([*history, result]) is result:
                 weights = self._writer.copy_weights(trainer.weights(), {CARD_KEY: trainer.card.to_json()})
         self._log(result.epoch, "trained")
@@ -170,21 +170,23 @@ class TrainingJob:
         A sample that sets a record may do so by luck, so it is followed by the other images if the budget allows.
         """
         job, metric = self._job, self._metric
-        own_losses = (metric.loss(result.metrics[metric.name]) for result in self._progress.history)
-        loss_to_beat = min([*own_losses, math.inf if job.loss_to_beat is None else job.loss_to_beat])
+        rivals = [result for result in (*self._progress.history, job.result_to_beat) if result is not None]
         sample_size, began = self._sample_size(), time.perf_counter() - self._trainer.frozen_seconds
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
         def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
             nonlocal sample_size
             self._checkpoints.heartbeat(lambda: validating)
-            if images >= sample_size:
-                sample_size = math.inf
-                is_record = metric.loss(score().metrics[metric.name.removeprefix("val_")]) <= loss_to_beat
-                seconds = time.perf_counter() - self._trainer.frozen_seconds - began
-                if not (is_record and self._can_validate_in_full(seconds / images)):
-                    return True
-            return job.deadline is not None and time.time() >= job.deadline.validation_cut_at
+            is_late = job.deadline is not None and time.time() >= job.deadline.validation_cut_at
+            if not (is_late or images >= sample_size):
+                return False
+            sample = validation_result(score(), metric.name)
+            if metric.name not in sample.metrics:  # As the AUC, until a second class has turned up.
+                return False
+            sample_size = math.inf
+            is_record = all(metric.compare(sample, rival) <= 0 for rival in rivals)
+            seconds = time.perf_counter() - self._trainer.frozen_seconds - began
+            return is_late or not (is_record and self._can_validate_in_full(seconds / images))
 
         return is_enough
 

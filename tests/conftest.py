@@ -18,7 +18,8 @@ def _own_surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HPO_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HPO_OUTPUT", str(tmp_path_factory.mktemp("output")))
-        for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+        # Few users have the last, and with it a missing flush would go unseen.
+        for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "PYTHONUNBUFFERED"):
             patch.delenv(name, raising=False)
         yield
 

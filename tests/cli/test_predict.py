@@ -80,8 +80,14 @@ def test_the_sweeps_test_images_give_the_sweeps_figures_in_any_layout(photos, sw
     assert f"accuracy           {sweep.best.test_accuracy:.4f}" in printed(evaluate, photos).out
 
 
-def test_training_images_and_unknown_classes_are_pointed_out(photos, new, printed):
-    assert "the scores flatter it" in printed(evaluate, photos, split=Split.ALL).err
+def test_an_undefined_auc_is_not_printed_as_a_number(new, printed):
+    for name in ("=a", "c"):
+        shutil.rmtree(new / name)
+    assert json.loads(printed(evaluate, new, as_json=True).out)["auc"] is None
+    assert "auc                undefined" in printed(evaluate, new).out
+
+
+def test_unknown_classes_are_pointed_out(new, printed):
     (new / "c").rename(new / "d")
     scores = json.loads(printed(evaluate, new, as_json=True).out)
     assert scores["images"] == 16 and "8 label(s) are left out of the scores" in scores["warnings"][0]

@@ -6,7 +6,7 @@ from hpo.cli.commands import export
 from hpo.cli.tables import print_summary
 from hpo.core.metric import Metric
 from hpo.core.trial import Evaluation, SavedFile
-from hpo.results.warnings import score_warnings
+from hpo.results.warnings import _test_warnings
 from tests.support.invented import invented_result, invented_trial
 from tests.support.sweeps import run_here, small_sweep
 
@@ -33,7 +33,7 @@ def test_a_test_score_at_chance_or_far_under_validation_is_remarked_on(validated
         metrics, images, {"confusion": [[a, b, rows[a][b]] for a in (0, 1) for b in (0, 1) if rows[a][b]]}
     )
     history = (replace(invented_result(1, validated), weights=SavedFile("weights")),)
-    warnings = score_warnings(
+    warnings = _test_warnings(
         invented_trial(0, {}, 0, history=history, test=test), Metric("val_accuracy", maximize=True)
     )
     assert all(words in warning for words, warning in zip(said, warnings, strict=True))

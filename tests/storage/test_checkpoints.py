@@ -31,7 +31,7 @@ def test_disk_use_is_bounded_and_nothing_in_the_folder_is_a_pickle(jobs, tmp_pat
         for file in sweep.folder.rglob("*")
         if file.is_file() and file.suffix not in ("", ".sqlite", ".html", ".json")
     ]
-    assert len(files) <= 2 + 4 * len(paused)
+    assert len(files) <= 3 + 4 * len(paused)  # One is the record of the split.
     for file in files:
         with safe_open(file, framework="numpy") as tensors:
             assert tensors.keys()

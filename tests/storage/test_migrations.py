@@ -19,7 +19,7 @@ from hpo.sweep.runner import write_sweep_report
 from hpo.vision.data.decoding import from_array
 from hpo.vision.data.loading import load
 from hpo.vision.data.source import Source
-from tests.support.sweeps import Notes, run_here
+from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
 
 FORMATS = Path(__file__).with_name("formats")
 KILLED_IN_MIGRATION = """
@@ -86,9 +86,10 @@ def format_of(folder):
 
 
 def status(folder):
-    """Without the one key that has been added since format 1's release."""
+    """Without the keys that have been added since format 1's release."""
     shown = json.loads(json.dumps(hpo.open_sweep(folder)._as_json()).replace(str(folder.parent), "OUTPUT"))
     assert shown["best"].pop("test_metrics")["accuracy"] == shown["best"]["test_accuracy"]
+    assert shown.pop("warnings") == []
     return shown
 
 
@@ -119,6 +120,24 @@ def test_a_kill_during_the_migration_leaves_format_1_whole(format_1, statement):
     assert (status(folder), format_of(folder)) == (released, 1)
     run_here(format_1 / "finished.yaml", format_1)
     assert (status(folder), format_of(folder)) == (released, FORMAT)
+
+
+def test_a_sweep_of_format_2_keeps_its_split_and_is_told_of_the_copies_in_it(tmp_path):
+    photos = shutil.copytree(small_folder(), tmp_path / "photos")
+    shutil.copytree(photos / "bag", photos / "bag/again")
+    before = run_here(small_sweep(data={"path": str(photos), "duplicates": "keep"}), tmp_path)
+    (before.folder / "split.safetensors").unlink()
+    with closing(sqlite3.connect(before.folder / "ledger.sqlite")) as database, database:
+        database.execute(
+            "UPDATE sweep SET record = json_remove(record, '$.settings.data.duplicates', '$.task.warnings')"
+        )
+        database.execute("PRAGMA user_version = 2")
+    for trials in (5, 6):
+        after = run_here(small_sweep(data={"path": str(photos)}, budget={"trials": trials}), tmp_path)
+        assert (len(after.trials), after._record.task.fingerprint) == (trials, before._record.task.fingerprint)
+        assert after.warnings[0].startswith("The scores are too high")
+    with pytest.raises(hpo.HpoError, match=r"data\.duplicates: This was keep and is now group"):
+        run_here(small_sweep(data={"path": str(photos), "duplicates": "group"}), tmp_path)
 
 
 @pytest.mark.usefixtures("trusted_import")

@@ -67,3 +67,20 @@ def messy_folder(root):
         (bags / clutter).parent.mkdir(exist_ok=True)
         (bags / clutter).write_text("clutter")
     return root
+
+
+def collages(count, seed=0):
+    """Colour pictures of 84 px that are as unlike each other as photos are: each has nine garments in nine tints."""
+    rng = np.random.default_rng(seed)
+    pieces = np.concatenate([garments(label, 100) for label in range(10)])
+    tiles = pieces[rng.integers(len(pieces), size=(count, 3, 3))][..., None] * rng.uniform(
+        0.2, 1, (count, 3, 3, 1, 1, 3)
+    )
+    return [Image.fromarray(each) for each in tiles.swapaxes(2, 3).reshape(count, 84, 84, 3).astype(np.uint8)]
+
+
+def save_collages(root, paths, seed=0):
+    for path, image in zip(paths, collages(len(paths), seed), strict=True):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        image.save(root / path)
+    return root

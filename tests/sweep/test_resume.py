@@ -3,6 +3,7 @@
 import shlex
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,13 @@ def test_a_larger_space_runs_only_what_is_new(first, change, said):
     assert len(sweep.trials) == len(configurations) == 6
     assert all(trial.in_space for trial in sweep.trials)
     assert f"Changed {said}" in notes
+
+
+def test_a_space_that_is_narrowed_for_one_run_costs_no_weights(first):
+    weights = Path(first.best.checkpoint).read_bytes()
+    again(first, {"dim": 24 - first.best.params["dim"]}, keep_checkpoints=1)
+    widened, _ = again(first, keep_checkpoints=1)
+    assert (widened.best.history, Path(widened.best.checkpoint).read_bytes()) == (first.best.history, weights)
 
 
 def test_trials_outside_a_narrowed_space_stay_listed_but_idle_and_cannot_win(first):

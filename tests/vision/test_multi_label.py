@@ -60,6 +60,13 @@ def test_thresholds_come_from_validation_and_the_test_scores_use_them(data, swee
     assert "Multi-label scores" in page and f"{classifier.thresholds[0]:.2f}" in page and "Confusion" not in page
 
 
+def test_the_validation_f1_is_lower_than_with_the_thresholds_that_those_images_chose(data, sweep):
+    classifier = hpo.load_model(sweep.folder)
+    given = classifier.probabilities(files_of(data, "val")).numpy() >= classifier.thresholds
+    best = max(sweep.best.history, key=lambda result: result["val_average_precision"])
+    assert 0.4 < best["val_f1"] < metrics.f1_score(TRUTH[160:200], given, average="macro")
+
+
 def test_the_export_predicts_evaluates_and_serves_all_labels(data, sweep, tmp_path, capsys):
     export(str(sweep.folder), model := tmp_path / "model")
     assert json.loads((model / "model.json").read_text())["thresholds"] == hpo.load_model(sweep.folder).thresholds

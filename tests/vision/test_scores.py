@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from hpo.vision.scores import choose_thresholds, class_scores, score
+from hpo.vision.scores import choose_thresholds, class_scores, cross_validated_predictions, score
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(0, 8, 300)
@@ -39,7 +39,17 @@ def test_classes_that_are_missing_on_either_side_are_left_out_of_the_means():
     assert ours["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, predicted))
     assert ours["f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
     assert ours["auc"] == pytest.approx(metrics.roc_auc_score(np.eye(7)[labels][:, present], probabilities[:, present]))
-    assert score(probabilities[:3], labels[:3], 0.0, None).metrics["auc"] == 0.5
+    assert "auc" not in score(probabilities[:3], labels[:3], 0.0, None).metrics
+
+
+def test_thresholds_do_not_flatter_the_scores_of_the_images_that_chose_them():
+    """The probabilities are noise, so no thresholds can do better on new images than giving every label."""
+    rng = np.random.default_rng(0)
+    labels, probabilities = (rng.random((60, 200)) < 0.1).astype(np.float32), rng.random((60, 200), np.float32)
+    thresholds, honest = choose_thresholds(probabilities, labels), cross_validated_predictions(probabilities, labels)
+    of_every_label = metrics.f1_score(labels, np.ones_like(labels), average="macro")
+    assert score(probabilities, labels, 0.0, thresholds).metrics["f1"] > 1.4 * of_every_label
+    assert score(probabilities, labels, 0.0, thresholds, honest).metrics["f1"] < of_every_label
 
 
 def test_multi_label_scores_equal_scikit_learns():

@@ -25,7 +25,7 @@ def evaluate_model(
     assert data is not None
     warn = reporter.warn
     with model_at(model) as stored:
-        record = stored.split_file and SplitRecord.read(stored.split_file)
+        record = SplitRecord.read(stored.split_file) if stored.split_file else None
         classifier, model_warnings = classifier_on_best_device(stored), stored.warnings
     from hpo.vision.inference.scoring import classify, images_to_score, labelled_images
 

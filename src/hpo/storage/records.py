@@ -152,7 +152,8 @@ def _decode_settings(fields: Json) -> Settings:
 
 def _decode_result(fields: Json) -> Result:
     decoded: Json = {role: SavedFile(**fields[role]) for role in ("state", "weights") if fields[role]}
-    return Result(**fields | decoded | {"sample_scores": tuple(fields.get("sample_scores", ()))})
+    decoded["sample_scores"] = tuple(fields.get("sample_scores", ()))
+    return Result(**fields | decoded)
 
 
 def _decode_case(fields: Json) -> CaseRecord:

@@ -132,11 +132,8 @@ class VisionTask:
         for key, weights in pretrained.items():
             # A sweep goes on knowing its weights by the digest that its checkpoints hold.
             recorded = self._earlier_inputs.get(_weights_input(*key), weights.sha256)
-            if (
-                recorded != weights.sha256
-                and isinstance(weights.content, Path)
-                and has_digest(weights.content, recorded)
-            ):
+            file = weights.content
+            if recorded != weights.sha256 and isinstance(file, Path) and has_digest(file, recorded):
                 pretrained[key] = replace(weights, sha256=recorded)
         digests = {_weights_input(*key): each.sha256 for key, each in pretrained.items()}
         self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})

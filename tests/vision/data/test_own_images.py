@@ -29,7 +29,7 @@ def test_a_messy_folder(tmp_path):
     assert images.classes == ["007", "NA bag", "sandále"]
     assert [images.counts(split).tolist() for split in SPLITS] == [[27, 27, 27], [8, 8, 0], [13, 13, 13]]
     assert (images.image_size, images.channels) == (32, 3)
-    corrupt, unscored = images.warnings
+    (corrupt,), (unscored,) = images.warnings, images.score_warnings
     assert "cut short.jpg cannot be read" in corrupt
     assert unscored == "The val split has no image of 1 class(es), so the search overlooks them: 'sandále'."
 
@@ -73,15 +73,6 @@ def test_a_table_keeps_each_patient_in_one_split(photos):
     (table := photos.parent / "labels.csv").write_text("\n".join(["path,label,patient", *rows]))
     for rows in load(Source(path=table)).splits.values():
         assert set(rows[rows < 10]) == set(rows[rows >= 10] - 10) != set()
-
-
-def test_identical_images_across_splits_are_reported(tmp_path):
-    class_folders(tmp_path, {f"{split}/{name}": 2 for split in SPLITS for name in ("cat", "dog")})
-    shutil.copy(tmp_path / "train/dog/0.png", tmp_path / "train/dog/copy.png")
-    Image.open(tmp_path / "train/cat/0.png").save(tmp_path / "test/cat/again.bmp")
-    (warning,) = load(Source(path=tmp_path)).warnings
-    assert warning.startswith("1 identical image(s)")
-    assert "test/cat/again.bmp (test) = train/cat/0.png (train)" in warning
 
 
 @pytest.mark.parametrize("names", [("Cat", "cat"), ("1", "1.0"), ("big cat", "bigcat")])

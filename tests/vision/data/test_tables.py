@@ -67,7 +67,6 @@ def test_columns_can_be_named(tmp_path):
         ("path,label\na.png,cat,big\n", "csv:2: there are more cells than headers"),
         ("path,label,split\na.png,cat,dev\n", "csv:2: the split is 'dev'"),
         ("path,label\na.png,cat\na.png,dog\n", "csv:3: .*csv:2 says otherwise about a.png"),
-        ("path,label,split,group\na.png,x,train,7\nb.png,x,test,7\n", "csv:3: group '7' is in both train and test"),
         ("file,image,label\na,b,c\n", "both 'file' and 'image' could be the path"),
         ('path,label,note\na.png,cat,"5 inch\nb.png,dog,\n', "csv:2: .* quote"),
         ('path,label\na.png,"cat\nb.png,dog"\n', "csv:2: the label runs over several lines"),

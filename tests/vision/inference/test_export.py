@@ -40,7 +40,7 @@ def test_an_export_outlives_its_sweep_and_the_users_file(pictures, tmp_path):
     sweep = run_here(builder_sweep(work, parameters=ONCE), work)
     expected = hpo.load_model(sweep.folder).predict(pictures)
     files = export(find_model(sweep.folder), tmp_path / "new/model", onnx=False)
-    assert files == ["model.json", "model.safetensors", "nets.py"]
+    assert files == ["model.json", "model.safetensors", "nets.py", "split.safetensors"]
     shutil.rmtree(work)
     assert hpo.load_model((tmp_path / "new/model").rename(tmp_path / "moved")).predict(pictures) == expected
 
@@ -51,7 +51,12 @@ def test_an_earlier_export_is_replaced_with_its_onnx(damaged, model, tmp_path):
     for name in (*damaged, "model.onnx", "notes.txt"):
         (tmp_path / name).write_text("earlier")
     export(model, tmp_path, onnx=False)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.json", "model.safetensors", "notes.txt"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "model.json",
+        "model.safetensors",
+        "notes.txt",
+        "split.safetensors",
+    ]
     assert find_model(tmp_path).card == model.card
 
 

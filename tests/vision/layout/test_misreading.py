@@ -25,9 +25,19 @@ def test_splits_masks_and_joined_labels_are_refused_as_classes_unless_a_key_says
     assert plan(tmp_path / "c/l.csv", multi_label=False) == (["fox", "fox|wet"], [])
 
 
-def test_a_doubtful_class_is_read_as_it_always_was_with_a_warning(tmp_path):
-    classes, (warning,) = plan(write(tmp_path, "{kind}/{n}.png", "test/{n}.png"))
-    assert classes == ["fox", "owl", "test"] and "data.exclude=test/**" in warning
+@pytest.mark.parametrize("added", ["test/{n}.png", "Validation/{kind}/{n}.png", "unlabeled/{n}.png"])
+@pytest.mark.parametrize("keys", [{}, {"splits": {"train": "<class>/**"}}], ids=["no keys", "the keys of init"])
+def test_a_split_folder_beside_the_classes_is_no_class_unless_it_is_named_as_one(added, keys, tmp_path):
+    name = added.partition("/")[0]
+    classes, warnings = plan(write(tmp_path, "{kind}/{n}.png", added), **keys)
+    assert classes == ["fox", "owl"] and f"'{name}' is the name of a split" in " ".join(warnings)
+    assert plan(tmp_path, class_names={name: name}, **keys)[0] == sorted(["fox", "owl", name])
+
+
+def test_groups_in_paths_that_no_key_names_are_pointed_out(tmp_path):
+    write(tmp_path, "{kind}/patient{n}_a.png", "{kind}/patient{n}_b.png")
+    assert "--set 'data.groups=" in plan(tmp_path)[1][0]
+    assert plan(tmp_path, groups=[])[1] == plan(tmp_path, groups="**/<group>_*")[1] == []
 
 
 @pytest.mark.parametrize("patterns", [["{kind}/2024/{n}.png"], ["Train/{kind}/{n}.png", "valid/{kind}/{n}.png"]])

@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from hpo.core.ranking import best_so_far
 from hpo.storage.ledger import Ledger
 from tests.support.sweeps import curves, run_here, small_sweep, witnessed_sweep
 
@@ -41,12 +42,15 @@ def test_validation_uses_a_sample_except_for_a_record_that_is_cheap_to_check(sec
     parameters = {"epochs": "auto", "step_seconds": 0.05, "batch_size": 128}
     data = {"dataset": "fashion_mnist_sample", "val_fraction": 0.4}
     done = run_here(witnessed_sweep(tmp_path, parameters, data=data, budget={"time": seconds, "trials": 6}), tmp_path)
-    results = sorted((r for trial in done.trials for r in trial.history), key=lambda result: result["finished_at"])
-    records = [r for i, r in enumerate(results) if all(r["val_accuracy"] > e["val_accuracy"] for e in results[:i])]
+    results, ledger = [result for trial in done.trials for result in trial.history], Ledger(done.folder)
+    times = [record.finished_at for record in best_so_far(ledger.trials, ledger.sweep.metric)]
+    records = [result for time in times for result in results if result["finished_at"] == time]
     assert ("val_images" in records[0]) == (seconds == 20)
     assert seconds == 20 or not any("val_images" in record for record in records)
     samples = [(result["val_images"], 4200 * result["epoch"] / 8) for result in results if "val_images" in result]
     assert samples
+    sampled = [result for trial in ledger.trials for result in trial.history if result.sample_size]
+    assert all(result.sample_scores[4] == pytest.approx(result.metrics["val_accuracy"], abs=0.05) for result in sampled)
     assert all(0 <= images - max(500, eighth_of_trained) < 129 for images, eighth_of_trained in samples)
 
 

@@ -134,7 +134,8 @@ def _hashes(texts: Iterable[str | None]) -> Hashes:
 def _equal_pairs(values: NDArray[np.integer]) -> Rows:
     """Pairs each row whose value is not 0 with the first row that has the same value."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return np.column_stack([np.arange(len(values)), first[inverse]])[values != 0]
+    pairs: Rows = np.column_stack([np.arange(len(values)), first[inverse]])[values != 0]
+    return pairs
 
 
 def _components(images: int, *pairs: Rows) -> Rows:

@@ -31,6 +31,8 @@ def list_folder(root: Path, source: Source, of_tables: Manifest | None = None) -
             if source.splits and not any(map(compile_pattern(pattern).fullmatch, listing.images)):
                 raise InputError(f"No image in {root} matches {pattern}, which data.splits.{split} has. {INIT_ADVICE}")
             warnings += _empty_class_warnings(everything, pattern) if pattern.endswith(CLASS_FOLDERS) else []
+    rows = {entry.path: entry for entry in of_tables.entries} if of_tables else {}
+    entries = {path: entry for path, entry in entries.items() if path not in rows}
     for name, paths in _splits_among_classes(entries, source).items():
         warnings.append(
             f"'{name}' is the name of a split, so it is not read as a class. Name its images in data.splits or "
@@ -38,7 +40,7 @@ def list_folder(root: Path, source: Source, of_tables: Manifest | None = None) -
         )
         entries = {path: entry for path, entry in entries.items() if path not in paths}
     if of_tables:
-        entries |= {entry.path: entry for entry in of_tables.entries}
+        entries |= rows
         warnings += of_tables.warnings
     if not entries:
         unread = listing.unread_formats()

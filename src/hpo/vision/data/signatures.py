@@ -23,9 +23,13 @@ _BATCH_SIZE = 1024
 
 _MAX_DISTANCE = 0.25
 """Between the signatures of two copies. Those of unrelated photos are about 0.6 apart."""
-_NEIGHBOURS, _MAX_RATIO = 64, 0.36
-"""A copy must also be much nearer than an image's 64th neighbour is. In a set whose images all look alike, such as
-trousers on a black ground or parts under a fixed camera, being near is no sign of being a copy."""
+_GAP = 1.8
+"""An image's copies must also stand apart: the nearest other image is this many times as far as the furthest of them.
+Where many images look alike, such as trousers on a black ground, being near is not enough."""
+_MOST_COPIES = 64
+"""More lookalikes than this, or than a quarter of a small set, are no copies but a class under a fixed camera."""
+_NOISE = 0.015
+"""The distance that rounding a signature to bytes can make. A gap that is due to less says nothing."""
 _TREES, _LEAF_SIZE = 8, 400
 
 
@@ -66,30 +70,33 @@ def find_copies(signatures: Signatures) -> Rows:
     An image is compared only with those that share a leaf with it in one of a few random projection trees, so the
     time grows about linearly. Pass one of each set of identical images, or they count as each other's neighbours.
     """
-    candidates = np.flatnonzero(signatures.any(axis=1))
-    limits = np.full(len(signatures), _MAX_DISTANCE)
-    pairs, distances = [np.empty((0, 2), np.int64)], [np.empty(0)]
-    for leaf in _leaves(signatures, candidates):
+    most_copies = min(_MOST_COPIES, max(4, len(signatures) // 4))
+    pairs = [np.empty((0, 2), np.int64)]
+    for leaf in _leaves(signatures, np.flatnonzero(signatures.any(axis=1))):
         vectors = signatures[leaf].astype(np.float32)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         similarities = vectors @ vectors.T
         np.fill_diagonal(similarities, -1)
-        has_near = np.flatnonzero(_distance(similarities.max(axis=1)) < _MAX_DISTANCE)
-        near, to_others = leaf[has_near], _distance(similarities[has_near])
-        neighbour = min(_NEIGHBOURS, len(leaf) // 2)
-        to_neighbour = np.partition(to_others, neighbour, axis=1)[:, neighbour]
-        limits[near] = np.minimum(limits[near], _MAX_RATIO * to_neighbour)
-        first, second = np.nonzero(to_others < limits[near, None])
-        pairs.append(np.column_stack([near[first], leaf[second]]))
-        distances.append(to_others[first, second])
-    # A later tree may have found nearer neighbours, which lower the limits.
-    found: Rows = np.concatenate(pairs)
-    return found[np.concatenate(distances) < limits[found].min(axis=1)]
+        near = np.flatnonzero(_distance(similarities.max(axis=1)) < _MAX_DISTANCE)
+        distances = _distance(similarities[near])
+        is_copy = distances[:, near] <= _copy_radii(distances, min(most_copies, len(leaf) - 2))[:, None]
+        pairs.append(leaf[near[np.argwhere(is_copy & is_copy.T)]])
+    return np.concatenate(pairs)
+
+
+def _copy_radii(distances: NDArray[np.float32], most_copies: int) -> NDArray[np.float32]:
+    """For each row of distances to other images, that of its furthest copy, or -1 if it has none."""
+    nearest = np.sort(distances, axis=1)[:, : most_copies + 1]
+    inner, outer = nearest[:, :-1], nearest[:, 1:]
+    is_before_a_gap = (inner < _MAX_DISTANCE) & (_GAP * (inner + _NOISE) < outer)
+    radii: NDArray[np.float32] = np.where(is_before_a_gap, inner, -1).max(axis=1, initial=-1)
+    return radii
 
 
 def _distance(similarities: NDArray[np.float32]) -> NDArray[np.float32]:
     """The distance between unit vectors that have these dot products."""
-    return np.sqrt((2 - 2 * similarities).clip(min=0))
+    distances: NDArray[np.float32] = np.sqrt((2 - 2 * similarities).clip(min=0))
+    return distances
 
 
 def _leaves(signatures: Signatures, rows: Rows) -> Iterator[Rows]:

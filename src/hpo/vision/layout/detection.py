@@ -61,7 +61,8 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
 
     def list_by_keys() -> Manifest:
         source = replace(Source.of(Data.model_validate(section), Path()), known_classes=known_classes)
-        return list_images(Path(keys.get("path", given.path)), source)
+        assert source.path is not None
+        return list_images(source.path, source)
 
     manifest = list_by_keys()
     has_groups = "groups" in section or any(entry.group for entry in manifest.entries)
@@ -256,7 +257,8 @@ def _agrees(table: ImageTable, entries: Mapping[str, ManifestEntry]) -> bool:
     pairs = ({(cells[row], labels) for row, labels in rows} for cells in table.columns.values())
     names_the_class = any(len(each) == len(dict(each)) == classes for each in pairs)
     is_one_hot = all(labels[0] in table.columns for _, labels in rows)
-    relies_on_folders = not label_candidates(table.columns, ()) or any(len(found) > 1 for found in table.images)
+    others = {name: cells for name, cells in table.columns.items() if name != find_group_column(table.columns)}
+    relies_on_folders = not label_candidates(others, ()) or any(len(found) > 1 for found in table.images)
     return names_the_class or is_one_hot or relies_on_folders
 
 

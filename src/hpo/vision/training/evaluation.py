@@ -74,10 +74,8 @@ def evaluate(
         losses, probabilities, labels = columns()
         used, predicted = thresholds, None
         if is_multi_label and not thresholds:
-            used, predicted = (
-                choose_thresholds(probabilities, labels),
-                cross_validated_predictions(probabilities, labels),
-            )
+            used = choose_thresholds(probabilities, labels)
+            predicted = cross_validated_predictions(probabilities, labels)
 
         def score_first(images: int) -> Evaluation:
             loss = float(losses[:images].mean(dtype=float))

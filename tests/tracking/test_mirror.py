@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 from ruamel.yaml import YAML
 
 import hpo
@@ -12,7 +13,8 @@ from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.trial import TrialState
 from hpo.storage.ledger import Ledger
 from hpo.sweep.runner import write_sweep_report
-from hpo.tracking import embedded, publishing
+from hpo.tracking import embedded
+from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint
 from hpo.vision.inference.model_folder import StoredModel, model_at
 from tests.support.sweeps import run_here, small_sweep
@@ -123,6 +125,60 @@ def test_sorting_by_score_gives_the_leaderboard_and_broken_trials_can_be_found(s
     assert "error" not in Mirrored(folder).trials[second.number].data.tags
 
 
+def test_the_score_is_the_leaderboards_whatever_was_sent_before(spec, output):
+    ledger = Ledger(folder := run_here({**spec, "budget": {"trials": 1}}, output, jobs=9).folder)
+    (trial,) = ledger.trials
+
+    def scores_after(*accuracies, single_pass=False):
+        history = tuple(
+            replace(result, metrics={"val_accuracy": accuracy}, single_pass=single_pass)
+            for result, accuracy in zip(trial.history, accuracies, strict=False)
+        )
+        ledger.write(replace(trial, history=history, state=TrialState.PAUSED))
+        send(folder)
+        mirrored = Mirrored(folder)
+        assert mirrored.parent.data.metrics["best_score"] == mirrored.trials[0].data.metrics["score"]
+        return [score for _, score in mirrored.history(mirrored.trials[0], "score")]
+
+    assert scores_after(0.5, 0.9, 0.7, single_pass=True) == [0.5, 0.9, 0.7]  # A linear probe's latest result counts.
+    assert scores_after(0.5, 0.6) == [0.5, 0.9, 0.7, 0.6]  # As when a trial starts again.
+
+
+def test_no_value_name_or_run_keeps_the_rest_from_mlflow(spec, output, monkeypatch):
+    ledger = Ledger(folder := run_here(spec, output).folder)
+    odd, winner = ledger.trials[1], ledger.sweep.rank(ledger.trials).winner
+    side_metrics = {"huge": 10**400, "a(": 1, "a)": 2, "a_": 3, "": 4, "../\udce9": 5}
+    history = tuple(replace(result, metrics={**result.metrics, **side_metrics}) for result in odd.history)
+    ledger.write(replace(odd, history=history, params={"path": "caf\udce9\0"}, error="No caf\udce9"))
+    refused, log_batch = next(n for n in (0, 2) if n != winner.number), MlflowClient.log_batch
+
+    def refusing(client, run_id, *arguments, **options):
+        if client.get_run(run_id).data.tags["hpo.trial"] == str(refused):
+            raise MlflowException("Not this one.")
+        return log_batch(client, run_id, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(PartlySentError, match=f"trial {refused}"):
+        patch.setattr(MlflowClient, "log_batch", refusing)
+        send(folder)
+    runs = Mirrored(folder).trials
+    assert ["score" in run.data.metrics for run in runs] == [number != refused for number in range(4)]
+    assert sorted(value for name, value in runs[1].data.metrics.items() if name.startswith(("a_", "_"))) == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    assert (runs[1].data.params, runs[1].data.tags["error"]) == ({"path": r"caf\udce9\x00"}, r"No caf\udce9")
+    assert send(folder) == []
+    assert "score" in Mirrored(folder).trials[refused].data.metrics
+
+
+def test_a_masked_uri_is_not_used(sent):
+    with pytest.raises(HpoError, match="MLFLOW_TRACKING_URI must give the whole URI"):
+        send(sent.folder, f"{sent.tracking_uri}?passwd=***")
+
+
 def test_the_pareto_front_is_tagged_and_keeps_its_checkpoints(spec, output):
     spec |= {"metric": ["val_loss", "num_parameters"], "search": {"early_stopping": "none"}, "keep_checkpoints": 1}
     spec["parameters"] |= {"dim": [8, 16, 32, 64]}
@@ -224,7 +280,7 @@ def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):
         (f"runs:/{parent}", None),
         (f"runs:/{parent}", sent.best.number),
         (f"runs:/{winner}/checkpoint", None),
-        (f"models:/garments@{publishing.ALIAS}", None),
+        ("models:/garments@best", None),
     ]:
         with download_checkpoint(place, trial) as (_, folder):
             assert StoredModel.at(folder).weights.read_bytes() == Path(sent.best.checkpoint).read_bytes()

@@ -1,6 +1,7 @@
 """The mirror's own process, against artifact stores that fail."""
 
 import socket
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -9,11 +10,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.rest_utils import verify_rest_response
 from requests import Response
 
+from hpo.storage.ledger import Ledger
 from hpo.tracking import embedded
 from hpo.tracking.client import QUIET, is_outage, remedy, summary
 from hpo.tracking.process import MirrorProcess
 from tests.support.processes import free_port, wait_for
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import function_sweep, run_here, small_sweep
 from tests.support.tracking import Mirrored
 
 
@@ -32,6 +34,17 @@ def test_without_the_stores_package_all_but_the_files_is_sent_and_the_package_is
     (warning,) = warnings
     assert "not all files: No module named 'boto3'" in warning
     assert warning.endswith("Run `pip install boto3`, and the next `hpo run` of this sweep sends what is missing.")
+
+
+def test_a_run_that_cannot_be_sent_is_named_and_the_other_runs_and_the_files_arrive(uri, tmp_path, trusted_import):
+    ledger = Ledger(run_here(function_sweep(tmp_path, "resuming", budget={"trials": 3}), tmp_path).folder)
+    ledger.write(replace(ledger.trials[0], measurements={"flops": "not a number"}))
+    MirrorProcess("hpo.sweep.mirror", ledger.folder, uri, (warnings := []).append).close(hurry=lambda: False)
+    mirrored = Mirrored(ledger.folder, uri)
+    assert ["score" in run.data.metrics for run in mirrored.trials] == [False, True, True]
+    assert mirrored.with_checkpoints() == [0, 1, 2]
+    (warning,) = warnings
+    assert "(for trial 0)" in warning
 
 
 def test_metrics_and_states_go_on_while_an_upload_hangs(uri, tmp_path, monkeypatch):

@@ -1,8 +1,12 @@
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
 import pytest
 
+from hpo.storage.folder import embedded_uri
+from hpo.storage.ledger import Ledger
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import run_here, small_sweep
 from tests.support.tracking import send
@@ -23,15 +27,35 @@ def publish(tmp_path_factory):
     mlflow.set_tracking_uri(None)
 
 
-def test_the_alias_follows_the_winner_also_back_to_an_earlier_one(publish):
-    found = []
-    for lr in ([1e-6], [1e-6, 1e-2], [1e-6, 1e-2], [1e-6]):
-        publish(small_sweep({"lr": lr}, search={"early_stopping": "none"}, tracking={"register": "garments"}))
-        client = mlflow.MlflowClient()
-        best = client.get_model_version_by_alias("garments", "best")
-        found.append((int(best.version), float(client.get_run(best.run_id).data.params["lr"])))
-    assert found == [(1, 1e-6), (2, 1e-2), (2, 1e-2), (1, 1e-6)]
-    assert len(client.search_model_versions("name = 'garments'")) == 2
+def test_the_alias_moves_only_to_a_better_score_on_the_same_data_and_metric(tmp_path, monkeypatch):
+    def saved(model, data, folder):  # Saving a model takes seconds, and other tests cover it.
+        return data
+
+    monkeypatch.setattr("hpo.tracking.publishing._save", saved)
+
+    def register(name, lr, fingerprint=None, **sections):
+        """Returns the version that has the alias afterwards, and the warnings."""
+        sections |= {"name": name, "search": {"early_stopping": "none"}, "tracking": {"register": "garments"}}
+        sweep = run_here(small_sweep({"lr": lr}, **sections), tmp_path)
+        if fingerprint:
+            ledger = Ledger(sweep.folder)
+            ledger.write(sweep=replace(ledger.sweep, task=replace(ledger.sweep.task, fingerprint=fingerprint)))
+        warnings = send(sweep.folder)
+        holder = mlflow.MlflowClient(sweep.tracking_uri).get_model_version_by_alias("garments", "best")
+        return f"{holder.version}: {' '.join(warnings)}"
+
+    assert register("first", [1e-6]) == "1: "
+    assert re.match("1: .*garments/2.*other images, labels or splits", register("other", [1e-2], fingerprint="0123"))
+    assert re.match("1: .*chosen by val_accuracy, and this one by val_f1", register("f1", [1e-2], metric="val_f1"))
+    assert re.match("1: .*garments/4.*is no better", register("second", [1e-6]))
+    assert register("second", [1e-6, 1e-2]) == "5: "
+    assert register("second", [1e-6, 1e-2]) == "5: "
+    # A narrower space makes the earlier, worse trial the winner again. It has its version already.
+    assert re.match("5: .*garments/4.*is no better", register("second", [1e-6]))
+
+    client = mlflow.MlflowClient(embedded_uri(tmp_path))
+    client.set_registered_model_alias("garments", "best", client.create_model_version("garments", "elsewhere").version)
+    assert re.match("6: .*finds no sweep of that version", register("third", [1e-2]))
 
 
 def test_the_model_has_a_name_its_scores_and_parameters_and_the_sweeps_run_links_to_it(publish):

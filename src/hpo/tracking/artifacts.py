@@ -19,6 +19,7 @@ from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
 from hpo.tracking.attributes import record_attributes
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING, text_files
+from hpo.tracking.faults import Faults
 from hpo.tracking.runs import RemoteRun, Runs
 
 _REPORT_TAG, _TEXT_TAG = "hpo.report", "hpo.text"
@@ -30,34 +31,27 @@ class Artifacts:
         self._ledger, self._outputs, self._runs, self._tell = ledger, outputs, runs, tell
         self._undeletable: set[str] = set()
 
-    def send_text_files(self) -> None:
+    def send_text_files(self, faults: Faults) -> None:
         for key, (name, text) in text_files(self._ledger.sweep, self._ledger.trials).items():
             if (remote := self._runs.find(key)) and remote.tags.get(_TEXT_TAG) != (version := digest(text)):
-                self._runs.client.log_text(remote.id, text, name)
-                self._runs.tag(remote, _TEXT_TAG, version)
-                self._tell()
+                with faults.deferred(name):
+                    self._runs.client.log_text(remote.id, text, name)
+                    self._runs.tag(remote, _TEXT_TAG, version)
+                    self._tell()
 
-    def send_checkpoints(self, ranking: Ranking) -> None:
+    def send_checkpoints(self, ranking: Ranking, faults: Faults) -> None:
         best_trials = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings.keep_checkpoints)}
         for key, trial in best_trials.items():
             best = ranking.metric.best_checkpoint(trial.history)
             if best is None or (remote := self._runs.find(key)) is None:
                 continue
-            epoch = str(best.epoch)
-            if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != epoch:
-                with tempfile.TemporaryDirectory() as folder:
-                    if not self._stage(trial, Path(folder)):
-                        continue
-                    # Marked first, so that an upload cut short is either redone or cleared away.
-                    has_earlier = CHECKPOINT_TAG in remote.tags
-                    self._runs.tag(remote, CHECKPOINT_TAG, UPLOADING)
-                    if has_earlier:
-                        self._delete_stale_files(remote, Path(folder))
-                    self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
-                self._runs.tag(remote, CHECKPOINT_TAG, epoch)
+            if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != str(best.epoch):
+                with faults.deferred(f"the checkpoint of trial {key}"):
+                    self._send_checkpoint(trial, remote, str(best.epoch))
         for key, remote in self._runs.known.items():
             if key not in best_trials and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
-                self._delete_checkpoint(remote)
+                with faults.deferred(f"the checkpoint of trial {key}"):
+                    self._delete_checkpoint(remote)
 
     def send_report(self) -> None:
         path, parent = self._ledger.folder / REPORT, self._runs.known[PARENT]
@@ -71,6 +65,18 @@ class Artifacts:
         if (checkpoint := self._ledger.checkpoints.best_weights(trial)) is not None:
             self._announce(checkpoint)
         return checkpoint
+
+    def _send_checkpoint(self, trial: Trial, remote: RemoteRun, epoch: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            if not self._stage(trial, Path(folder)):
+                return
+            # Marked first, so that an upload cut short is either redone or cleared away.
+            has_earlier = CHECKPOINT_TAG in remote.tags
+            self._runs.tag(remote, CHECKPOINT_TAG, UPLOADING)
+            if has_earlier:
+                self._delete_stale_files(remote, Path(folder))
+            self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
+        self._runs.tag(remote, CHECKPOINT_TAG, epoch)
 
     def _announce(self, upload: Path) -> None:
         """Tells the driver how long this upload may take, so that it waits for it at the end of the sweep."""

@@ -3,6 +3,8 @@
 import io
 import math
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,6 +12,7 @@ from itertools import accumulate
 from ruamel.yaml import YAML
 
 from hpo.core.formatting import show_config
+from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.storage.records import SweepRecord, SweepState
@@ -20,6 +23,7 @@ PARENT = "sweep"
 CHECKPOINT, CHECKPOINT_TAG = "checkpoint", "hpo.checkpoint_epoch"
 UPLOADING = "uploading"
 BEST_TRIAL_TAG, TASK_TAG = "best_trial", "hpo.task"
+METRIC_TAG, DATA_FINGERPRINT_TAG = "metric", "data_fingerprint"
 
 _SWEEP_STATUS = {SweepState.RUNNING: "RUNNING", SweepState.INTERRUPTED: "KILLED", SweepState.FAILED: "FAILED"}
 
@@ -38,7 +42,7 @@ class RunContent:
     """None removes a tag that no longer holds."""
     points: list[MetricPoint]
     summary: dict[str, float]
-    """Metrics of which only the latest value counts."""
+    """The values that MLflow is to show for these metrics, whatever it was sent before."""
 
 
 @dataclass(frozen=True)
@@ -51,29 +55,30 @@ class ModelContent:
 def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: bool) -> RunContent:
     metric, history = sweep.metric, trial.history
     points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
+    summary = {**trial.measurements, **_test_metrics(trial)}
     if history and trial.replica_of is None:
-        name = score_name([trial])
-        scores = accumulate((r.metrics[metric.name] for r in history), max if metric.maximize else min)
-        points += [
-            (name, step, score, r.finished_at) for step, (r, score) in enumerate(zip(history, scores, strict=True), 1)
-        ]
-        if trial.state in BROKEN:  # MLflow sorts by a metric's last value, and puts NaN at the end.
+        name, score = score_name([trial]), metric.score(trial)
+        best_results = accumulate(history, lambda best, result: metric.best_result((best, result)) or best)
+        for step, (result, best) in enumerate(zip(history, best_results, strict=True), start=1):
+            points.append((name, step, float(best.metrics[metric.name]), result.finished_at))
+        if score is None:  # MLflow sorts by a metric's last value, and puts NaN at the end.
             points.append((name, len(history) + 1, math.nan, history[-1].finished_at))
+        summary[name] = math.nan if score is None else score
+    names = _distinct_names(name for result in history for name in result.metrics)
     points += [
-        (mlflow_name(name), step, float(value), result.finished_at)
+        (names[name], step, float(value), result.finished_at)
         for step, result in enumerate(history, start=1)
         for name, value in result.metrics.items()
-        if type(value) in (int, float)
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max
     ]
     if any(result.epoch != step for step, result in enumerate(history, start=1)):  # MLflow's steps are whole numbers.
         points += [("epoch", step, result.epoch, result.finished_at) for step, result in enumerate(history, start=1)]
-    summary = {**trial.measurements, **_test_metrics(trial)}
     tags = {
         "state": str(trial.state),
         TASK_TAG: sweep.task.kind,
         "pareto_front": "true" if on_front else None,
         "in_space": None if trial.in_space else "false",
-        "error": trial.error.strip().splitlines()[-1][:1000] if trial.error else None,
+        "error": _storable(trial.error.strip().rpartition("\n")[2])[:1000] if trial.error else None,
     }
     name = f"{sweep_name}-{trial.number:03d}"
     if trial.replica_of is not None:
@@ -98,15 +103,19 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
     if winner and is_final:
         summary = _winners_metrics(winner, sweep)
+    scores = [score for score in map(sweep.metric.score, ranking.leaderboard) if score is not None]
+    if scores:
+        summary["best_score"] = min(scores, key=sweep.metric.loss)
     subject = "data" if sweep.settings.data else "function"
     tags = {
         "state": str(sweep.state),
-        "metric": ", ".join(objective.name for objective in sweep.objectives),
-        subject: sweep.task.description,
-        f"{subject}_fingerprint": sweep.task.code_digest or sweep.task.fingerprint,
+        METRIC_TAG: _storable(", ".join(objective.name for objective in sweep.objectives)),
+        subject: _storable(sweep.task.description),
+        DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint": sweep.task.code_digest
+        or sweep.task.fingerprint,
         BEST_TRIAL_TAG: str(winner.number) if winner else None,
-        "best_params": show_config(winner.params)[:5000] if winner else None,
-        "error": sweep.error[:1000] if sweep.error else None,
+        "best_params": _storable(show_config(winner.params))[:5000] if winner else None,
+        "error": _storable(sweep.error)[:1000] if sweep.error else None,
         **{f"version.{library}": version for library, version in sweep.versions.items()},
     }
     status = _SWEEP_STATUS.get(sweep.state, "FINISHED")
@@ -117,7 +126,7 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
 def text_files(sweep: SweepRecord, trials: Iterable[Trial]) -> dict[str, tuple[str, str]]:
     """The name and the content of the text file that a run has among its artifacts, by the run's key."""
     YAML().dump(sweep.settings.resolved(), sweep_file := io.StringIO())
-    errors = {str(trial.number): ("error.txt", trial.error) for trial in trials if trial.error}
+    errors = {str(trial.number): ("error.txt", _storable(trial.error)) for trial in trials if trial.error}
     return {PARENT: ("sweep.yaml", sweep_file.getvalue()), **errors}
 
 
@@ -128,7 +137,7 @@ def of_model(winner: Trial, sweep: SweepRecord, sweep_name: str) -> ModelContent
 
 def score_name(trials: Iterable[Trial]) -> str:
     """The metric that holds a trial's best value so far. It gives way to a function's own metric of that name."""
-    is_taken = any("score" in result.metrics for trial in trials for result in trial.history[:1])
+    is_taken = any("score" in result.metrics for trial in trials for result in trial.history)
     return "hpo.score" if is_taken else "score"
 
 
@@ -138,13 +147,34 @@ def mlflow_name(name: str) -> str:
     return "/".join(part if part and not part.startswith("..") and part != "." else f"_{part}" for part in parts)[:250]
 
 
+def winners_score_name(metric: str) -> str:
+    """The metric of a sweep's run that holds the winner's score."""
+    return mlflow_name(f"best_{metric}")
+
+
+def _distinct_names(names: Iterable[str]) -> dict[str, str]:
+    """`mlflow_name` of each name. Where two would become the same, one that had to change ends in a digest."""
+    changed = {name: mlflow_name(name) for name in dict.fromkeys(names)}
+    uses = Counter(changed.values())
+    return {
+        name: new if new == name or uses[new] == 1 else f"{new[:240]}_{digest(name)[:6]}"
+        for name, new in changed.items()
+    }
+
+
+def _storable(text: str) -> str:
+    """The text with escapes for what a database refuses: NUL, and the undecodable bytes of a file's name."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
 def _params(trial: Trial) -> dict[str, str]:
-    return {mlflow_name(name): str(value) for name, value in trial.params.items()}
+    names = _distinct_names(trial.params)
+    return {names[name]: _storable(str(value)) for name, value in trial.params.items()}
 
 
 def _winners_metrics(winner: Trial, sweep: SweepRecord) -> dict[str, float]:
     score = sweep.metric.score(winner)
-    return {} if score is None else {mlflow_name(f"best_{sweep.metric.name}"): score, **_test_metrics(winner)}
+    return {} if score is None else {winners_score_name(sweep.metric.name): score, **_test_metrics(winner)}
 
 
 def _test_metrics(trial: Trial) -> dict[str, float]:

@@ -8,21 +8,29 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
+from hpo.core.errors import HpoError
+from hpo.core.secrets import MASK, redact
 from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 from hpo.tracking import content, databricks, embedded, views
 from hpo.tracking.artifacts import Artifacts
-from hpo.tracking.publishing import publish
+from hpo.tracking.faults import Faults
+from hpo.tracking.publishing import publish, register
 from hpo.tracking.runs import Runs
 
 
 class Mirror:
-    """Sends a sweep to MLflow. After any exception, make a new Mirror: what this one remembers may be wrong."""
+    """Sends a sweep to MLflow. After any exception, make a new Mirror: what this one remembers may be wrong.
+
+    A run or a file that MLflow refuses holds up no other. The pass then ends with a PartlySentError.
+    """
 
     def __init__(self, ledger: Ledger, outputs: TaskOutputs, uri: str, tell: Callable[..., None]) -> None:
         """`tell` sends its keyword arguments to the driver. An empty `uri` is the store in the output folder."""
+        if MASK in uri and uri == redact(uri):  # As in a refit, which takes the URI from its sweep's ledger.
+            raise HpoError(f"hpo did not store the parts marked {MASK}, so MLFLOW_TRACKING_URI must give the whole URI")
         self._ledger, self._outputs, self._tell = ledger, outputs, tell
         self._output = None if uri else ledger.folder.parent
         mlflow.set_tracking_uri(uri or embedded.prepare(ledger.folder.parent))
@@ -39,18 +47,24 @@ class Mirror:
     def send_runs(self) -> None:
         """Sends parameters, metrics, tags and states. None of that touches the artifact store."""
         sweep, name = self._ledger.sweep, self._ledger.folder.name
-        ranking = sweep.rank(self._ledger.trials)
-        parent = self._runs.send(content.PARENT, content.of_sweep(sweep, ranking, name))
+        ranking, faults = sweep.rank(self._ledger.trials), self._faults()
+        parent_content = content.of_sweep(sweep, ranking, name)
+        parent = self._runs.create(content.PARENT, parent_content)
         if parent.id != sweep.mlflow_run_id:
             self._tell(trial=None, run_id=parent.id)
-        self._save_views(views.experiment_tags(sweep, self._ledger.trials, name, parent.id))
+        with faults.deferred("the sweep's run"):
+            self._runs.send(content.PARENT, parent_content)
+            self._save_views(views.experiment_tags(sweep, self._ledger.trials, name, parent.id))
         front = {trial.number for trial in ranking.front}
         for trial in self._ledger.trials:
             on_front = trial.number in front
-            if self._mirrored.get(trial.number) != (trial, on_front):
+            if self._mirrored.get(trial.number) == (trial, on_front):
+                continue
+            with faults.deferred(f"trial {trial.number}"):
                 remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name, on_front=on_front))
                 self._mirrored[trial.number] = trial, on_front
                 self._tell(**({} if remote.id == trial.mlflow_run_id else {"trial": trial.number, "run_id": remote.id}))
+        faults.raise_first()
 
     def send_artifacts(self) -> None:
         """Sends the files and the model of those runs that the server has."""
@@ -59,14 +73,20 @@ class Mirror:
             return
         if self._output:
             embedded.require_in_place(self._output, self._client.get_experiment("0").artifact_location)
-        ranking = sweep.rank(self._ledger.trials)
-        self._artifacts.send_text_files()
-        self._artifacts.send_report()
-        self._artifacts.send_checkpoints(ranking)
+        ranking, faults = sweep.rank(self._ledger.trials), self._faults()
+        self._artifacts.send_text_files(faults)
+        with faults.deferred("the report"):
+            self._artifacts.send_report()
+        self._artifacts.send_checkpoints(ranking, faults)
         winner = ranking.winner if sweep.state is SweepState.FINISHED else None
         if winner and self._runs.find(str(winner.number)) and (checkpoint := self._artifacts.checkpoint_of(winner)):
-            model, registered_name = content.of_model(winner, sweep, name), sweep.settings.tracking.register_as
-            publish(self._runs, str(winner.number), checkpoint, model, self._outputs, registered_name)
+            publish(self._runs, str(winner.number), checkpoint, content.of_model(winner, sweep, name), self._outputs)
+            if sweep.settings.tracking.register_as:
+                register(self._runs, sweep, ranking, sweep.settings.tracking.register_as, self._tell)
+        faults.raise_first()
+
+    def _faults(self) -> Faults:
+        return Faults(lambda: self._client.get_experiment(self._runs.experiment_id))
 
     def _experiment(self, name: str) -> Experiment:
         if (experiment := self._client.get_experiment_by_name(name)) is None:

@@ -21,6 +21,7 @@ from hpo.core.secrets import redact
 from hpo.core.task import TaskOutputs
 from hpo.storage.ledger import Ledger
 from hpo.tracking.client import QUIET, is_outage, remedy, summary
+from hpo.tracking.faults import PartlySentError
 
 _LAST_PASS_SILENCE_SECONDS = 45
 """How long the last pass may go without a sign of progress."""
@@ -124,9 +125,14 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
     _wait_for_first_result(Ledger(folder), finishing)
     from hpo.tracking.mirror import Mirror
 
-    def follow(send: Callable[[Mirror], None], state: str, ending: threading.Event) -> bool:
-        """Makes a pass every few seconds, and a last one once `ending` is set. Returns whether that succeeded."""
-        ledger, mirror, pause, is_last = Ledger(folder), None, _PASS_EVERY_SECONDS, False
+    def follow(
+        send: Callable[[Mirror], None], state: str, ending: threading.Event, then: Callable[[], None] = lambda: None
+    ) -> bool:
+        """Makes a pass every few seconds, and a last one once `ending` is set. Returns whether that got to its end.
+
+        `then` is called after each pass that does, even if MLflow has refused some of its parts.
+        """
+        ledger, mirror, pause, is_last, got_to_end = Ledger(folder), None, _PASS_EVERY_SECONDS, False, False
         while not is_last:
             is_last = ending.is_set()
             # The last pass, and one after a fault, trust nothing but what the server says it has.
@@ -136,25 +142,28 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
                 if mirror is None or is_last:
                     mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, tell)
                 send(mirror)
-                pause = _PASS_EVERY_SECONDS
+                got_to_end, pause = True, _PASS_EVERY_SECONDS
             except Exception as error:
+                got_to_end = isinstance(error, PartlySentError)
                 if starts_afresh:  # Otherwise the next pass may mend it, as it does a deleted run.
                     advice = None if is_outage(error) else remedy(error) or "Fix that"
-                    tell(behind=state, cause=summary(error, uri), remedy=advice)
+                    cause = summary(error, uri) + (f" (for {error})" if got_to_end else "")
+                    tell(behind=state, cause=cause, remedy=advice)
                 mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            if got_to_end:
+                then()
             ending.wait(pause)
-        return mirror is not None
+        return got_to_end
 
     # Artifacts have a thread and a Mirror of their own, so that metrics and states never wait for them.
     runs_are_sent = threading.Event()
     uploader = threading.Thread(target=follow, args=(Mirror.send_artifacts, _ARTIFACTS_ARE_BEHIND, runs_are_sent))
 
-    def send_runs(mirror: Mirror) -> None:
-        mirror.send_runs()
+    def start_uploader() -> None:
         if uploader.ident is None:
             uploader.start()
 
-    if follow(send_runs, _RUNS_ARE_BEHIND, finishing):
+    if follow(Mirror.send_runs, _RUNS_ARE_BEHIND, finishing, then=start_uploader):
         runs_are_sent.set()
         uploader.join()
     os._exit(0)

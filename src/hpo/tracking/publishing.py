@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,21 +13,21 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 
+from hpo.core.ranking import Ranking
 from hpo.core.task import PyfuncModel, TaskOutputs
+from hpo.storage.records import SweepRecord
+from hpo.tracking.alias import ALIAS, reason_to_stay
 from hpo.tracking.content import PARENT, ModelContent
 from hpo.tracking.databricks import is_databricks
 from hpo.tracking.runs import RemoteRun, Runs
 
-ALIAS = "best"
 _BEST_MODEL_TAG = "best_model"
 _MODEL_TAG, _CHECKPOINT_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.model_checkpoint", "hpo.registered"
 """The first holds a logged model's id or, on MLflow 2, the `runs:/` URI of the model's folder."""
 _MLFLOW_2_MODELS_TAG = "mlflow.log-model.history"
 
 
-def publish(
-    runs: Runs, key: str, checkpoint: Path, content: ModelContent, outputs: TaskOutputs, registered_name: str | None
-) -> None:
+def publish(runs: Runs, key: str, checkpoint: Path, content: ModelContent, outputs: TaskOutputs) -> None:
     """Logs the checkpoint of the trial `key` as a model, if its task can load it as one."""
     if (model := outputs.pyfunc_model(checkpoint)) is None:
         return
@@ -47,19 +47,40 @@ def publish(
         runs.client.log_batch(remote.id, tags=[RunTag(name, value) for name, value in tags.items()])
         remote.tags |= tags
 
-    model_id = None if remote.tags[_MODEL_TAG].startswith("runs:/") else remote.tags[_MODEL_TAG]
+    model_id = _model_id(remote)
     uri = f"models:/{model_id}" if model_id else remote.tags[_MODEL_TAG]
     if parent.tags.get(_BEST_MODEL_TAG) != uri:
         if model_id:
             _link_to_sweep(runs, model_id, content)
         runs.tag(parent, _BEST_MODEL_TAG, uri)
 
+
+def register(runs: Runs, sweep: SweepRecord, ranking: Ranking, name: str, tell: Callable[..., None]) -> None:
+    """Makes the winner's published model a version of the model `name`, and gives it the alias if it is better."""
+    assert ranking.winner is not None
+    remote, parent = runs.known[str(ranking.winner.number)], runs.known[PARENT]
     # Noted on the sweep's run, since a trial that lost the lead may win it back, and the alias with it.
-    registration = f"trial {key} as {registered_name}"
-    if registered_name and parent.tags.get(_REGISTERED_TAG) != registration:
-        source = uri if model_id else uri.replace(f"runs:/{remote.id}", remote.artifact_uri)
-        _register(runs, remote, registered_name, source, model_id)
-        runs.tag(parent, _REGISTERED_TAG, registration)
+    registration = f"trial {ranking.winner.number} as {name}"
+    if parent.tags.get(_REGISTERED_TAG) == registration:
+        return
+    number = _registered_version(runs, remote, name)
+    if not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
+        holder = runs.client.get_registered_model(name).aliases.get(ALIAS)
+        reason = None if holder is None else reason_to_stay(runs.client, name, str(holder), sweep, ranking)
+        if reason is None:
+            runs.client.set_registered_model_alias(name, ALIAS, number)
+        elif str(holder) != number:
+            tell(
+                kind="alias",
+                warning=f"The winner is registered as models:/{name}/{number}, but the alias `{ALIAS}` stays with "
+                f"version {holder}: {reason}. To move it all the same, set it on the model's page in MLflow.",
+            )
+    runs.tag(parent, _REGISTERED_TAG, registration)
+
+
+def _model_id(remote: RemoteRun) -> str | None:
+    """None on MLflow 2."""
+    return None if remote.tags[_MODEL_TAG].startswith("runs:/") else remote.tags[_MODEL_TAG]
 
 
 def _logged_models(runs: Runs, remote: RemoteRun) -> list[LoggedModel] | None:
@@ -108,8 +129,11 @@ def _link_to_sweep(runs: Runs, model_id: str, content: ModelContent) -> None:
         client.log_outputs(parent.id, [LoggedModelOutput(model_id, step=0)])
 
 
-def _register(runs: Runs, remote: RemoteRun, name: str, source: str, model_id: str | None) -> None:
-    client = runs.client
+def _registered_version(runs: Runs, remote: RemoteRun, name: str) -> str:
+    """The number of the version that holds the run's model, which is created if there is none."""
+    client, model_id = runs.client, _model_id(remote)
+    folder = remote.tags[_MODEL_TAG].replace(f"runs:/{remote.id}", remote.artifact_uri)
+    source = f"models:/{model_id}" if model_id else folder
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -122,8 +146,7 @@ def _register(runs: Runs, remote: RemoteRun, name: str, source: str, model_id: s
             break
     else:
         found = client.create_model_version(name, source, remote.id, model_id=model_id)
-    if not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
-        client.set_registered_model_alias(name, ALIAS, str(found.version))
+    return str(found.version)
 
 
 def _save(model: PyfuncModel, data: Path, folder: Path) -> Path:

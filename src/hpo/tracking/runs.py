@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from mlflow import MlflowClient
@@ -24,9 +24,16 @@ class RemoteRun:
     ending: tuple[str, int | None]
     """The run's status and end time."""
     tags: dict[str, str]
-    latest: dict[str, float]
     unread_metrics: set[str]
     points: set[Hashable] = field(default_factory=set)
+    latest: dict[str, Metric] = field(default_factory=dict)
+    """The point of each metric that MLflow shows and sorts by."""
+
+    def add(self, points: Iterable[Metric]) -> None:
+        for point in points:
+            self.points.add(_identity(point))
+            earlier = self.latest.get(point.key, point)
+            self.latest[point.key] = max(earlier, point, key=lambda each: (each.step, each.timestamp, each.value))
 
 
 class Runs:
@@ -40,7 +47,9 @@ class Runs:
         self.known: dict[str, RemoteRun] = {}
         self.restored = False
         for run in sorted(self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)):
-            active, key = run.info.lifecycle_stage == "active", run.data.tags[KEY_TAG]
+            active, key = run.info.lifecycle_stage == "active", run.data.tags.get(KEY_TAG)
+            if key is None:  # Somebody has removed the tag, so the run is made again.
+                continue
             if key not in self.known:
                 self.known[key] = _remote(run)
                 if not active:
@@ -49,15 +58,17 @@ class Runs:
             elif active:  # A request that timed out, and was carried out all the same.
                 client.delete_run(run.info.run_id)
 
-    def send(self, key: str, content: RunContent) -> RemoteRun:
-        tags = {name: value for name, value in content.tags.items() if value is not None}
-        tags["mlflow.runName"] = content.name
-        if key != PARENT:
-            tags["mlflow.parentRunId"] = self.known[PARENT].id
+    def create(self, key: str, content: RunContent) -> RemoteRun:
+        """The run, which is created without any of its content if the server does not have it."""
         if key not in self.known:
-            first_tags = {**tags, SWEEP_TAG: self._sweep_id, KEY_TAG: key}
-            self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), first_tags))
-        remote, tags[_SENT] = self.known[key], digest(replace(content, ended_at=0), tags)
+            tags = {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
+            self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), tags))
+        return self.known[key]
+
+    def send(self, key: str, content: RunContent) -> RemoteRun:
+        remote = self.create(key, content)
+        tags = {name: value for name, value in content.tags.items() if value is not None} | self._place(key, content)
+        tags[_SENT] = digest(replace(content, ended_at=0), tags)
         if remote.tags.get(_SENT) != tags[_SENT]:
             self._fill(remote, content, tags)
         # Last, so that a run that is shown as ended is whole.
@@ -84,15 +95,22 @@ class Runs:
         elif remote.tags.pop(name, None) is not None:
             self.client.delete_tag(remote.id, name)
 
+    def _place(self, key: str, content: RunContent) -> dict[str, str]:
+        """The tags that give a run its name and its parent."""
+        parent = {} if key == PARENT else {"mlflow.parentRunId": self.known[PARENT].id}
+        return {"mlflow.runName": content.name, **parent}
+
     def _fill(self, remote: RemoteRun, content: RunContent, tags: dict[str, str]) -> None:
         for name in content.tags.keys() - tags.keys():
             self.tag(remote, name, None)
         while remote.unread_metrics:
-            remote.points |= set(map(_identity, self.client.get_metric_history(remote.id, remote.unread_metrics.pop())))
+            remote.add(self.client.get_metric_history(remote.id, remote.unread_metrics.pop()))
         wanted = (Metric(key, value, _ms(at), step) for key, step, value, at in content.points)
         metrics = [metric for metric in wanted if _identity(metric) not in remote.points]
-        changed = {key: value for key, value in content.summary.items() if remote.latest.get(key) != value}
-        metrics += [Metric(key, value, _ms(time.time()), 0) for key, value in changed.items()]
+        remote.add(metrics)
+        corrections = list(_corrections(remote.latest, content.summary))
+        remote.add(corrections)
+        metrics += corrections
         for start in range(_METRICS_PER_REQUEST, len(metrics), _METRICS_PER_REQUEST):
             self.client.log_batch(remote.id, metrics=metrics[start : start + _METRICS_PER_REQUEST])
         self.client.log_batch(
@@ -101,8 +119,6 @@ class Runs:
             params=[] if _SENT in remote.tags else [Param(name, value) for name, value in content.params.items()],
             tags=[RunTag(name, value) for name, value in tags.items() if remote.tags.get(name) != value],
         )
-        remote.points |= set(map(_identity, metrics))
-        remote.latest |= changed
         remote.tags |= tags
 
     def _search(self, condition: str = "") -> Iterator[Run]:
@@ -112,6 +128,16 @@ class Runs:
             yield from page
             if not (token := page.token):
                 return
+
+
+def _corrections(latest: dict[str, Metric], summary: dict[str, float]) -> Iterator[Metric]:
+    """The points after which MLflow shows these values. It cannot change or delete a point, only add a later one."""
+    for key, value in summary.items():
+        shown = latest.get(key)
+        if shown is None:
+            yield Metric(key, value, _ms(time.time()), 0)
+        elif shown.value != value and not (math.isnan(shown.value) and math.isnan(value)):
+            yield Metric(key, value, max(_ms(time.time()), shown.timestamp + 1), shown.step)
 
 
 def _identity(point: Metric) -> Hashable:
@@ -127,7 +153,7 @@ def _identity(point: Metric) -> Hashable:
 def _remote(run: Run) -> RemoteRun:
     info, data = run.info, run.data
     ending = (info.status, info.end_time)
-    return RemoteRun(info.run_id, info.artifact_uri, ending, dict(data.tags), dict(data.metrics), set(data.metrics))
+    return RemoteRun(info.run_id, info.artifact_uri, ending, dict(data.tags), set(data.metrics))
 
 
 def _ms(seconds: float) -> int:

@@ -236,6 +236,7 @@ def test_a_bad_metric_is_one_error_and_costs_no_budget_once_fixed(tmp_path, faul
     [
         ("nan", "diverged", "loss was nan in report 1."),
         ("huge", "diverged", "loss was too large for a float in report 1."),
+        ("offline", "failed", "ConnectionError: No answer from https://host/api"),
         ("exits", "failed", "SystemExit: bad config"),
         ("relative", "failed", "give input files by absolute paths"),
     ],

@@ -162,6 +162,8 @@ def misbehaving(config):
         raise SystemExit("bad config")
     if fault == "relative":
         Path("pyproject.toml").read_text()
+    if fault == "offline":
+        raise ConnectionError(f"No answer from https://ann:{fault}@host/api")
     if fault == "huge":
         tune.report({"loss": 10**400})
     reports = {"missing": {"los": 1.0}, "text": {"loss": "0.5"}, "list": {"loss": [1, 2]}, "nan": {"loss": math.nan}}

@@ -22,6 +22,7 @@ import numpy as np
 from hpo.core.errors import DeviceError, InputError, StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.memory import is_out_of_memory
+from hpo.core.secrets import redact
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Result, SavedFile, Timings, full_length
 from hpo.engine.compat import TuneSession
@@ -257,7 +258,7 @@ def _failure(error: BaseException) -> JobResult:
         return JobResult(_OWN_ERRORS[type(error)], str(error))
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_HPO_FOLDER + os.sep)]
-    text = "".join(described.format())
+    text = redact("".join(described.format()))
     if isinstance(error, FileNotFoundError) and Path(os.environ["TUNE_ORIG_WORKING_DIR"]) != Path.cwd():
         hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
         text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text

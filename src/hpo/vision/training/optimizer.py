@@ -162,8 +162,8 @@ RULES = {
 class Optimizer:
     """The optimizer that `config["optimizer"]` names, with an interface close to `torch.optim.Optimizer`'s.
 
-    Weights are grouped by update rule, learning rate, weight decay and dtype. torch's functions would finish the weights
-    of one dtype before they allocate for the next.
+    Weights are grouped by update rule, learning rate, weight decay and dtype. torch's functions would finish the
+    weights of one dtype before they allocate for the next.
     """
 
     _step_supports_amp_scaling = True

@@ -37,6 +37,7 @@ def test_without_the_stores_package_all_but_the_files_is_sent_and_the_package_is
 
 
 def test_a_run_that_cannot_be_sent_is_named_and_the_other_runs_and_the_files_arrive(uri, tmp_path, trusted_import):
+    MlflowClient(uri).create_experiment("hpo", str(tmp_path / "artifacts"))
     ledger = Ledger(run_here(function_sweep(tmp_path, "resuming", budget={"trials": 3}), tmp_path).folder)
     ledger.write(replace(ledger.trials[0], measurements={"flops": "not a number"}))
     MirrorProcess("hpo.sweep.mirror", ledger.folder, uri, (warnings := []).append).close(hurry=lambda: False)

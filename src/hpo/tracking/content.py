@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 
 from ruamel.yaml import YAML
 
@@ -58,8 +57,9 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
     summary = {**trial.measurements, **_test_metrics(trial)}
     if history and trial.replica_of is None:
         name, score = score_name([trial]), metric.score(trial)
-        best_results = accumulate(history, lambda best, result: metric.best_result((best, result)) or best)
-        for step, (result, best) in enumerate(zip(history, best_results, strict=True), start=1):
+        best = history[0]
+        for step, result in enumerate(history, start=1):
+            best = metric.best_result((best, result)) or best
             points.append((name, step, float(best.metrics[metric.name]), result.finished_at))
         if score is None:  # MLflow sorts by a metric's last value, and puts NaN at the end.
             points.append((name, len(history) + 1, math.nan, history[-1].finished_at))

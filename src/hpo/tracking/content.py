@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cmp_to_key
 
 from ruamel.yaml import YAML
 
@@ -14,6 +15,7 @@ from hpo.core.formatting import show_config
 from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.results.warnings import score_warnings
 from hpo.storage.records import SweepRecord, SweepState
 
 SWEEP_TAG, KEY_TAG = "hpo.sweep_id", "hpo.trial"
@@ -79,6 +81,7 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         "pareto_front": "true" if on_front else None,
         "in_space": None if trial.in_space else "false",
         "error": _storable(trial.error.strip().rpartition("\n")[2])[:1000] if trial.error else None,
+        "warnings": _warnings(sweep, trial),
     }
     name = f"{sweep_name}-{trial.number:03d}"
     if trial.replica_of is not None:
@@ -103,19 +106,20 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
     if winner and is_final:
         summary = _winners_metrics(winner, sweep)
-    scores = [score for score in map(sweep.metric.score, ranking.leaderboard) if score is not None]
-    if scores:
-        summary["best_score"] = min(scores, key=sweep.metric.loss)
+    results = (sweep.metric.best_result(trial.history) for trial in ranking.leaderboard if trial.state not in BROKEN)
+    if best := min(filter(None, results), key=cmp_to_key(sweep.metric.compare), default=None):
+        summary["best_score"] = float(best.metrics[sweep.metric.name])
     subject = "data" if sweep.settings.data else "function"
+    fingerprint_tag = DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint"
     tags = {
         "state": str(sweep.state),
         METRIC_TAG: _storable(", ".join(objective.name for objective in sweep.objectives)),
         subject: _storable(sweep.task.description),
-        DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint": sweep.task.code_digest
-        or sweep.task.fingerprint,
+        fingerprint_tag: sweep.task.code_digest or sweep.task.fingerprint,
         BEST_TRIAL_TAG: str(winner.number) if winner else None,
         "best_params": _storable(show_config(winner.params))[:5000] if winner else None,
         "error": _storable(sweep.error)[:1000] if sweep.error else None,
+        "warnings": _warnings(sweep, ranking.leader),
         **{f"version.{library}": version for library, version in sweep.versions.items()},
     }
     status = _SWEEP_STATUS.get(sweep.state, "FINISHED")
@@ -167,6 +171,10 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+def _warnings(sweep: SweepRecord, trial: Trial | None) -> str | None:
+    return _storable(" ".join(score_warnings(sweep, trial)))[:5000] or None
+
+
 def _params(trial: Trial) -> dict[str, str]:
     names = _distinct_names(trial.params)
     return {names[name]: _storable(str(value)) for name, value in trial.params.items()}
@@ -181,7 +189,7 @@ def _test_metrics(trial: Trial) -> dict[str, float]:
     if trial.test is None:
         return {}
     names = ("accuracy", "f1", "auc", "average_precision") if "thresholds" in trial.test.details else ("accuracy",)
-    return {f"test_{name}": trial.test.metrics[name] for name in names}
+    return {f"test_{name}": trial.test.metrics[name] for name in names if name in trial.test.metrics}
 
 
 def _last_activity(trial: Trial) -> float:

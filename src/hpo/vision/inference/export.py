@@ -12,9 +12,10 @@ from hpo.core.errors import HpoError, InputError, missing_extra
 from hpo.core.files import read_header
 from hpo.models.card import CARD_KEY
 from hpo.storage.exporting import is_vacant, write_export
+from hpo.storage.folder import SPLIT
 from hpo.vision.inference.model_folder import CARD, ONNX, WEIGHTS, StoredModel
 
-OPTIONAL_FILES = (ONNX, f"{ONNX}.data")
+OPTIONAL_FILES = (ONNX, f"{ONNX}.data", SPLIT)
 """The files that only some exports have. Those of an earlier export are removed, since they are another model's."""
 
 

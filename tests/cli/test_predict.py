@@ -87,6 +87,12 @@ def test_an_undefined_auc_is_not_printed_as_a_number(new, printed):
     assert "auc                undefined" in printed(evaluate, new).out
 
 
+def test_a_metric_that_the_validation_split_cannot_define_is_refused(tmp_path):
+    photos = class_folders(tmp_path / "photos", {"train/a": 8, "train/b": 8, "val/a": 4})
+    with pytest.raises(InputError, match="val_auc is undefined"):
+        run_here(small_sweep(data={"path": str(photos)}, metric="val_auc"), tmp_path)
+
+
 def test_unknown_classes_are_pointed_out(new, printed):
     (new / "c").rename(new / "d")
     scores = json.loads(printed(evaluate, new, as_json=True).out)

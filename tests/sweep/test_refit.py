@@ -36,6 +36,16 @@ def sweep(tmp_path):
     return run_here(write_sweep(tmp_path / "s.yaml", small_sweep(data={"path": "photos"})), tmp_path / "runs")
 
 
+def test_a_test_folder_that_was_added_is_no_class_and_the_layouts_warnings_are_shown(sweep, tmp_path):
+    shutil.copytree(small_folder() / "bag", tmp_path / "photos/test")
+    shutil.copytree(small_folder(), other := tmp_path / "other")
+    shutil.copytree(small_folder() / "bag", other / "Bag")
+    for images, said in {None: "'test' is the name of a split", other: "another spelling of their class"}.items():
+        options = {"engine": InProcessEngine(), "reporter": (notes := Notes()), "mirrored": False}
+        refit(str(sweep.folder), tmp_path / "model", images=images, epochs=1, **options)
+        assert len(hpo.load_model(tmp_path / "model").classes) == 3 and said in notes
+
+
 def test_the_winners_settings_are_trained_on_every_image_and_the_last_weights_exported(sweep, tmp_path):
     summary, ledger = refitted(sweep, tmp_path / "model")
     (trial,) = ledger.trials

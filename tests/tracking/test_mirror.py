@@ -17,7 +17,7 @@ from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint
 from hpo.vision.inference.model_folder import StoredModel, model_at
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import run_here, small_folder, small_sweep
 from tests.support.tracking import Mirrored, send
 
 
@@ -56,6 +56,13 @@ def test_a_trial_is_a_child_run_with_its_parameters_and_curves(sent):
         "images_per_second",
     }
     assert set(mirrored.trials[sent.best.number].data.metrics) == {*curves, "num_parameters", "test_accuracy"}
+
+
+def test_a_warning_about_the_scores_is_a_tag_of_every_run(spec, output, tmp_path):
+    photos = shutil.copytree(small_folder(), tmp_path / "photos")
+    shutil.copy(photos / "bag/0.png", photos / "sandal/bag.png")
+    send((sweep := run_here(spec | {"data": {"path": str(photos)}, "budget": {"trials": 1}}, output)).folder)
+    assert ["carry different labels" in run.data.tags["warnings"] for run in Mirrored(sweep.folder).runs] == [True] * 2
 
 
 def test_the_parent_has_the_sweep_file_versions_fingerprint_result_and_report(sent, tmp_path):

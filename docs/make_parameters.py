@@ -7,7 +7,7 @@ from typing import Any
 
 from hpo.core.hyperparameter import UNSET, Declarations, Hyperparameter
 from hpo.models.architectures import FAMILIES, MODELS, TIMM
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 PAGE = Path(__file__).with_name("parameters.md")
 OPENING = """\

@@ -81,9 +81,9 @@ def await_moment(driver: subprocess.Popen, audit: Audit, folder: Path, rng: rand
 
 def altered_trials(file: Path, folder: Path) -> list[str]:
     """Trains each image trial again without a stop, and names those whose losses differ in any bit."""
-    from hpo.vision.data.batch_loader import BatchLoader
-    from hpo.vision.training.device import set_up_device
-    from hpo.vision.training.trainer import Trainer
+    from hpo.devices.setup import set_up_device
+    from hpo.training.batch_loader import BatchLoader
+    from hpo.training.trainer import Trainer
 
     plan = make_plan(*read_sweep(file, ()), ProgressReporter())
     factory, altered = plan.task._factory, []

@@ -23,16 +23,16 @@ from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
 from hpo.core.job import Job, JobStatus
 from hpo.core.metric import Metric
-from hpo.core.source_code import SourceCode
 from hpo.core.task import WorkerResources
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
 from hpo.models.card import ModelAssets
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import CheckpointActor, CheckpointClient
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.user_code.source_code import SourceCode
 from hpo.vision.model_factory import ModelFactory
-from hpo.vision.training.jobs import VisionRunner
+from hpo.vision.runner import VisionRunner
 
 MODEL, METRIC = "experiments.stand_in:build", Metric("val_loss", maximize=False)
 EPOCHS, STEPS, STEP_SECONDS, MEGABYTES = 14, 85, 0.021, 200

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import hpo
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
 from hpo.storage.ledger import Ledger
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from hpo.vision.data.decoding import opened, upright
-from hpo.vision.data.duplicates import ImageKeys, PixelKeys
-from hpo.vision.data.listing import list_files
-from hpo.vision.data.loading import load
-from hpo.vision.data.signatures import thumbnail
-from hpo.vision.data.source import Source
+from hpo.datasets.decoding import opened, upright
+from hpo.datasets.duplicates import ImageKeys, PixelKeys
+from hpo.datasets.loading import load
+from hpo.datasets.readers.listing import list_files
+from hpo.datasets.signatures import thumbnail
+from hpo.datasets.source import Source
 
 EDITED_IMAGES = 200
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hpo.vision.data.builtin import read_idx
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
+from hpo.datasets.loading import load
+from hpo.datasets.readers.builtin import read_idx
+from hpo.datasets.source import Source
 
 # The smallest of networks, so that the data's share of the memory is plain to see.
 NETWORK = {"model": "vit", "dim": 32, "depth": 1, "heads": 2, "patch_size": 16, "epochs": 1}
@@ -45,9 +45,9 @@ def train(images):
     from hpo.core.hyperparameter import defaults_of
     from hpo.models.architectures import declarations_of
     from hpo.models.card import ModelAssets, ModelCard
-    from hpo.vision.data.batch_loader import BatchLoader
-    from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
-    from hpo.vision.training.trainer import Trainer
+    from hpo.training.batch_loader import BatchLoader
+    from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+    from hpo.training.trainer import Trainer
 
     torch.set_num_threads(1)
     config = defaults_of({**TRAINING, **OPTIMIZERS["adamw"], **declarations_of("vit")}) | NETWORK

@@ -22,9 +22,9 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from experiments import stand_in
-from hpo.vision.data.batch_loader import BatchLoader
-from hpo.vision.data.image_set import ImageSet, PixelFile
-from hpo.vision.training.device import set_up_device
+from hpo.datasets.image_set import ImageSet, PixelFile
+from hpo.devices.setup import set_up_device
+from hpo.training.batch_loader import BatchLoader
 
 BATCH_SIZE, BATCHES, STEP_SECONDS, PASSES, LONGEST_PASS_SECONDS = 128, 100, 0.04, 3, 4
 SHAPE = (BATCH_SIZE * BATCHES, 224, 224, 3)

@@ -23,7 +23,7 @@ def train_vit(config: dict, arrays: dict, weights: str) -> None:
     import torch
 
     from experiments import peers
-    from hpo.vision.training.device import has_bf16
+    from hpo.devices.setup import has_bf16
 
     torch.set_num_threads(1)
     _, side, _, channels = arrays["train_pixels"].shape

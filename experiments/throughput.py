@@ -26,17 +26,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folde
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
+from hpo.datasets.image_set import ImageSet
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
+from hpo.devices.setup import compute_dtype, has_bf16, set_up_device
 from hpo.models.architectures import declarations_of
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.sizes import size_of
-from hpo.vision.data.batch_loader import BatchLoader
-from hpo.vision.data.image_set import ImageSet
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
-from hpo.vision.training.compilation import Compiler
-from hpo.vision.training.device import compute_dtype, has_bf16, set_up_device
-from hpo.vision.training.trainer import Trainer
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.compilation import Compiler
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.trainer import Trainer
 
 BATCH_SIZE, PASSES = 128, 9
 VIT = {"model": "vit", "depth": 4, "heads": 4, "mlp_ratio": 2}

@@ -8,7 +8,7 @@ import time
 import torch
 from torch import nn
 
-from hpo.vision.training import checkpoint_writer, training_job
+from hpo.training import checkpoint_writer, training_job
 
 
 class _Recorder(logging.Handler):

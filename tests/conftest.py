@@ -28,7 +28,7 @@ def _own_surroundings(tmp_path_factory):
 def _no_witness():
     """A witness that one test built would go on writing into its folder during the next."""
     yield
-    logging.getLogger("hpo.vision.training.training_job").handlers.clear()
+    logging.getLogger("hpo.training.training_job").handlers.clear()
 
 
 def pytest_runtest_setup(item):

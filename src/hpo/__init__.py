@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpo import models
     from hpo.core.errors import HpoError
+    from hpo.inference.classifier import load_model
     from hpo.results.sweep import open_sweep
     from hpo.sweep.runner import run
-    from hpo.vision.inference.classifier import load_model
 
 __all__ = ["HpoError", "load_model", "models", "open_sweep", "run"]
 
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
 _MODULES = {
     "HpoError": "hpo.core.errors",
-    "load_model": "hpo.vision.inference.classifier",
+    "load_model": "hpo.inference.classifier",
     "open_sweep": "hpo.results.sweep",
     "run": "hpo.sweep.runner",
 }

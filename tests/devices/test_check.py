@@ -5,7 +5,7 @@ import torch
 
 from hpo.core.errors import DeviceError
 from hpo.devices.check import find_fault, trial_device
-from hpo.vision.training.device import best_device
+from hpo.devices.setup import best_device
 from tests.support.devices import without_a_gpu
 
 CPU = torch.device("cpu")

@@ -23,12 +23,12 @@ from experiments import witness
 from experiments.audit import Audit
 from hpo import open_sweep
 from hpo.cli.commands import app
-from hpo.core.environment import environment
 from hpo.core.errors import InputError
 from hpo.engine.compat import reload_auth_token
 from hpo.engine.job_server import JobServer
+from hpo.host.environment import environment
+from hpo.inference.model_folder import model_at
 from hpo.sweep.submit import submit
-from hpo.vision.inference.model_folder import model_at
 from tests.support import functions
 from tests.support.builders import NO_VIT
 from tests.support.compose import DASHBOARD, HEAD, MLFLOW, SEVERAL_NODES, native_stack

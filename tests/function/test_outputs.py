@@ -9,7 +9,7 @@ import pytest
 from hpo import load_model
 from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError, NoResultError
-from hpo.core.files import sha256_of
+from hpo.storage.files import sha256_of
 from hpo.sweep.tasks import export
 from hpo.tracking import embedded
 from tests.support.functions import assert_has_tree

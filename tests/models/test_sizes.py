@@ -2,8 +2,8 @@ import pytest
 
 from hpo.models.architectures import MODELS
 from hpo.models.card import ModelAssets
+from hpo.models.network import measure
 from hpo.models.sizes import size_of
-from hpo.vision.network import measure
 from tests.support.training import card
 
 VARIANTS = [

@@ -8,7 +8,7 @@ import pytest
 
 from hpo.cli.status import print_status
 from hpo.core.errors import InputError, StorageError
-from hpo.core.files import sha256_of
+from hpo.storage.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
 from tests.support.processes import hpo
 from tests.support.sweeps import Notes, run_here, small_sweep, write_sweep

@@ -13,12 +13,12 @@ from ruamel.yaml import YAML
 
 import hpo
 from hpo.config.datasets import SAMPLE
-from hpo.core.files import sha256_of
+from hpo.datasets.decoding import from_array
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
+from hpo.storage.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
 from hpo.sweep.runner import write_sweep_report
-from hpo.vision.data.decoding import from_array
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
 from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
 
 FORMATS = Path(__file__).with_name("formats")

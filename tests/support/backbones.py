@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
+from hpo.datasets.cache import cache_folder
 from hpo.models.backbones import hub, published
-from hpo.vision.data.cache import cache_folder
 from hpo.vision.model_factory import ModelFactory, read_builders
 from tests.support.builders import NO_VIT
 from tests.support.processes import lacking

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hpo.vision.data.own_images import list_images
-from hpo.vision.data.source import Source
-from hpo.vision.layout.detection import find_layout
-from hpo.vision.layout.readings import AmbiguousLayoutError
+from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.detection.readings import AmbiguousLayoutError
+from hpo.datasets.readers.files import list_images
+from hpo.datasets.source import Source
 from hpo.vision.starter.images import settings_for_images
 
 KINDS = ("fox", "owl")

@@ -14,6 +14,8 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from hpo.core.task import WorkerResources
+from hpo.datasets.cache import cache_folder
+from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
@@ -21,8 +23,6 @@ from hpo.storage.transfer import CheckpointActor, CheckpointClient
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
-from hpo.vision.data.cache import cache_folder
-from hpo.vision.inference.model_folder import found_model
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 
@@ -30,7 +30,7 @@ GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 @cache
 def garments(label, count):
     """28 px grey pictures of one Fashion-MNIST class."""
-    with files("hpo.vision.data.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
+    with files("hpo.datasets.sample").joinpath("fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
         return arrays["train_images"][arrays["train_labels"] == label][:count, ..., 0]
 
 

@@ -7,14 +7,14 @@ import torch
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
-from hpo.core.source_code import SourceCode
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
 from hpo.models.architectures import declarations_of, is_builder
 from hpo.models.card import ModelAssets, ModelCard
-from hpo.vision.data.batch_loader import BatchLoader
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
-from hpo.vision.training.trainer import Trainer
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.trainer import Trainer
+from hpo.user_code.source_code import SourceCode
 
 SMALLEST = {
     "vit": {"dim": 16, "depth": 2, "heads": 2, "mlp_ratio": 2.0},

@@ -6,7 +6,7 @@ import hpo
 from hpo.core.errors import InputError
 from hpo.storage.ledger import Ledger
 from hpo.sweep.refit import refit
-from hpo.vision.training.trainer import Trainer
+from hpo.training.trainer import Trainer
 from tests.support.backbones import backbone_sweep
 from tests.support.builders import builder_sweep
 from tests.support.sweeps import (

@@ -11,12 +11,12 @@ from ruamel.yaml import YAML
 import hpo
 from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.trial import TrialState
+from hpo.inference.model_folder import StoredModel, model_at
 from hpo.storage.ledger import Ledger
 from hpo.sweep.runner import write_sweep_report
 from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint
-from hpo.vision.inference.model_folder import StoredModel, model_at
 from tests.support.sweeps import run_here, small_folder, small_sweep
 from tests.support.tracking import Mirrored, send
 

@@ -2,8 +2,8 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support
 
 from hpo.core.trial import Evaluation
+from hpo.inference.scores import class_scores
 from hpo.vision.report import confusion_rows
-from hpo.vision.scores import class_scores
 
 
 def test_class_scores_equal_scikit_learns():

@@ -9,9 +9,9 @@ import traceback
 from contextlib import suppress
 from types import FrameType
 
+from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, Interrupted
 from hpo.core.formatting import printable
-from hpo.core.secrets import redact
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from hpo.cli.tables import console, table
 from hpo.core.errors import InputError
 from hpo.core.formatting import count, duration, printable, show_config
 from hpo.core.trial import full_length
+from hpo.datasets.image_set import SPLITS, ImageSet
 from hpo.search.schedulers.rungs import TimeHalvingPolicy
 from hpo.sweep.plan import Plan, Preview
-from hpo.vision.data.image_set import SPLITS, ImageSet
 from hpo.vision.task import VisionTask
 
 _UNITS = {"num_parameters": "parameters", "flops": "FLOPs"}

@@ -105,7 +105,7 @@ def _resumable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        from hpo.core.secrets import redact
+        from hpo.config.secrets import redact
 
         again = printable(redact(shlex.join(["hpo", *sys.argv[1:]])))
         how = "submit it again." if submitted else f"run the same command:\n  {again}"
@@ -246,8 +246,8 @@ def export(
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
     from hpo.core.task import VISION
+    from hpo.inference.model_folder import warnings_in_export
     from hpo.sweep.tasks import export as write
-    from hpo.vision.inference.model_folder import warnings_in_export
 
     task, files = write(folder, dest.absolute(), trial=trial, onnx=format is Format.ONNX)
     echo(f"Wrote {', '.join(files)} to {dest}")

@@ -9,9 +9,9 @@ import torch
 
 from hpo.cli.output import echo
 from hpo.cli.tables import console, table
-from hpo.core.cores import usable_cores
 from hpo.core.errors import DeviceError
 from hpo.devices.nvidia import find_cards
+from hpo.host.cores import usable_cores
 from hpo.vision.doctor import diagnose, find_devices
 
 

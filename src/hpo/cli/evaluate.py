@@ -7,11 +7,11 @@ from pathlib import Path
 from hpo.cli.predict import Row, classifier_on_best_device
 from hpo.cli.tables import console, table
 from hpo.core.formatting import printable, show_score
+from hpo.datasets.split_record import SplitRecord
+from hpo.inference.model_folder import model_at
+from hpo.inference.scores import class_scores
 from hpo.results.sweep import wilson_interval
 from hpo.sweep.reporter import ProgressReporter
-from hpo.vision.data.split_record import SplitRecord
-from hpo.vision.inference.model_folder import model_at
-from hpo.vision.scores import class_scores
 from hpo.vision.starter.images import settings_for_images
 
 _MAY_BE_UNDEFINED = ("balanced_accuracy", "f1", "auc", "average_precision")
@@ -27,7 +27,7 @@ def evaluate_model(
     with model_at(model) as stored:
         record = SplitRecord.read(stored.split_file) if stored.split_file else None
         classifier, model_warnings = classifier_on_best_device(stored), stored.warnings
-    from hpo.vision.inference.scoring import classify, images_to_score, labelled_images
+    from hpo.inference.scoring import classify, images_to_score, labelled_images
 
     manifest, split = labelled_images(classifier, stored.card.class_names or {}, data, split, warn)
     classified = classify(classifier, manifest, reporter.track, warn)

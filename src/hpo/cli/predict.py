@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 from hpo.cli.output import print_csv
 from hpo.core.errors import InputError
 from hpo.core.formatting import printable
+from hpo.datasets.readers.listing import list_files
+from hpo.datasets.source import no_progress
+from hpo.inference.model_folder import StoredModel, model_at
 from hpo.sweep.reporter import ProgressReporter
-from hpo.vision.data.listing import list_files
-from hpo.vision.data.source import no_progress
-from hpo.vision.inference.model_folder import StoredModel, model_at
 
 if TYPE_CHECKING:
-    from hpo.vision.inference.classifier import Classifier
+    from hpo.inference.classifier import Classifier
 
 Row = dict[str, Any]
 _FEWEST_IMAGES_FOR_PROGRESS = 100
 
 
 def classifier_on_best_device(stored: StoredModel) -> "Classifier":
-    from hpo.vision.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
-    from hpo.vision.training.device import best_device
+    from hpo.devices.setup import best_device
+    from hpo.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
 
     classifier = Classifier(stored)
     classifier.module.to(best_device())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpo.core.secrets import redact
+from hpo.config.secrets import redact
 
 if TYPE_CHECKING:
     from hpo.results.sweep import Sweep

@@ -16,8 +16,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from hpo.config.foreign_values import explain_foreign_value
+from hpo.config.secrets import redact
 from hpo.core.errors import InputError
-from hpo.core.secrets import redact
 
 Key = tuple[str | int, ...]
 MAX_BYTES = 100_000

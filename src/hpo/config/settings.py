@@ -19,11 +19,11 @@ from pydantic import (
 
 from hpo.config.datasets import DATASETS, HELD_OUT_FRACTION, SAMPLE
 from hpo.config.document import Document
+from hpo.config.secrets import redact
 from hpo.core.errors import suggest
 from hpo.core.hyperparameter import Hyperparameter, as_number
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
-from hpo.core.secrets import redact
 from hpo.core.trial import Trial
 
 SAMPLERS = ("auto", "tpe", "gp", "cmaes", "qmc", "nsga2", "random", "grid")

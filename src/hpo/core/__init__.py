@@ -1,1 +1,1 @@
-"""The types that the sweep and its tasks share, and the few helpers that every package uses."""
+"""The types that the sweep and its tasks share, with their errors, digests and text forms. Reads no file."""

@@ -4,13 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Protocol
+from pickle import PickleBuffer
+from typing import TYPE_CHECKING, Protocol
 
-from hpo.core.files import FileContent
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
-from hpo.core.source_code import SourceCode
 from hpo.core.trial import Evaluation, Result, Timings
+
+if TYPE_CHECKING:
+    from hpo.user_code.source_code import SourceCode
+
+FileContent = bytes | PickleBuffer
+"""Ray sends a PickleBuffer without holding the GIL."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Job:
     """The sweep's best result so far."""
     idle_workers: int = 0
     """The workers that have nothing to do while this job runs. Where they share its machine, it may use their cores."""
-    earlier_code: SourceCode | None = field(default=None, repr=False)
+    earlier_code: "SourceCode | None" = field(default=None, repr=False)
     """The builder that the trial began with, if that has been edited since."""
     sweep_uuid: str = ""
 

@@ -7,12 +7,14 @@ The sweep knows trials, results, metrics and checkpoints. A task knows how to tr
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.job import CheckpointIO, Job, JobResult
-from hpo.core.source_code import SourceCode
 from hpo.core.trial import Trial
+
+if TYPE_CHECKING:
+    from hpo.user_code.source_code import SourceCode
 
 VISION, FUNCTION = "vision", "function"
 """The kinds of task, as the ledger names them."""
@@ -101,7 +103,7 @@ class Task(Protocol):
     """Whether the winner gets a job that evaluates it."""
     saves_every_result: bool
     """Whether every result comes with a checkpoint, so that a trial can always be paused at a rung."""
-    code: dict[str, SourceCode]
+    code: "dict[str, SourceCode]"
     """The inputs that are the user's code, by name."""
     trials_keep_their_code: bool
     """Whether, after an edit, the runner can carry on an earlier trial with the code that it began with."""

@@ -18,11 +18,11 @@ from unittest.mock import patch
 import psutil
 import ray
 
-from hpo.core.environment import environment, stop_signals_blocked
+from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, StorageError
 from hpo.core.hashing import digest
-from hpo.core.secrets import redact
 from hpo.engine import compat
+from hpo.host.environment import environment, stop_signals_blocked
 from hpo.storage.folder import LOG
 
 _LONGEST_TEMP_PATH = 14

@@ -18,7 +18,7 @@ from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from hpo.core.cores import usable_cores
+from hpo.host.cores import usable_cores
 
 
 def detect_resources() -> dict[str, float]:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from hpo.core.environment import environment
+from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, missing_extra
-from hpo.core.secrets import redact
+from hpo.host.environment import environment
 
 _DEFAULT_OUTPUT = '"${HPO_OUTPUT:-$HOME/hpo-sweeps}"'
 """For the head's shell. A relative folder would lie in Ray's cache of uploads, and be lost with it."""

@@ -16,13 +16,13 @@ from ray.tune.search import Searcher
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus
-from hpo.core.memory import count_oom_kills
 from hpo.core.task import RunnerFactory
 from hpo.engine.compat import actor_killer, actor_of, actors_kept_off, actors_started_with, error_of
 from hpo.engine.crashes import explain_death
 from hpo.engine.interface import Dispatcher
 from hpo.engine.nodes import RayCluster
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
+from hpo.host.memory import count_oom_kills
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import CheckpointActor, Heartbeats
 

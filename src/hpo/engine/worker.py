@@ -14,13 +14,13 @@ from typing import Any
 import ray
 from ray import tune
 
-from hpo.core.environment import STOP_SIGNALS
 from hpo.core.errors import DeviceError
 from hpo.core.job import Job, JobResult, JobStatus
-from hpo.core.memory import held_bytes, release_freed_memory
 from hpo.core.task import JobRunner, RunnerFactory, WorkerResources
 from hpo.engine.crashes import recording_crashes
 from hpo.engine.resources import TrialResources, cluster_nodes
+from hpo.host.environment import STOP_SIGNALS
+from hpo.host.memory import held_bytes, release_freed_memory
 from hpo.storage.transfer import CheckpointClient
 
 JOB, JOB_RESULT = "job", "job_result"

@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.core.files import copy_folder
 from hpo.core.task import TaskRecord
 from hpo.core.trial import Trial
 from hpo.storage.exporting import is_vacant, write_export
+from hpo.storage.files import copy_folder
 
 
 class FunctionOutputs:

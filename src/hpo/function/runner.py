@@ -19,15 +19,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from hpo.config.secrets import redact
 from hpo.core.errors import DeviceError, InputError, StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
-from hpo.core.memory import is_out_of_memory
-from hpo.core.secrets import redact
 from hpo.core.task import WorkerResources
 from hpo.core.trial import Result, SavedFile, Timings, full_length
 from hpo.engine.compat import TuneSession
 from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, read_metrics
 from hpo.function.source import FunctionSource
+from hpo.host.memory import is_out_of_memory
 
 _SEND_EVERY_SECONDS = 0.2
 """Reports without a checkpoint are sent to the driver together when they come faster than this."""

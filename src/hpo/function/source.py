@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpo.core.errors import InputError
-from hpo.core.source_code import SourceCode, path_of
-from hpo.core.user_code import load_callable
+from hpo.user_code.loading import load_callable
+from hpo.user_code.source_code import SourceCode, path_of
 
 _CHECKING = "HPO_CHECKING_IMPORT"
 """Set in the process that tries the import."""

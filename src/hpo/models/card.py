@@ -7,9 +7,9 @@ from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
-from hpo.core.source_code import SourceCode
-from hpo.core.user_code import file_of
 from hpo.models.architectures import is_builder
+from hpo.user_code.loading import file_of
+from hpo.user_code.source_code import SourceCode
 
 CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from hpo.core.errors import InputError, NoResultError
 from hpo.core.formatting import duration, show_epochs
-from hpo.core.source_code import CODE
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.results.warnings import score_warnings
 from hpo.storage.folder import (
@@ -29,6 +28,7 @@ from hpo.storage.folder import (
 )
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
+from hpo.user_code.source_code import CODE
 
 if TYPE_CHECKING:
     import optuna

@@ -19,10 +19,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpo.core.files import PARTIAL_SUFFIX, FileContent, create_file, read_header, sha256_of, write_atomically
-from hpo.core.job import Progress
+from hpo.core.job import FileContent, Progress
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
+from hpo.storage.files import PARTIAL_SUFFIX, create_file, read_header, sha256_of, write_atomically
 from hpo.storage.records import SweepRecord, decode_progress, encode
 
 PROGRESS = "progress.json"

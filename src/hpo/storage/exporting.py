@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.core.files import files_in, paths_in
+from hpo.storage.files import files_in, paths_in
 
 _STAGING_PREFIX = ".export-"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hpo.core.errors import InputError, StorageError, suggest
-from hpo.core.files import write_atomically
+from hpo.storage.files import write_atomically
 
 LEDGER = "ledger.sqlite"
 BUILDERS = "builders"

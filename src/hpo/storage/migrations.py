@@ -12,10 +12,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hpo.core.files import read_header
 from hpo.core.hyperparameter import Hyperparameter, as_number
 from hpo.core.task import VISION
 from hpo.storage.checkpoints import trial_folder
+from hpo.storage.files import read_header
 from hpo.storage.records import Json
 
 _MAXIMIZED = ("val_accuracy", "val_balanced_accuracy", "val_f1")

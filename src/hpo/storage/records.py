@@ -9,12 +9,12 @@ from typing import Any
 
 from hpo.config.domains import Choice, Domain, Range
 from hpo.config.expressions import Expression
+from hpo.config.secrets import redact
 from hpo.config.settings import Settings
 from hpo.core.hyperparameter import Hyperparameter
 from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
-from hpo.core.secrets import redact
 from hpo.core.task import TaskRecord
 from hpo.core.trial import Evaluation, Result, SavedFile, Timings, Trial, TrialState
 

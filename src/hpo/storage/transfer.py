@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpo.core.errors import StorageError
-from hpo.core.files import FileContent, create_file, is_executable, paths_in
-from hpo.core.job import Heartbeat, Job, Phase, Progress
+from hpo.core.job import FileContent, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import Result
 from hpo.storage.checkpoints import Checkpoints
+from hpo.storage.files import create_file, is_executable, paths_in
 
 CHUNK_BYTES = 32 * 2**20
 """The files of a folder travel in parts of this size, so that a checkpoint need not fit in memory."""

@@ -8,11 +8,11 @@ from hpo.config.document import Document
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
-from hpo.core.source_code import CODE, SourceCode
 from hpo.core.task import Task
 from hpo.core.trial import Trial
 from hpo.storage.folder import BUILDERS, keep_copies
 from hpo.storage.records import SweepRecord
+from hpo.user_code.source_code import CODE, SourceCode
 
 
 class CodeVersions:

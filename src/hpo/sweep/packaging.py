@@ -7,9 +7,9 @@ from pathlib import Path
 from hpo.config.building import possible_values
 from hpo.config.document import Document, Key
 from hpo.config.settings import SAMPLERS, Settings
-from hpo.core.user_code import file_of, local_imports
 from hpo.models.architectures import is_builder
-from hpo.vision.hyperparameters import TRAINING
+from hpo.training.hyperparameters import TRAINING
+from hpo.user_code.loading import file_of, local_imports
 
 
 def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path, bytes], Path]:

@@ -12,11 +12,11 @@ from typing import Any
 
 from hpo.config.building import build_space, listed_points
 from hpo.config.document import Document, document_of, read_document
+from hpo.config.secrets import redact
 from hpo.config.settings import Settings, parse_settings
 from hpo.config.space import Point, Space
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
-from hpo.core.secrets import redact
 from hpo.core.task import Task
 from hpo.core.trial import Trial, TrialState
 from hpo.search.samplers.searcher import Searcher

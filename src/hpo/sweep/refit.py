@@ -6,11 +6,11 @@ from pathlib import Path
 from hpo.core.errors import InputError
 from hpo.core.task import VISION
 from hpo.engine.interface import Engine
+from hpo.inference.export import export, require_replaceable
+from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep, open_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
-from hpo.vision.inference.export import export, require_replaceable
-from hpo.vision.inference.model_folder import found_model
 from hpo.vision.refit import refit_document
 
 

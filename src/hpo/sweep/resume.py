@@ -8,12 +8,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from hpo.config.secrets import redact
 from hpo.config.settings import UNLEARNING_SAMPLERS
 from hpo.config.space import Space
 from hpo.config.yaml_lines import flow
 from hpo.core.errors import InputError
 from hpo.core.formatting import show
-from hpo.core.secrets import redact
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 from hpo.storage.checkpoints import set_trials_aside
 from hpo.storage.folder import output_folder

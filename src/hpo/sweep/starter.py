@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpo.config.settings import Data
 from hpo.core.errors import InputError, StorageError
-from hpo.core.files import write_atomically
+from hpo.storage.files import write_atomically
 from hpo.storage.folder import LEDGER, STARTER, StrPath, hold, output_folder
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
@@ -15,7 +15,7 @@ from hpo.sweep.reporter import ProgressReporter
 
 def is_image_path(path: Path) -> bool:
     """Whether `path` names images or a table of them, and not a sweep file."""
-    from hpo.vision.data.table_formats import is_table
+    from hpo.datasets.readers.table_formats import is_table
 
     return path.is_dir() or is_table(path)
 

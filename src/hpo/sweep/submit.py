@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpo.config.secrets import redact
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
-from hpo.core.secrets import redact
 from hpo.engine.job_server import JobServer
 from hpo.sweep.packaging import pack
 from hpo.sweep.plan import read_sweep

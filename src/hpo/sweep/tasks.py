@@ -48,8 +48,8 @@ def outputs_of(kind: str) -> TaskOutputs:
 
 def export(place: str, destination: Path, *, trial: int | None, onnx: bool) -> tuple[str, list[str]]:
     """Exports from a sweep, an MLflow URI or an earlier export. Returns the task's kind and the files written."""
+    from hpo.inference.model_folder import found_model
     from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
-    from hpo.vision.inference.model_folder import found_model
 
     if is_mlflow_uri(place):
         with download_checkpoint(place, trial) as (kind, checkpoint):

@@ -10,11 +10,11 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from hpo.core.files import files_in
 from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking
 from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial, TrialState
+from hpo.storage.files import files_in
 from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
 from hpo.tracking.attributes import record_attributes

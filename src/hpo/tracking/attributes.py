@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from hpo.core.files import is_executable, paths_in
+from hpo.storage.files import is_executable, paths_in
 
 _ATTRIBUTES = ".hpo-attributes.json"
 

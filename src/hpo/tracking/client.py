@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hpo.core.secrets import redact, without_secrets_of
+from hpo.config.secrets import redact, without_secrets_of
 
 # The environment in which MLflow contacts nobody but the tracking server, and says little.
 QUIET = {

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpo.core.environment import environment
+from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, NoResultError
-from hpo.core.secrets import redact
 from hpo.core.task import VISION
+from hpo.host.environment import environment
 from hpo.storage.folder import mlflow_home, output_folder
 from hpo.tracking import content, embedded
 from hpo.tracking.attributes import restore_attributes

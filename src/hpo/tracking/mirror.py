@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
+from hpo.config.secrets import MASK, redact
 from hpo.core.errors import HpoError
-from hpo.core.secrets import MASK, redact
 from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial
 from hpo.storage.ledger import Ledger

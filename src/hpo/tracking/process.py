@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpo.core.environment import stop_signals_blocked
-from hpo.core.secrets import redact
+from hpo.config.secrets import redact
 from hpo.core.task import TaskOutputs
+from hpo.host.environment import stop_signals_blocked
 from hpo.storage.ledger import Ledger
 from hpo.tracking.client import QUIET, is_outage, remedy, summary
 from hpo.tracking.faults import PartlySentError

@@ -13,8 +13,8 @@ from http.client import HTTPConnection
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from hpo.core.environment import environment
 from hpo.core.errors import HpoError, InputError
+from hpo.host.environment import environment
 from hpo.storage.folder import LEDGER, mlflow_home, sweep_folders
 from hpo.storage.ledger import Ledger
 from hpo.tracking import embedded, views

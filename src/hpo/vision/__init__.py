@@ -1,1 +1,1 @@
-"""The image classification task: its data, training, inference and starter files."""
+"""The image task: its parameters, its starter files and its part of the report."""

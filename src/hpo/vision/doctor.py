@@ -10,20 +10,20 @@ from typing import Any
 import torch
 
 from hpo.config.datasets import SAMPLE
-from hpo.core.cores import usable_cores
 from hpo.core.hyperparameter import defaults_of
+from hpo.datasets.image_set import ImageSet
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
 from hpo.devices.check import describe_fault, device_name, find_fault, gpu_device
+from hpo.devices.setup import set_up_device
 from hpo.engine.resources import this_machine
+from hpo.host.cores import usable_cores
 from hpo.models.architectures import declarations_of
 from hpo.models.card import ModelAssets
-from hpo.vision.data.batch_loader import BatchLoader
-from hpo.vision.data.image_set import ImageSet
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import Source
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.trainer import Trainer
 from hpo.vision.model_factory import ModelFactory
-from hpo.vision.training.device import set_up_device
-from hpo.vision.training.trainer import Trainer
 
 _MODELS: dict[str, dict[str, Any]] = {"vit": {"dim": 64, "depth": 2}, "resnet": {"width": 8, "layers": [1, 1, 1]}}
 _TRAINING_IMAGES, _BATCH_SIZE, _TIMED_SECONDS = 1024, 64, 1.0

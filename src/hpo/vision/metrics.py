@@ -8,7 +8,7 @@ from hpo.core.hyperparameter import Hyperparameter
 from hpo.core.metric import Metric
 
 if TYPE_CHECKING:
-    from hpo.vision.data.image_set import ImageSet
+    from hpo.datasets.image_set import ImageSet
 
 METRICS = {
     metric.name: metric
@@ -31,7 +31,7 @@ def require_defined(document: Document, metric: Metric, images: "ImageSet") -> N
     """Refuses a metric that has no value on the validation split, as the AUC has none where all labels are alike."""
     import numpy as np
 
-    from hpo.vision.scores import score
+    from hpo.inference.scores import score
 
     labels, classes = images.labels[images.splits["val"]], len(images.classes)
     if not len(labels):

@@ -7,13 +7,13 @@ from pathlib import Path
 from hpo.config.space import identity
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config, Declarations, defaults_of
-from hpo.core.source_code import SourceCode
+from hpo.datasets.image_set import ImageSet
 from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
 from hpo.models.backbones import published
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
 from hpo.models.card import DEFAULT_THRESHOLD, ModelAssets, ModelCard
 from hpo.models.sizes import size_of
-from hpo.vision.data.image_set import ImageSet
+from hpo.user_code.source_code import SourceCode
 
 
 @dataclass
@@ -34,9 +34,9 @@ class ModelFactory:
     def describe(self, model: str) -> Declarations:
         """The hyperparameters of a model of any kind."""
         if is_builder(model):
-            from hpo.vision import builders
+            from hpo.vision import builder_parameters
 
-            return builders.declarations_of(model, self.assets)
+            return builder_parameters.declarations_of(model, self.assets)
         if is_backbone(model):
             self.backbone(model)
         elif model not in MODELS:
@@ -83,7 +83,7 @@ class ModelFactory:
         """The network's `num_parameters` or `flops`."""
         if (model := config["model"]) in MODELS:
             return int(getattr(size_of(self.card(config)), quantity))
-        from hpo.vision.network import measure
+        from hpo.models.network import measure
 
         key = identity(config), quantity
         if key not in self._sizes:
@@ -97,7 +97,7 @@ class ModelFactory:
         """Why an outside backbone cannot be built, or cannot take images of this size. None if it can."""
         if model in CATALOGUE and image_size >= DINOV2_PATCH_SIZE:
             return None
-        from hpo.vision.network import input_error
+        from hpo.models.network import input_error
 
         key = model, image_size, drop_path
         if key not in self._faults:

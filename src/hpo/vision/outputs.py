@@ -6,10 +6,10 @@ from pathlib import Path
 
 from hpo.core.task import PyfuncModel, TaskRecord
 from hpo.core.trial import Trial
+from hpo.inference.export import export
+from hpo.inference.model_folder import StoredModel
 from hpo.models.architectures import TIMM_PREFIX, is_builder, is_plain_dinov2
 from hpo.models.card import builder_file
-from hpo.vision.inference.export import export
-from hpo.vision.inference.model_folder import StoredModel
 
 _LIBRARIES = ("torch", "einops", "safetensors", "pillow", "pillow-heif", "numpy", "pandas")
 """What `hpo.load_model` imports, whatever the model."""

@@ -13,13 +13,13 @@ from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import Trial, TrialState
+from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.loading import load
+from hpo.datasets.source import ProgressCallback, Source
+from hpo.inference.model_folder import StoredModel
 from hpo.models.card import builder_file
 from hpo.storage.records import SweepRecord
-from hpo.vision.data.loading import load
-from hpo.vision.data.source import ProgressCallback, Source
-from hpo.vision.hyperparameters import AUTO_WARMUP_STEPS
-from hpo.vision.inference.model_folder import StoredModel
-from hpo.vision.layout.detection import find_layout
+from hpo.training.hyperparameters import AUTO_WARMUP_STEPS
 
 _LONGEST_NAME = 40
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from hpo.core.trial import Evaluation, Trial
+from hpo.inference.scores import ClassScore, class_scores
 from hpo.results.report.page import template_environment
-from hpo.vision.scores import ClassScore, class_scores
 
 _LARGEST_MATRIX = 20
 

@@ -10,7 +10,7 @@ from hpo.core.formatting import count
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.task import ParameterSchema
 from hpo.models.architectures import FAMILIES, MODELS, MOST_PARAMETERS, TIMM, broken_rule, is_backbone, published_model
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 OTHER_MODELS = "of other models"
 """The group of a sweep file's parameters that belong to models which `--set parameters.model` has replaced."""

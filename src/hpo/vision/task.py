@@ -14,22 +14,22 @@ from hpo.config.settings import Settings
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
+from hpo.datasets.detection.misreading import misreading_warnings, unused_group_warnings
+from hpo.datasets.feature_cache import limit_bytes
+from hpo.datasets.image_set import ImageSet, PixelFile
+from hpo.datasets.loading import load
+from hpo.datasets.readers.files import list_images
+from hpo.datasets.source import ProgressCallback, Source
+from hpo.datasets.split_record import SplitRecord
+from hpo.inference.model_folder import base_weights_name
 from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
 from hpo.models.backbones.digests import has_digest
 from hpo.models.card import DEFAULT_THRESHOLD
 from hpo.storage.folder import SPLIT
 from hpo.storage.ledger import Ledger
+from hpo.training.hyperparameters import TRAINING
 from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
-from hpo.vision.data.feature_cache import limit_bytes
-from hpo.vision.data.image_set import ImageSet, PixelFile
-from hpo.vision.data.loading import load
-from hpo.vision.data.own_images import list_images
-from hpo.vision.data.source import ProgressCallback, Source
-from hpo.vision.data.split_record import SplitRecord
-from hpo.vision.hyperparameters import TRAINING
-from hpo.vision.inference.model_folder import base_weights_name
-from hpo.vision.layout.misreading import misreading_warnings, unused_group_warnings
 from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
@@ -195,7 +195,7 @@ def _weights_input(model: str, weights: str | None) -> str:
 
 def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources, **options: Any) -> JobRunner:
     # Imported here, in the worker, so that the driver does without torch.
-    from hpo.vision.training.jobs import VisionRunner
+    from hpo.vision.runner import VisionRunner
 
     return VisionRunner(factory, resources, is_local, **options)
 

@@ -6,8 +6,8 @@ import hf_xet
 import pytest
 
 import hpo
-from hpo.core.files import sha256_of
 from hpo.models.backbones.catalogue import RESNET18
+from hpo.storage.files import sha256_of
 from hpo.sweep.tasks import export
 from tests.support.backbones import backbone_sweep, download
 from tests.support.sweeps import run_here, small_folder

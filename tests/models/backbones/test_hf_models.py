@@ -8,7 +8,7 @@ import transformers
 
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_SMALL, RESNET18
-from hpo.vision.network import build_network
+from hpo.models.network import build_network
 from tests.support.backbones import HF_KINDS, MEAN, download, factory_and_config, hf_folder, hf_model
 
 

@@ -4,8 +4,8 @@ import torch
 
 from hpo.models.backbones.layers import freeze
 from hpo.models.card import ModelAssets
-from hpo.vision.network import build_network
-from hpo.vision.training.optimizer import Optimizer
+from hpo.models.network import build_network
+from hpo.training.optimizer import Optimizer
 from tests.support.training import card
 
 

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hpo.models.backbones.layers import freeze
 from hpo.models.backbones.splitting import HEAD, split_after_frozen
-from hpo.vision.network import build_network
+from hpo.models.network import build_network
 from tests.support.backbones import HF_KINDS, factory_and_config, hf_model
 
 TIMM_MODELS = ("test_resnet", "test_vit", "test_convnext", "test_efficientnet")

@@ -9,8 +9,8 @@ import hpo
 from hpo.core.errors import InputError
 from hpo.models.backbones import published, timm_models
 from hpo.models.backbones.catalogue import RESNET18
+from hpo.models.network import build_network
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.vision.network import build_network
 from tests.support.backbones import backbone_sweep, download, factory_and_config
 from tests.support.sweeps import Notes, run_here
 

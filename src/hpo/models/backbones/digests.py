@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpo.core.files import sha256_of
+from hpo.storage.files import sha256_of
 
 
 def has_digest(file: Path, digest: str) -> bool:

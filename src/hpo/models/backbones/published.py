@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError
-from hpo.core.files import sha256_of
 from hpo.models.architectures import HF_PREFIX, TIMM_PREFIX
 from hpo.models.backbones import hub
 from hpo.models.backbones.catalogue import CATALOGUE, IMAGENET_MEAN, IMAGENET_STD
 from hpo.models.card import PretrainedWeights
+from hpo.storage.files import sha256_of
 
 Note = Callable[[str], None]
 _PREPROCESSOR = "preprocessor_config.json"

@@ -6,7 +6,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from hpo.core.errors import InputError
-from hpo.core.files import write_atomically
 from hpo.core.formatting import count, duration, show, show_epochs, show_score
 from hpo.core.task import TaskOutputs
 from hpo.results.report.advice import advise
@@ -14,6 +13,7 @@ from hpo.results.report.charts import Charts
 from hpo.results.report.importance import effects
 from hpo.results.sweep import Sweep
 from hpo.search.schedulers.rungs import percentiles_of
+from hpo.storage.files import write_atomically
 from hpo.storage.folder import REPORT
 
 

@@ -23,9 +23,9 @@ from hpo.config.space import Point, Space
 from hpo.core.errors import InputError
 from hpo.core.metric import objective_values
 from hpo.core.trial import BROKEN, Trial, TrialState
-from hpo.core.user_code import file_of, load_callable, read_source
 from hpo.search.samplers.study import OptunaSpace, create_study
 from hpo.search.schedulers.rungs import policy_for
+from hpo.user_code.loading import file_of, load_callable, read_source
 
 _TRIES = 100
 _POPULATION = 10

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from hpo.config.document import Document
 from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError
-from hpo.vision.data.table_formats import is_table
+from hpo.datasets.readers.table_formats import is_table
 from hpo.vision.starter.images import settings_for_images, starter_for_images
 from hpo.vision.starter.wandb import convert_wandb
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from hpo.models.architectures import FAMILIES, MODELS, TIMM, TIMM_PREFIX
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 DATA_KEYS = ("dataset", "image_size")
 """Names that a W&B sweep lists as parameters, but that belong in the `data` section of an hpo sweep file."""

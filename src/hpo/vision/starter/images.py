@@ -16,15 +16,15 @@ from hpo.config.document import document_of
 from hpo.config.settings import Data, Settings, parse_settings
 from hpo.config.yaml_lines import comment, flow, setting, shortest_form
 from hpo.core.formatting import printable
+from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.image_set import SPLITS, Rows, class_counts
+from hpo.datasets.manifest import annotate
+from hpo.datasets.own_images import ImageShapes, read_shapes, similar_class_warnings
+from hpo.datasets.source import Annotations, Source, no_progress
+from hpo.datasets.splitting import complete_splits
 from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
-from hpo.vision.data.image_set import SPLITS, Rows, class_counts
-from hpo.vision.data.manifest import annotate
-from hpo.vision.data.own_images import ImageShapes, read_shapes, similar_class_warnings
-from hpo.vision.data.source import Annotations, Source, no_progress
-from hpo.vision.data.splitting import complete_splits
-from hpo.vision.layout.detection import find_layout
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
 from hpo.vision.starter.hardware import detect_hardware
 from hpo.vision.starter.search_space import batch_size, first_points, model_lines, scratch_size, training_lines

@@ -13,8 +13,8 @@ from hpo.config.settings import parse_settings
 from hpo.config.yaml_lines import comment, setting, shortest_form
 from hpo.core.errors import InputError, suggest
 from hpo.core.hyperparameter import Hyperparameter, as_number
+from hpo.datasets.manifest import clean
 from hpo.models.architectures import declarations_of
-from hpo.vision.data.manifest import clean
 from hpo.vision.metrics import METRICS
 from hpo.vision.schema import parameter_schema
 from hpo.vision.starter.aliases import metric_name, plain

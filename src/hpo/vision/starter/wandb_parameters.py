@@ -16,7 +16,7 @@ from hpo.core.errors import suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import Hyperparameter, as_number, declare
 from hpo.models.architectures import FAMILIES, MODELS, TIMM_PREFIX, declarations_of, published_model
-from hpo.vision.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 from hpo.vision.starter.aliases import DATA_KEYS, is_exact, parameter_name, value_of
 
 _UNIFORM = ("uniform", "log_uniform", "log_uniform_values")

@@ -1,0 +1,1 @@
+"""Which images there are, with which labels, in which split. Imports no torch."""

@@ -1,0 +1,81 @@
+"""Says where each image of a dataset ended up, and what its copies and groups mean for the scores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
+from hpo.datasets.manifest import Manifest
+from hpo.datasets.split_record import SplitRecord
+
+_LISTED = "`hpo check FILE --csv` lists them."
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """All that the driver knows of a dataset's single images. Workers need none of it."""
+
+    record: SplitRecord
+    related: Rows
+    """A number for each image, which it shares with all that must stay in its split."""
+    manifest: Manifest | None
+    """The files of the rows, and those that were never decoded. A built-in set has none."""
+
+    def rows(self, images: ImageSet) -> Iterator[dict[str, str]]:
+        """The rows of `check --csv`."""
+        manifest, splits = self.manifest, self._splits_and_reasons()
+        paths = manifest.files() if manifest else [f"{images.name}/{row}" for row in range(len(splits))]
+        groups = [entry.group for entry in manifest.entries] if manifest else [None] * len(splits)
+        # Copies that have no group of their own are named for the group of one of them, or else for the first.
+        names = dict(zip(self.related[::-1].tolist(), paths[::-1], strict=True))
+        names |= {number: group for number, group in zip(self.related.tolist(), groups, strict=True) if group}
+        sizes = np.bincount(self.related)
+        for path, label, split, group, number in zip(paths, images.labels, splits, groups, self.related, strict=True):
+            classes = compress(images.classes, label) if images.multi_label else [images.classes[label]]
+            group = group or (names[number] if sizes[number] > 1 else "")
+            yield {"path": path, "label": "|".join(classes), "split": split, "group": group}
+        if manifest:
+            for path, reason in sorted(manifest.left_out.items()):
+                yield {"path": str(manifest.root / path), "label": "", "split": reason, "group": ""}
+
+    def warnings(self, labels: Labels) -> Iterator[str]:
+        """Counts the copies, the images that were left out for them, and any leak that `duplicates: keep` has left."""
+        copies, splits = self.record.copies, self.record.splits
+        leaks = []
+        for split, rivals in {"test": ("train", "val"), "val": ("train",)}.items():
+            seen = np.concatenate([splits[rival] for rival in rivals])
+            if leaked := np.count_nonzero(np.isin(self.related[splits[split]], self.related[seen])):
+                leaks.append(f"{leaked:,} of the {len(splits[split]):,} {split} images")
+        if leaks:
+            yield (
+                f"The scores are too high: {' and '.join(leaks)} have a copy, or an image of their group, among those "
+                "that trained or chose the model. A new sweep with `data.duplicates: group` keeps them apart."
+            )
+        elif has_a_copy := np.count_nonzero(np.bincount(copies)[copies] > 1):
+            yield f"{has_a_copy:,} images have copies, which are all kept to one split. {_LISTED}"
+
+        reasons, counts = np.unique(self._splits_and_reasons(), return_counts=True)
+        left_out = [f"{count:,} as a {why}" for why, count in zip(reasons, counts, strict=True) if why not in SPLITS]
+        if left_out:
+            yield f"Images are left out, so that they cannot flatter the scores: {', '.join(left_out)}."
+
+        labelled_copies = np.unique(np.column_stack([copies, labels]), axis=0)[:, 0].astype(np.int64)
+        is_in_conflict = np.bincount(labelled_copies) > 1
+        if is_in_conflict.any():
+            yield (
+                f"The copies of {np.count_nonzero(is_in_conflict):,} picture(s) carry different labels, in "
+                f"{np.count_nonzero(is_in_conflict[copies]):,} files. No model can get all of those right."
+            )
+
+    def _splits_and_reasons(self) -> list[str]:
+        """Each row's split or, if it was left out, the reason."""
+        copies, splits = self.record.copies, self.record.splits
+        found = np.empty(len(copies), object)
+        for split in ("val", "test"):
+            found[np.isin(self.related, self.related[splits[split]])] = f"member of a {split} group"
+            found[np.isin(copies, copies[splits[split]])] = f"copy of a {split} image"
+        for split, rows in splits.items():
+            found[rows] = split
+        return list(found)

@@ -1,0 +1,101 @@
+"""Loads the dataset that a sweep file's `data` section describes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hpo.core.hashing import digest
+from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts
+from hpo.datasets.inventory import Inventory
+from hpo.datasets.levels import STANDARD_LEVELS
+from hpo.datasets.manifest import Manifest
+from hpo.datasets.own_images import read_own_images
+from hpo.datasets.readers.builtin import read_builtin
+from hpo.datasets.readers.files import list_images
+from hpo.datasets.source import DecodedImages, ProgressCallback, Source, no_progress
+from hpo.datasets.split_record import SplitRecord
+from hpo.datasets.splitting import complete_splits
+
+_PIXELS_FOR_STATISTICS = 2_000_000
+
+
+def load(
+    source: Source,
+    progress: ProgressCallback = no_progress,
+    manifest: Manifest | None = None,
+    earlier: SplitRecord | None = None,
+) -> ImageSet:
+    """Decodes the images, finds their copies, makes any missing splits, and computes the normalisation.
+
+    Args:
+        manifest: Saves listing the user's own images, if that has been done already.
+        earlier: The record of the sweep that is continued. If its images are these, they keep their copies.
+    """
+    if source.path is not None:
+        manifest = manifest or list_images(source.path, source)
+        name, decoded = source.path.name, read_own_images(source.path, manifest, source, progress)
+    else:
+        assert source.dataset is not None
+        name, decoded = source.dataset, read_builtin(source.dataset, source, progress)
+    labels, classes = decoded.annotations.labels, decoded.annotations.classes
+    inventory = _split(decoded, source, earlier)
+    splits = inventory.record.splits
+    mean, std = _mean_and_std(decoded, splits["train"])
+    resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
+    # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
+    preprocessing: tuple[object, ...] = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
+    preprocessing += () if decoded.levels in (None, *STANDARD_LEVELS) else (decoded.levels,)
+    numbers = np.argwhere(labels) if labels.ndim > 1 else labels
+    fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
+    about_scores = (*inventory.warnings(labels), *_missing_class_warnings(labels, classes, splits))
+    return ImageSet(
+        name,
+        decoded.pixels,
+        labels,
+        splits,
+        classes,
+        mean,
+        std,
+        fingerprint,
+        warnings=tuple(decoded.warnings),
+        resize=resize,
+        pixels_digest=digest(*preprocessing),
+        uncropped=decoded.uncropped,
+        levels=decoded.levels,
+        score_warnings=() if source.train_on_all else about_scores,
+        inventory=inventory,
+    )
+
+
+def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None) -> Inventory:
+    annotations, keys = decoded.annotations, decoded.keys
+    if decoded.manifest is None:  # A built-in set is used as it was published.
+        copies = related = np.arange(len(annotations.labels))
+    else:
+        copies = earlier.copies if earlier and earlier.content_digest == decoded.content_digest else keys.copies()
+        related = keys.related(copies)
+    if source.duplicates == "group" and len(np.unique(related)) < len(related):
+        annotations = replace(annotations, groups=related.tolist())
+    record = SplitRecord(decoded.content_digest, keys, copies, complete_splits(annotations, source))
+    return Inventory(record, related, decoded.manifest)
+
+
+def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:
+    """The mean and standard deviation per channel, in 0..1, from an evenly spaced sample of the training pixels."""
+    _, height, width, channels = decoded.pixels.shape
+    images_wanted = max(100, _PIXELS_FOR_STATISTICS // (height * width))
+    image_stride = max(1, len(train) // images_wanted)
+    sample = decoded.pixels[train[::image_stride]].reshape(-1, channels)
+    pixel_stride = max(1, len(sample) // _PIXELS_FOR_STATISTICS)
+    levels = sample[::pixel_stride] / 255
+    return levels.mean(axis=0).round(4).tolist(), levels.std(axis=0).clip(min=0.01).round(4).tolist()
+
+
+def _missing_class_warnings(labels: Labels, classes: list[str], splits: dict[str, Rows]) -> Iterator[str]:
+    """Warns of classes that have no image in the validation or test split."""
+    for split, score in {"val": "the search", "test": "the test accuracy"}.items():
+        absent = np.flatnonzero(class_counts(labels[splits[split]], len(classes)) == 0)
+        if len(absent) and len(splits[split]):
+            names = ", ".join(f"'{classes[label]}'" for label in absent[:3]) + (", ..." if len(absent) > 3 else "")
+            yield f"The {split} split has no image of {len(absent):,} class(es), so {score} overlooks them: {names}."

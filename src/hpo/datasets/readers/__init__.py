@@ -1,0 +1,1 @@
+"""Lists a dataset's images by the keys of `data`. Folders and tables both give a `Manifest`."""

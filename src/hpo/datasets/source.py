@@ -1,0 +1,114 @@
+"""The input and output types of the dataset readers: `Source` says what to read, and `DecodedImages` holds it."""
+
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpo.config.datasets import HELD_OUT_FRACTION
+from hpo.datasets.image_set import Labels, PixelFile, Pixels, Rows, Uncropped
+
+if TYPE_CHECKING:
+    from hpo.config.settings import Data
+    from hpo.datasets.duplicates import ImageKeys
+    from hpo.datasets.manifest import Manifest
+
+TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion_mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+}
+
+ProgressCallback = Callable[[Iterable[Any], int, str], Iterable[Any]]
+"""Takes (items, their count, a title), and yields the items while showing a progress bar."""
+
+
+def no_progress(items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
+    return items
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The `data` section of a sweep file, with absolute paths. Either `dataset` or `path` is set."""
+
+    dataset: str | None = None
+    root: Path | None = None
+    path: Path | None = None
+    splits: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
+    images: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The headers of the path, split and group columns."""
+    label_columns: Sequence[str] = ()
+    split_values: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    multi_label: bool = False
+    is_single_label: bool = False
+    """Whether the sweep file says so, with `multi_label: false`."""
+    label_separator: str | None = None
+    skip_unlabelled: bool = False
+    class_names: Mapping[str, str] = field(default_factory=dict)
+    levels: tuple[float, float] | None = None
+    image_size: int | None = None
+    resize: str | None = None
+    channels: int | None = None
+    val_fraction: float = HELD_OUT_FRACTION
+    test_fraction: float = HELD_OUT_FRACTION
+    seed: int = 0
+    duplicates: str = "group"
+    known_classes: Collection[str] = ()
+    """Those that the sweep or the model has already. A folder of such a name is a class, even if the name is `test`."""
+    largest_trial_size: int = 0
+    """The largest `image_size` among the sweep's parameters."""
+    keep_uncropped: bool = False
+    """Whether trials take random crops from the whole picture."""
+    train_on_all: bool = False
+    """Whether every labelled image is for training, whichever split the dataset puts it in."""
+    as_in_0_1: bool = False
+    """Whether to leave out the formats that hpo 0.1 did not read, and to scale deep images as it did."""
+
+    @classmethod
+    def of(cls, data: "Data", folder: Path) -> "Source":
+        """`folder` is the one from which relative paths start."""
+        keys: dict[str, Any] = data.model_dump()
+        keys |= {
+            "splits": data.splits.model_dump(exclude_defaults=True),
+            "split_values": data.split_values.model_dump(exclude_defaults=True),
+            "images": list(map(os.path.normpath, data.images)),
+            "columns": data.columns.model_dump(exclude_none=True, exclude={"label"}),
+            "label_columns": data.columns.label,
+            "multi_label": data.is_multi_label,
+            "is_single_label": data.multi_label is False,
+            "duplicates": data.duplicates or "group",
+        }
+        keys |= {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
+        return cls(**keys)
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """A dataset's labels, class names and groups, and only those splits that the dataset itself defines."""
+
+    labels: Labels
+    classes: list[str]
+    splits: dict[str, Rows]
+    groups: Sequence[Hashable] | None = None
+
+
+@dataclass(frozen=True)
+class DecodedImages:
+    """A dataset's pixels and annotations, before any missing validation or test split is made."""
+
+    pixels: Pixels | PixelFile
+    annotations: Annotations
+    content_digest: str
+    """A hash of the original images, not of `pixels`, which may differ slightly between releases of a decoder."""
+    keys: "ImageKeys"
+    manifest: "Manifest | None" = None
+    """The file of each row. A built-in set has none."""
+    warnings: Sequence[str] = ()
+    uncropped: Uncropped | None = None
+    levels: tuple[float, float] | None = None

@@ -1,0 +1,215 @@
+"""Loads a trained model, and classifies images with the same preprocessing as in validation."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, islice
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from einops import rearrange
+from PIL import Image
+from torch import Tensor, nn
+
+from hpo.core.errors import InputError
+from hpo.datasets.decoding import UnreadableImageError, opened, to_pixels, to_square, upright
+from hpo.datasets.deep_colour import is_deep_colour
+from hpo.datasets.duplicates import PixelKeys
+from hpo.datasets.image_set import Pixels
+from hpo.datasets.parallel import read_in_parallel
+from hpo.datasets.signatures import thumbnail
+from hpo.datasets.source import ProgressCallback
+from hpo.devices.backend_flags import true_fp32
+from hpo.inference.model_folder import StoredModel, found_model
+from hpo.inference.resizing import resized
+from hpo.inference.scores import predictions_of
+from hpo.models.losses import probabilities_of
+from hpo.models.network import Normalise, build_network
+from hpo.storage.folder import StrPath
+
+Picture = StrPath | bytes | Image.Image
+"""An image file's path, an image file's bytes, or a PIL image."""
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The most probable class of one image, and its probability."""
+
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class MultiLabelPrediction(Prediction):
+    """What a multi-label model says of one image. Its most probable class need not be among its `labels`."""
+
+    labels: list[str]
+    """The classes whose probabilities reach their thresholds. There may be none."""
+
+
+class Classifier:
+    """A trained image classifier with its preprocessing. Get one from `hpo.load_model`.
+
+    Args:
+        stored: The model's weights file and card.
+
+    Attributes:
+        classes: The class names, in the order of the logits.
+        image_size: The side, in pixels, of the square to which images are scaled.
+        channels: 1 for grey input, 3 for colour.
+        thresholds: For a multi-label model, the probability from which an image has each class. Else None.
+        module: The network in eval mode, with input normalisation.
+
+    Example:
+        >>> classifier = hpo.load_model("model/")
+        >>> classifier.module.to("cuda")  # Optional: predictions run on the module's device.
+        >>> classifier.predict(["a.jpg", "b.jpg"])
+    """
+
+    def __init__(self, stored: StoredModel) -> None:
+        card = stored.card
+        network = build_network(card, stored.assets())
+        weights = safetensors.torch.load_file(stored.weights)
+        if any(tensor.isnan().any() for tensor in weights.values()):  # A file of format 1 has no checksum to show that.
+            raise InputError(f"{stored.weights} is damaged: some weights are NaN. Export or copy it again.")
+        try:
+            network.load_state_dict(weights, strict=stored.base_weights is None)
+        except RuntimeError as error:
+            raise InputError(
+                f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
+                f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
+            ) from None
+        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
+        self.thresholds = card.thresholds
+        self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
+        self.module: nn.Module = nn.Sequential(Normalise(card), network).eval()
+        """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
+
+    def probabilities(self, images: Picture | Iterable[Picture]) -> Tensor:
+        """Computes the probability of every class for each image.
+
+        Args:
+            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+
+        Returns:
+            A CPU tensor with a row for each image, and a column for each of `classes`. The rows of a multi-label
+            model need not sum to 1.
+
+        Raises:
+            HpoError: An image file cannot be read.
+
+        Example:
+            >>> row = classifier.probabilities("a.jpg")[0]
+            >>> dict(zip(classifier.classes, row.tolist()))
+            {'cat': 0.75, 'dog': 0.25}
+        """
+        pictures = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
+        return self._probabilities(self._logits(map(self._pixels, pictures)))
+
+    def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
+        """Finds the most probable class of each image and, with a multi-label model, all its `labels`.
+
+        Args:
+            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+
+        Returns:
+            A `Prediction` for each image, in order. A single image gives a list of one.
+
+        Raises:
+            HpoError: An image file cannot be read.
+
+        Example:
+            >>> classifier.predict(["a.jpg", "b.jpg"])
+            [Prediction(label='cat', probability=0.75), Prediction(label='dog', probability=0.98)]
+        """
+        return self._predictions(self.probabilities(images))
+
+    @torch.no_grad()
+    def _logits(self, images: Iterator[Pixels]) -> Tensor:
+        device = next(self.module.buffers()).device
+        rows = [torch.empty(0, len(self.classes))]
+        while batch := list(islice(images, _BATCH_SIZE)):
+            pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
+            with true_fp32():  # As the sweep's test score was computed.
+                rows.append(self.module(rearrange(pixels, "b h w c -> b c h w")).cpu())
+        return torch.cat(rows)
+
+    def _logits_of_files(
+        self, files: Sequence[str], progress: ProgressCallback, keys: PixelKeys | None = None
+    ) -> tuple[Tensor, dict[int, str]]:
+        """The logits of the readable files, and the fault of each other file by its position.
+
+        Each readable image is also added to `keys`.
+        """
+        unreadable, (size, channels, resize, levels) = {}, self._decoding
+
+        def pixels_or_fault(file: str) -> tuple[Pixels, Pixels]:
+            try:
+                with opened(Path(file)) as encoded:
+                    image = upright(encoded, size, channels, levels)
+                    return to_square(image, size, resize), thumbnail(image)
+            except InputError as error:  # An image past the size limit does not cost the others either.
+                raise UnreadableImageError(str(error)) from None
+
+        def readable() -> Iterator[Pixels]:
+            decoded = progress(read_in_parallel(pixels_or_fault, files), len(files), "Classifying images")
+            for position, result in enumerate(decoded):
+                if isinstance(result, UnreadableImageError):
+                    unreadable[position] = str(result)
+                    continue
+                pixels, small = result
+                if keys is not None:
+                    keys.add(pixels.tobytes(), small)
+                yield pixels
+
+        return self._logits(readable()), unreadable
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return probabilities_of(logits, multi_label=self.thresholds is not None)
+
+    def _predictions(self, probabilities: Tensor) -> list[Prediction]:
+        highest, labels = (column.tolist() for column in probabilities.max(dim=1))
+        best = [(self.classes[label], probability) for label, probability in zip(labels, highest, strict=True)]
+        if self.thresholds is None:
+            return [Prediction(*each) for each in best]
+        given = predictions_of(probabilities.numpy(), self.thresholds)
+        return [
+            MultiLabelPrediction(*each, list(compress(self.classes, row)))
+            for each, row in zip(best, given, strict=True)
+        ]
+
+    def _pixels(self, image: Picture) -> Pixels:
+        if isinstance(image, Image.Image):
+            # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
+            # But a copy of a 16-bit colour image has 8 bits.
+            return to_pixels(image if is_deep_colour(image) else image.copy(), *self._decoding)
+        with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
+            return to_pixels(file, *self._decoding)
+
+
+def load_model(place: StrPath) -> Classifier:
+    """Loads a trained model for prediction, on the CPU.
+
+    If the architecture comes from a user's file, such as `nets.py:build`, the copy of that file stored with the
+    model is executed. Load only models that you trust.
+
+    Args:
+        place: A folder written by `hpo export`, a trial's weights file, or a sweep's folder or name. A sweep gives
+            its winner or, while it has none, its best model so far.
+
+    Returns:
+        The model as a `Classifier`.
+
+    Raises:
+        HpoError: There is no model at `place`, or no trial of the sweep has a score yet.
+
+    Example:
+        >>> hpo.load_model("model/").predict("new.jpg")
+        [Prediction(label='cat', probability=0.75)]
+    """
+    with found_model(place) as stored:
+        return Classifier(stored)

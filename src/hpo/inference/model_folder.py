@@ -1,0 +1,199 @@
+"""A model that stands alone: its weights, its card, and its builder if that is the user's."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import safetensors.numpy
+
+from hpo.config.secrets import redact
+from hpo.core.errors import InputError
+from hpo.core.task import VISION
+from hpo.models.architectures import is_builder, weights_key
+from hpo.models.backbones.digests import has_digest
+from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, PretrainedWeights, builder_file
+from hpo.storage.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
+from hpo.storage.files import read_header
+from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep
+from hpo.user_code.source_code import CODE, SourceCode
+
+WEIGHTS = "model.safetensors"
+CARD = "model.json"
+ONNX = "model.onnx"
+_PREPROCESSING = (
+    "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, {}. The network then takes "
+    "(pixel / 255 - mean) / std. model.onnx does that last step itself."
+)
+_LEVELS = "If the image has more than 8 bits, scale the range `levels` to 0..255, and clip to that. "
+_THRESHOLDS = (
+    "An image has each class for which the sigmoid of the logit is at least that class's entry in `thresholds`."
+)
+_RESIZING = {
+    "crop": "scale the shorter side to `{}` (bicubic) and crop the centre",
+    "squash": "scale both sides to `{}` (bicubic)",
+    "pad": "scale the longer side to `{}` (bicubic) and centre the image on a black square",
+}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    weights: Path
+    card: ModelCard
+    code: SourceCode | None
+    """That of the user's builder, as it was when the weights were trained."""
+    base_weights: Path | None = None
+    """The sweep's copy of the pretrained weights, if `weights` holds only the tensors that differ from them."""
+
+    @classmethod
+    def at(cls, weights: Path) -> "StoredModel":
+        """Takes a weights file, or a folder that was downloaded from MLflow and has one somewhere inside."""
+        if weights.is_dir():
+            weights = next(weights.rglob(WEIGHTS), weights / WEIGHTS)
+        header = read_header(weights) or {}
+        if CARD_KEY not in header:
+            raise InputError(f"{weights} is damaged, or is not a model that hpo wrote. Export it again.")
+        if not matches_checksum(weights, header):
+            raise InputError(f"{weights} is damaged: it does not match its checksum. Export or copy it again.")
+        card = ModelCard.from_json(header[CARD_KEY])
+        if card.base_weights is not None:
+            base = weights.resolve().parent.parent.parent / base_weights_name(card.base_weights)
+            if not has_digest(base, card.base_weights):
+                raise InputError(
+                    f"{weights} holds only the trained layers, and the pretrained ones in {base} are missing or "
+                    "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
+                )
+            return cls(weights, card, None, base)
+        return cls(weights, card, _code_of(weights, card) if is_builder(card.config["model"]) else None)
+
+    def assets(self) -> ModelAssets:
+        if self.base_weights and (key := weights_key(self.card.config)):
+            return ModelAssets(pretrained={key: PretrainedWeights(self.base_weights, str(self.card.base_weights))})
+        return ModelAssets({self.card.config["model"]: self.code} if self.code else {})
+
+    @property
+    def split_file(self) -> Path | None:
+        """The record of the images that the model was trained on, from its export or its sweep, if it has one."""
+        file = (self._sweep_folder or self.weights.parent) / SPLIT
+        return file if file.is_file() else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader of the model's scores should know, as its sweep or its export says."""
+        if self._sweep_folder:
+            from hpo.results.sweep import Sweep  # Serving an exported model needs none of its libraries.
+
+            return Sweep(self._sweep_folder)._score_warnings(int(self.weights.parent.name))
+        return warnings_in_export(self.weights.parent)
+
+    @property
+    def _sweep_folder(self) -> Path | None:
+        trials = self.weights.absolute().parent.parent
+        is_in_a_sweep = trials.name == "trials" and self.weights.parent.name.isdecimal()
+        return trials.parent if is_in_a_sweep and (trials.parent / LEDGER).is_file() else None
+
+    def copy_to(self, folder: Path) -> None:
+        card = replace(self.card, base_weights=None)
+        if self.base_weights is None:
+            shutil.copyfile(self.weights, folder / WEIGHTS)
+        else:
+            tensors = safetensors.numpy.load_file(self.base_weights) | safetensors.numpy.load_file(self.weights)
+            content = safetensors.numpy.save(tensors, {CARD_KEY: card.to_json(), **BLANK_CHECKSUM})
+            (folder / WEIGHTS).write_bytes(with_checksum(content))
+        resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
+        resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
+        readable = {
+            **json.loads(card.to_json()),
+            "preprocessing": _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
+        }
+        readable |= {"postprocessing": _THRESHOLDS} if card.thresholds else {}
+        readable["warnings"] = self.warnings
+        text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
+        (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
+        if self.split_file is not None:
+            shutil.copyfile(self.split_file, folder / SPLIT)
+        if self.code is not None:
+            self.code.write_to(folder)
+
+
+def warnings_in_export(folder: Path) -> list[str]:
+    """Empty if the folder has no readable model.json. The model itself does without that file."""
+    try:
+        return list(json.loads((folder / CARD).read_bytes()).get("warnings", ()))
+    except (OSError, ValueError):
+        return []
+
+
+def _code_of(weights: Path, card: ModelCard) -> SourceCode:
+    """Finds the builder's files beside the weights or in their sweep. A card of format 1 has no digest of them."""
+    main = builder_file(card.config["model"])
+    names = card.code_files or ([main.name] if main else [])
+    if any(name.startswith("/") or ".." in name.split("/") for name in names):
+        raise InputError(f"{weights} names files outside its folder, so it is not a model that hpo wrote.")
+    in_sweep = weights.parent.parent.parent / (f"{CODE}/{card.code_digest}" if card.code_digest else BUILDERS)
+    folders = [folder for folder in (weights.parent, in_sweep) if all((folder / name).is_file() for name in names)]
+    if not folders:
+        raise InputError(f"{weights} was built by {', '.join(names)}, which is missing. Put that beside it.")
+    for folder in folders:
+        code = SourceCode({name: (folder / name).read_bytes() for name in names}, (folder,) if names else ())
+        if card.code_digest in (None, code.digest):
+            return code
+    raise InputError(
+        f"The code in {folders[0]} ({', '.join(names)}) is not the one that trained {weights.name}, so the model would "
+        "not have its score. Restore it, or export the model again."
+    )
+
+
+def base_weights_name(sha256: str) -> str:
+    """The path of a sweep's copy of some pretrained weights, relative to its folder."""
+    return f"{BACKBONES}/{sha256[:16]}.safetensors"
+
+
+@contextmanager
+def found_model(place: StrPath, trial: int | None = None) -> Iterator[StoredModel]:
+    """Takes an exported folder, a weights file, or a sweep, which gives its best model so far or else `trial`'s.
+
+    The model's files last until the block ends.
+    """
+    path = Path(place).expanduser().absolute()
+    for weights in (path, path / WEIGHTS):
+        if weights.is_file() and trial is None:
+            yield StoredModel.at(weights)
+            return
+
+    try:
+        find_sweep(place)
+    except InputError as error:
+        if trial is not None:
+            raise
+        raise InputError(f"There is no exported model at {place}. {error}") from None
+    # Imported here, so that serving an exported model needs none of the libraries that read a sweep.
+    from hpo.results.sweep import found_checkpoint
+
+    with found_checkpoint(place, trial) as (task, checkpoint):
+        yield stored_model(place, task, checkpoint)
+
+
+def stored_model(place: StrPath, task: str, checkpoint: Path) -> StoredModel:
+    """The model in a checkpoint of a sweep whose task is of the kind `task`. `place` is how the user named it."""
+    if task != VISION:
+        raise InputError(
+            f"{place} trained your own function, and hpo does not load its checkpoints. "
+            "Copy the best one with `hpo export`, and load it with your own code."
+        )
+    return StoredModel.at(checkpoint)
+
+
+@contextmanager
+def model_at(place: str) -> Iterator[StoredModel]:
+    """Takes whatever `found_model` does, or an MLflow URI, whose model lasts until the block ends."""
+    from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
+
+    if is_mlflow_uri(place):
+        with download_checkpoint(place, None) as (task, folder):
+            yield stored_model(redact(place), task, folder)
+    else:
+        with found_model(place) as model:
+            yield model

@@ -1,0 +1,134 @@
+"""`hpo evaluate`: scores a trained model on labelled images, in any layout that `init` reads."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hpo.config.settings import Data
+from hpo.core.errors import InputError
+from hpo.core.trial import Evaluation
+from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.detection.readings import some_of
+from hpo.datasets.duplicates import ImageKeys, PixelKeys
+from hpo.datasets.image_set import SPLITS, Labels
+from hpo.datasets.manifest import Manifest, ManifestEntry, encode_labels, spelling_key
+from hpo.datasets.own_images import unreadable_warnings
+from hpo.datasets.source import ProgressCallback
+from hpo.datasets.split_record import SplitRecord
+from hpo.inference.classifier import Classifier
+from hpo.inference.scores import score
+from hpo.models.losses import image_losses, probabilities_of
+from hpo.storage.folder import SPLIT
+
+ALL = "all"
+
+
+def labelled_images(
+    classifier: Classifier, class_names: Mapping[str, str], data: Data, split: str | None, warn: Callable[[str], None]
+) -> tuple[Manifest, str]:
+    """The images of `split`, with the model's spelling of their labels, and the name of that split.
+
+    By default it is the test split, or else the validation split, or else all images. `class_names` are the model's,
+    which apply unless `data` has its own.
+    """
+    of_the_model = {"multi_label": bool(classifier.thresholds), "class_names": class_names}
+    keys = {key: value for key, value in of_the_model.items() if value} | data.model_dump(exclude_unset=True)
+    data = Data.model_validate(keys)
+    known = [*classifier.classes, *(label for label, name in data.class_names.items() if name)]
+    data, manifest = find_layout(data, warn, known)
+    if data.is_multi_label and not classifier.thresholds:
+        raise InputError(f"{data.path} gives an image several labels, and this model was trained to give one.")
+    for warning in manifest.warnings:
+        warn(warning)
+    present = [name for name in SPLITS if any(entry.split == name for entry in manifest.entries)]
+    split = split or (ALL if present == ["train"] else present[-1])
+    if split not in (*present, ALL):
+        raise InputError(f"{data.path} has no {split} split of its own. Leave out --split.")
+    entries = [entry for entry in manifest.entries if split in (entry.split, ALL)]
+    return replace(manifest, entries=_in_known_classes(entries, classifier, warn)), split
+
+
+def _in_known_classes(
+    entries: Sequence[ManifestEntry], classifier: Classifier, warn: Callable[[str], None]
+) -> list[ManifestEntry]:
+    spellings = {spelling_key(name): name for name in classifier.classes}
+    counts = Counter(label for entry in entries for label in entry.labels)
+    known = {label: label if label in classifier.classes else spellings.get(spelling_key(label)) for label in counts}
+    unknown = [label for label in counts if known[label] is None]
+    if len(unknown) == len(counts):
+        raise InputError(f"The images have the classes {some_of(counts)}, and the model {some_of(classifier.classes)}.")
+    if unknown:
+        warn(
+            f"{sum(counts[label] for label in unknown):,} label(s) are left out of the scores, since the model does "
+            f"not have their class: {some_of(unknown)}."
+        )
+    renamed = (replace(each, labels=tuple(filter(None, map(known.get, each.labels)))) for each in entries)
+    return [entry for entry in renamed if entry.labels or classifier.thresholds]
+
+
+@dataclass(frozen=True)
+class Classified:
+    """A model's logits for the readable images of a manifest."""
+
+    logits: torch.Tensor
+    labels: Labels
+    keys: ImageKeys
+    thresholds: list[float] | None
+
+    def score(self, is_scored: NDArray[np.bool_]) -> Evaluation:
+        logits, labels = self.logits[torch.from_numpy(is_scored)], self.labels[is_scored]
+        loss = float(np.mean(image_losses(logits, torch.from_numpy(labels)).double().numpy()))
+        probabilities = probabilities_of(logits, multi_label=self.thresholds is not None).numpy()
+        return score(probabilities, labels, loss, self.thresholds)
+
+
+def classify(
+    classifier: Classifier, manifest: Manifest, progress: ProgressCallback, warn: Callable[[str], None]
+) -> Classified:
+    """Unreadable files are left out with a warning."""
+    files, pixel_keys = manifest.files(), PixelKeys()
+    logits, unreadable = classifier._logits_of_files(files, progress, pixel_keys)
+    for warning in unreadable_warnings(list(unreadable.values())):
+        warn(warning)
+    entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
+    if not entries:
+        raise InputError(f"None of the {len(files):,} images can be read.")
+    labels = encode_labels(entries, classifier.classes, multi_label=classifier.thresholds is not None)
+    keys = ImageKeys.of_files(entries, pixel_keys.hashes, pixel_keys.signatures())
+    return Classified(logits, labels, keys, classifier.thresholds)
+
+
+def images_to_score(
+    keys: ImageKeys, record: SplitRecord | None, warn: Callable[[str], None], *, keep_seen: bool
+) -> NDArray[np.bool_]:
+    """A mask that is False for the images that the model was trained on, their copies and their groups.
+
+    With `keep_seen` it is True for those too, and a warning counts them.
+    """
+    everything = np.ones(len(keys.pixels), bool)
+    if record is None:
+        warn(
+            f"This model has no {SPLIT}, so any images that it was trained on are scored too, and flatter it. "
+            "Running its sweep again writes that file, and a new export then has it."
+        )
+        return everything
+    overlap = record.overlap(keys)
+    is_seen = overlap["train"]
+    seen = (
+        f"{is_seen.sum():,} of the {len(is_seen):,} images are among those that the model was trained on, are copies "
+        "of them, or share a group with them."
+    )
+    if is_seen.any() and keep_seen:
+        warn(f"{seen} The scores are therefore too high.")
+        return everything
+    if is_seen.all():
+        raise InputError(f"{seen} Give new images or, to score these all the same, add --set data.duplicates=keep.")
+    if is_seen.any():
+        warn(f"{seen} They are left out of the scores.")
+    if validated := np.count_nonzero(overlap["val"] & ~overlap["test"] & ~is_seen):
+        warn(f"{validated:,} of the scored images were in the validation split that chose this model, and flatter it.")
+    return ~is_seen

@@ -1,0 +1,1 @@
+"""Finds, fingerprints and imports the code that a sweep file names."""

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import hpo
+from hpo.datasets.levels import common_levels, range_of
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
+from hpo.storage.ledger import Ledger
+from tests.support.sweeps import Notes, garments, run_here, small_sweep
+
+DEPTHS = {
+    "12 bits.png": lambda pixels: pixels.astype(np.uint16) * 16,
+    "offset.tif": lambda pixels: 900 + pixels.astype(np.float32) / 2,
+    "signed.tif": lambda pixels: pixels.astype(np.int32) * 8 - 1000,
+}
+
+
+def scans(root, name):
+    """One class is half as bright as the other, which scaling each image on its own would hide."""
+    pictures = np.concatenate([garments(5, 10) // 2, garments(5, 10)])
+    for number, pixels in enumerate(pictures):
+        (folder := root / ("bright" if number > 9 else "a dim")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(DEPTHS[name](pixels)).save(folder / f"{number:02} {name}")
+    return root, pictures
+
+
+@pytest.mark.parametrize("name", DEPTHS)
+def test_levels_are_scaled_once_for_the_whole_set(name, tmp_path):
+    root, pictures = scans(tmp_path, name)
+    assert np.array_equal(load(Source(path=root)).pixels[np.arange(20)][..., 0], pictures)
+
+
+def test_predictions_are_scaled_as_the_training_images_were(tmp_path):
+    root, pictures = scans(tmp_path / "scans", "offset.tif")
+    sweep = run_here(small_sweep({"lr": 0.01}, data={"path": str(root)}), tmp_path)
+    classifier = hpo.load_model(sweep.folder)
+    of_files = classifier.probabilities(sorted(root.glob("*/*")))
+    assert of_files.equal(classifier.probabilities(map(Image.fromarray, pictures)))
+
+
+def test_given_levels_go_first_and_are_part_of_the_fingerprint(tmp_path):
+    root, pictures = scans(tmp_path, "12 bits.png")
+    given = load(Source(path=root, levels=(0.0, 8160.0)))
+    assert abs(given.pixels[np.arange(20)][..., 0] - pictures / 2).max() <= 0.5
+    assert given.fingerprint != load(Source(path=root)).fingerprint
+
+
+def test_hot_pixels_and_gaps_do_not_decide_the_range_and_a_full_one_stays_as_it_is(tmp_path):
+    values = np.tile(np.float32([10, 20]), (200, 100))
+    values[0, :3] = 1e9, np.nan, -np.inf
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    assert range_of(str(tmp_path / "a.tif")) == (10, 20)
+    found = [common_levels(ranges) for ranges in ([(9, 50_000)], [(0, 0.2), (0.1, 0.9)], [(3, 250)], [(7, 7)])]
+    assert found == [(0, 65535), (0, 1), (0, 255), None]
+
+
+def test_a_sweep_of_the_first_release_goes_on_reading_its_images_as_it_did(tmp_path, monkeypatch):
+    root, _ = scans(tmp_path / "scans", "12 bits.png")
+    Image.fromarray(garments(5, 11)[-1]).save(root / "bright/new.pgm")
+    sweep = small_sweep({"epochs": 1}, data={"path": str(root)}, budget={"trials": 1})
+    with monkeypatch.context() as first_release:
+        first_release.setattr("hpo.vision.task.load", lambda source, *_: load(Source(path=root, as_in_0_1=True)))
+        ledger = Ledger(run_here(sweep, tmp_path).folder)
+    ledger.sweep.task.details.pop("reads_images_as_in_0_1")
+    ledger.write(sweep=ledger.sweep)
+    for trials in (2, 3):
+        assert (
+            len(run_here(sweep | {"budget": {"trials": trials}}, tmp_path, notes=(notes := Notes())).trials) == trials
+        )
+        assert "1 image(s) are left out, as when this sweep began" in notes

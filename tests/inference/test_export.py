@@ -1,0 +1,107 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import hpo
+from hpo.core.errors import HpoError, InputError
+from hpo.inference.export import export
+from tests.support.builders import NETS, NO_VIT, builder_sweep
+from tests.support.sweeps import find_model, run_here, small_folder, small_sweep
+
+ONCE = {"lr": 0.01, "epochs": 1}
+TWO_FACED = """
+class TwoFaced(nn.Linear):
+    def forward(self, images):
+        return super().forward(images.flatten(1)) + __import__("torch").compiler.is_exporting()
+
+def build(num_classes):
+    return TwoFaced(784, num_classes)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return find_model(run_here(small_sweep(ONCE), tmp_path_factory.mktemp("runs")).folder)
+
+
+@pytest.fixture
+def pictures():
+    return sorted(small_folder().glob("*/[12].png"))
+
+
+def test_an_export_outlives_its_sweep_and_the_users_file(pictures, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    sweep = run_here(builder_sweep(work, parameters=ONCE), work)
+    expected = hpo.load_model(sweep.folder).predict(pictures)
+    files = export(find_model(sweep.folder), tmp_path / "new/model", onnx=False)
+    assert files == ["model.json", "model.safetensors", "nets.py", "split.safetensors"]
+    shutil.rmtree(work)
+    assert hpo.load_model((tmp_path / "new/model").rename(tmp_path / "moved")).predict(pictures) == expected
+
+
+@pytest.mark.parametrize("damaged", [[], ["model.safetensors"], ["model.json"]], ids=str)
+def test_an_earlier_export_is_replaced_with_its_onnx(damaged, model, tmp_path):
+    export(model, tmp_path, onnx=False)
+    for name in (*damaged, "model.onnx", "notes.txt"):
+        (tmp_path / name).write_text("earlier")
+    export(model, tmp_path, onnx=False)
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "model.json",
+        "model.safetensors",
+        "notes.txt",
+        "split.safetensors",
+    ]
+    assert find_model(tmp_path).card == model.card
+
+
+def test_other_things_are_not_overwritten(model, tmp_path):
+    (tmp_path / "model.json").write_text("mine")
+    for destination in (tmp_path, tmp_path / "model.json", tmp_path / "model.json" / "inside"):
+        with pytest.raises(InputError, match="Choose"):
+            export(model, destination, onnx=False)
+    assert (tmp_path / "model.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_another_tools_weights_are_not_overwritten(metadata, model, tmp_path):
+    theirs = safetensors.torch.save({"weight": torch.ones(3)}, metadata)
+    (tmp_path / "model.safetensors").write_bytes(theirs)
+    with pytest.raises(InputError, match="not an exported model"):
+        export(model, tmp_path, onnx=False)
+    assert (tmp_path / "model.safetensors").read_bytes() == theirs
+
+
+@pytest.mark.parametrize(
+    "network", [{}, {**NO_VIT, "model": "resnet", "layers": [1], "width": 4}], ids=["vit", "resnet"]
+)
+def test_onnx_takes_raw_pixels_and_agrees_with_torch(network, pictures, tmp_path, capfd):
+    sweep = run_here(small_sweep({**ONCE, **network}), tmp_path)
+    capfd.readouterr()
+    assert "model.onnx" in export(find_model(sweep.folder), tmp_path / "model", onnx=True)
+    assert capfd.readouterr() == ("", "")
+    import onnxruntime  # Only now, when export has switched its telemetry off.
+
+    session = onnxruntime.InferenceSession(tmp_path / "model/model.onnx")
+    (logits,) = session.run(["logits"], {"pixels": np.float32([[Image.open(file)] for file in pictures])})
+    expected = hpo.load_model(sweep.folder).probabilities(pictures)
+    torch.testing.assert_close(torch.tensor(logits).softmax(dim=1), expected, atol=1e-4, rtol=0)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == sweep.classes
+
+
+def test_onnx_that_disagrees_is_not_written(tmp_path):
+    sweep = run_here(builder_sweep(tmp_path, NETS + TWO_FACED, ONCE), tmp_path)
+    with pytest.raises(HpoError, match="logits differ from torch's by 1"):
+        export(find_model(sweep.folder), tmp_path / "out/model", onnx=True)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_without_onnxruntime_the_extra_is_named(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
+        export(model, tmp_path / "model", onnx=True)

@@ -1,0 +1,32 @@
+import copy
+
+import torch
+from torch.optim.swa_utils import AveragedModel, update_bn
+
+from hpo.training.averaging import WeightAverage
+from tests.support.training import sample, trainer
+
+
+def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils():
+    network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
+    ours, batches = WeightAverage(network), list(torch.randn(3, 8, 4))
+    reference = AveragedModel(network, avg_fn=lambda old, new, count: old.lerp(new, 9 / (count + 9)))
+    for step in range(1, 20):
+        for weight in network.parameters():
+            weight.data.add_(torch.randn_like(weight))
+        ours.update(step)
+        reference.update_parameters(network)
+    update_bn(batches, reference)
+
+    trained = copy.deepcopy(network.state_dict())
+    with ours.applied(lambda: [network(batch) for batch in batches]):
+        torch.testing.assert_close(network.state_dict(), reference.module.state_dict())
+    torch.testing.assert_close(network.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_a_fixed_length_trial_may_average_which_changes_its_score_but_not_its_training():
+    settings = {"images": sample(500), "schedule": "constant", "optimizer": "muon", "lr": 0.02, "batch_size": 8}
+    trainers = (trainer(weight_averaging=choice, **settings) for choice in (None, True))
+    plain, averaged = ([each.run_epoch(epoch) for epoch in (1, 2, 3)][-1].metrics for each in trainers)
+    assert averaged["train_loss"] == plain["train_loss"]
+    assert averaged["val_loss"] < plain["val_loss"]

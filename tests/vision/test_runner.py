@@ -1,0 +1,58 @@
+from functools import partial
+
+import pytest
+import torch
+
+from hpo.core.errors import InputError
+from hpo.core.job import Phase
+from hpo.storage.transfer import CheckpointActor
+from hpo.sweep.plan import read_sweep
+from hpo.training.compilation import Compiler
+from hpo.training.trainer import Trainer
+from tests.support.sweeps import Notes, curves, function_sweep, run_here, small_sweep
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    torch.compiler.reset()
+    return lambda backend: monkeypatch.setattr("hpo.vision.runner.Compiler", partial(Compiler, backend))
+
+
+def test_compile_can_be_turned_on_halfway_and_compiles_once_for_all_jobs(compile_with, tmp_path, monkeypatch):
+    graphs, phases = [], []
+    compile_with(lambda graph, _: graphs.append(graph) or graph)
+    expected = run_here(small_sweep(), tmp_path / "eager")
+    run_here(small_sweep(), tmp_path, jobs=2)
+    monkeypatch.setattr(CheckpointActor, "heartbeat", lambda *arguments: phases.append(arguments[-1].phase))
+    resumed = run_here(small_sweep(compile=True), tmp_path, notes=(notes := Notes()))
+    assert curves(resumed) == curves(expected)
+    assert (len(graphs), phases[0]) == (1, Phase.COMPILING)
+    assert "Changed compile: false -> true" in notes
+    assert "warning" not in notes
+
+
+@pytest.mark.parametrize(("budget", "reason"), [({}, "ZeroDivisionError"), ({"time": 100}, "Too little of the time")])
+def test_a_sweep_that_cannot_compile_warns_once_and_trains_eagerly(budget, reason, compile_with, clock, tmp_path):
+    compile_with(lambda graph, _: 1 / 0)
+    done = run_here(small_sweep(compile=True, budget={"trials": 3, **budget}), tmp_path, notes=(notes := Notes()))
+    (warning,) = (line for line in notes.lines if line.startswith("warning: vit is trained without `compile`."))
+    assert reason in warning
+    assert done.best.test_accuracy is not None
+
+
+@pytest.mark.parametrize("setting", [{"compile": True}, {"checkpoint_interval": "1m"}])
+def test_a_function_sweep_refuses_the_settings_of_image_training(setting, tmp_path):
+    with pytest.raises(InputError, match=rf"{next(iter(setting))}.*This is for image sweeps.*in your function"):
+        read_sweep(function_sweep(tmp_path, "train", **setting), ())
+
+
+def test_the_test_alone_runs_without_tf32(tmp_path, monkeypatch):
+    seen, evaluate = {}, Trainer.evaluate
+
+    def recorded(self, split, *arguments, **options):
+        seen[split] = torch.backends.cudnn.conv.fp32_precision
+        return evaluate(self, split, *arguments, **options)
+
+    monkeypatch.setattr(Trainer, "evaluate", recorded)
+    run_here(small_sweep(budget={"trials": 1}), tmp_path)
+    assert seen == {"val": "tf32", "test": "ieee"}

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from experiments.audit import Audit
+from experiments.chaos.audit import Audit
 from hpo import load_model, open_sweep
 from tests.support.processes import HPO, hpo, wait_for
 from tests.support.sweeps import curves, run_here, witnessed_sweep, write_sweep

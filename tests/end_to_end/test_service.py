@@ -19,8 +19,8 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
-from experiments import witness
-from experiments.audit import Audit
+from experiments.chaos import witness
+from experiments.chaos.audit import Audit
 from hpo import open_sweep
 from hpo.cli.commands import app
 from hpo.core.errors import InputError

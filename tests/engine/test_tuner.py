@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import hpo
-from experiments.audit import Audit
+from experiments.chaos.audit import Audit
 from hpo.core.errors import InputError
 from hpo.engine.cluster import private_ray
 from tests.support.processes import wait_for

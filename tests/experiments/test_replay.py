@@ -8,12 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(EXPERIMENTS)
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -29,8 +24,8 @@ def table(tmp_path):
 
 
 def test_the_command_prints_the_speedup_over_the_better_stock_setting(table):
-    command = [sys.executable, EXPERIMENTS / "replay.py", table, "--seeds", "3", "--json"]
-    summary = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    command = [sys.executable, "-m", "experiments.search.replay", table, "--seeds", "3", "--json"]
+    summary = json.loads(subprocess.run(command, capture_output=True, check=True, cwd=ROOT).stdout)
     compute = {method: figure["mean"] for method, figure in summary["tables"]["toy"]["compute"].items()}
     stock = min(compute["grace_1_factor_4"], compute["grace_4_factor_3"])
     assert summary["speedup_over_stock"] == pytest.approx(stock / compute["ours"])
@@ -39,9 +34,9 @@ def test_the_command_prints_the_speedup_over_the_better_stock_setting(table):
 
 @pytest.mark.parametrize("workers", [1, 4])
 def test_training_every_row_costs_as_many_trainings_as_there_are_rows(table, workers):
-    from replaying.peers import Stock
-    from replaying.simulation import simulate
-    from replaying.table import read_table
+    from experiments.search.replaying.peers import Stock
+    from experiments.search.replaying.simulation import simulate
+    from experiments.search.replaying.table import read_table
 
     curves = read_table(table, 50)
     result = simulate(curves, Stock(curves, 0, 100, None), workers, budget=np.inf)
@@ -51,7 +46,8 @@ def test_training_every_row_costs_as_many_trainings_as_there_are_rows(table, wor
 @pytest.mark.parametrize(("grace", "factor"), [(1, 4), (4, 3)])
 def test_the_peer_stops_exactly_when_ray_does(grace, factor):
     from ray.tune.schedulers import ASHAScheduler
-    from replaying.peers import StoppingRule
+
+    from experiments.search.replaying.peers import StoppingRule
 
     ray = ASHAScheduler(metric="loss", mode="min", max_t=50, grace_period=grace, reduction_factor=factor)
     rule, rng = StoppingRule(grace, factor, 50), np.random.default_rng(0)

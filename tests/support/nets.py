@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from experiments import witness
+from experiments.chaos import witness
 
 
 def faulty(

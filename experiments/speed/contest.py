@@ -41,7 +41,7 @@ def run_stock(task: dict, home: Path, arrays: dict | None = None) -> Run:
     if arrays is not None:
         np.savez(home / "arrays.npz", **arrays)
         task = {**task, "arrays": str(home / "arrays.npz")}
-    began, seconds = _timed(["experiments.stock"], task, home)
+    began, seconds = _timed(["experiments.speed.stock"], task, home)
     lines = _stock_results(home)
     results = [(line["at"] - began, line["val_accuracy"]) for line in lines]
     return Run(began, seconds, results, len({line["trial"] for line in lines}))
@@ -53,7 +53,7 @@ def _timed(command: list, task: dict, home: Path) -> tuple[float, float]:
     with (home / "output.log").open("w") as log:
         began = time.time()
         subprocess.run(
-            [sys.executable, "-m", *command, file], stdout=log, stderr=log, check=True, cwd=Path(__file__).parents[1]
+            [sys.executable, "-m", *command, file], stdout=log, stderr=log, check=True, cwd=Path(__file__).parents[2]
         )
     return began, time.time() - began
 
@@ -71,7 +71,7 @@ def stock_test_accuracies(home: Path, arrays: dict, moments: dict[float, float])
     """At each Unix time in `moments`, the test accuracy of the best validated weights so far. Stock is not charged."""
     import torch
 
-    from experiments import peers
+    from experiments.speed import peers
 
     lines, test = _stock_results(home), peers.normalised(arrays, "test")
     _, side, _, channels = arrays["test_pixels"].shape

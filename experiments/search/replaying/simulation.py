@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from replaying.table import Table
+from experiments.search.replaying.table import Table
 
 CAP = 60.0
 """A search that has not reached the target after this many full trainings counts as this many."""

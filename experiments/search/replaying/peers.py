@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from replaying.table import Column, Pool, Table
+from experiments.search.replaying.table import Column, Pool, Table
 
 
 class StoppingRule:

@@ -1,6 +1,6 @@
 """How fast 224 px images come from the cache file, and how long a training loop waits for them. Linux only.
 
-python experiments/reading.py FOLDER [--device cuda]
+python -m experiments.speed.reading FOLDER [--device cuda]
 
 Writes a temporary file of 2 GB in FOLDER. Needs none of Ray, Optuna and MLflow.
 """
@@ -8,7 +8,6 @@ Writes a temporary file of 2 GB in FOLDER. Needs none of Ray, Optuna and MLflow.
 import argparse
 import mmap
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,9 +18,7 @@ from timeit import timeit
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
-
-from experiments import stand_in
+from experiments.speed import stand_in
 from hpo.datasets.image_set import ImageSet, PixelFile
 from hpo.devices.setup import set_up_device
 from hpo.training.batch_loader import BatchLoader

@@ -1,6 +1,6 @@
 """Training images per second: hpo's own training pass against timm or torchvision with a DataLoader.
 
-python experiments/throughput.py [--device cuda] [--only vit] [--compile hpo|both]
+python -m experiments.speed.throughput [--device cuda] [--only vit] [--compile hpo|both]
 
 Needs none of Ray, Optuna and MLflow. Each side runs in a process of its own, which gives its peak memory.
 The peer is the fastest of its precisions and memory layouts.
@@ -9,20 +9,16 @@ The peer is the fastest of its precisions and memory layouts.
 import argparse
 import os
 import resource
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from multiprocessing import Pipe, get_context
 from multiprocessing.connection import Connection
-from pathlib import Path
 from statistics import geometric_mean, median
 from timeit import repeat, timeit
 
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
@@ -74,7 +70,7 @@ def our_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str)
 
 
 def peer_pass(card: ModelCard, images: ImageSet, device: torch.device, side: str) -> Callable[[int], float]:
-    from experiments import peers
+    from experiments.speed import peers
 
     rows, on_gpu = images.splits["train"], device.type == "cuda"
     torch.backends.cudnn.benchmark = True

@@ -1,6 +1,6 @@
 """Test accuracy in a given time: `hpo run FOLDER --time T` against fastai's `fine_tune` and AutoGluon.
 
-    python experiments/photos.py RESULTS.jsonl --images FOLDER --minutes 10 --arms hpo fastai-resnet --python PYTHON
+    python -m experiments.accuracy.photos RESULTS.jsonl --images FOLDER --minutes 10 --arms ARM... --python PYTHON
 
 FOLDER has `train` and `test`, each with a folder for each class. PYTHON is that of an environment which has the peer.
 Each finished run is appended to RESULTS.jsonl and is not run again. Without --images, the script only reports what

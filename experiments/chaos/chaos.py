@@ -1,6 +1,6 @@
 """Kills a real sweep at random moments, then counts lost, repeated and duplicated work.
 
-python experiments/chaos.py [--kills 50] [--seed 0] [--function]
+python -m experiments.chaos.chaos [--kills 50] [--seed 0] [--function]
 """
 
 import argparse
@@ -18,10 +18,8 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
-
 import hpo
-from experiments.audit import Audit
+from experiments.chaos.audit import Audit
 from hpo.storage.ledger import Ledger
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.sweep.reporter import ProgressReporter

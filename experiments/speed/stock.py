@@ -1,6 +1,6 @@
 """The script that hpo replaces: Ray Tune with actor reuse, OptunaSearch, ASHA and the MLflow callback.
 
-The benchmarks start it as `python -m experiments.stock TASK.json`. Each result is appended to `results.jsonl`.
+The benchmarks start it as `python -m experiments.speed.stock TASK.json`. Each result is appended to `results.jsonl`.
 """
 
 import json
@@ -22,7 +22,7 @@ WORKERS = 2
 def train_vit(config: dict, arrays: dict, weights: str) -> None:
     import torch
 
-    from experiments import peers
+    from experiments.speed import peers
     from hpo.devices.setup import has_bf16
 
     torch.set_num_threads(1)

@@ -1,6 +1,6 @@
 """Test accuracy against wall time: hpo and a stock Ray Tune script, on the same ViT space, images and cores.
 
-    python experiments/head_to_head.py RESULTS.jsonl --fashion-mnist FOLDER --cifar FOLDER [--plot FILE.png]
+    python -m experiments.speed.head_to_head RESULTS.jsonl --fashion-mnist FOLDER --cifar FOLDER [--plot FILE.png]
 
 Each finished run is appended to RESULTS.jsonl and is not run again, so the benchmark can be done in parts. Without a
 data folder, the script only reports what that file holds. docs/speed.md has the method.
@@ -14,10 +14,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, stdev
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
-
-from experiments.contest import image_arrays, run_hpo, run_stock, stock_test_accuracies
-from experiments.stock import WORKERS
+from experiments.speed.contest import image_arrays, run_hpo, run_stock, stock_test_accuracies
+from experiments.speed.stock import WORKERS
 
 SEEDS = {"Fashion-MNIST": 5, "CIFAR-10": 3}
 STOCK_MINUTES = 8

@@ -1,6 +1,6 @@
 """How well copies are found, and what that costs.
 
-    python experiments/duplicates.py FOLDER...
+    python -m experiments.accuracy.duplicates FOLDER...
 
 For the images under each folder it prints how many are matched with another as they are, which is an upper bound on the
 false matches, and the largest set of copies. Then it adds edited copies of 200 of them, one kind of edit at a time, and

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaying.contest import STOCK
+from experiments.search.replaying.contest import STOCK
 
 _RESAMPLES = 2000
 

@@ -1,6 +1,6 @@
 """Replays the product's search, and what a script on Ray Tune would do, over recorded learning curves.
 
-    python experiments/replay.py TABLE... [--json] [--seeds N]
+    python -m experiments.search.replay TABLE... [--json] [--seeds N]
 
 A table is a CSV file, which may be compressed, with a row for each configuration: its hyperparameters,
 `seconds_per_epoch` if known, and its curve in the columns acc_1, acc_2... or loss_1, loss_2...
@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from replaying.contest import PEERS, Rules, run_ours, run_peer
-from replaying.summary import print_summary, summarise
-from replaying.table import read_table
 
+from experiments.search.replaying.contest import PEERS, Rules, run_ours, run_peer
+from experiments.search.replaying.summary import print_summary, summarise
+from experiments.search.replaying.table import read_table
 from hpo.config.settings import SAMPLERS
 from hpo.core.errors import InputError
 

@@ -1,8 +1,8 @@
 """fastai's and AutoGluon's side of `photos.py`. It runs in the peer's own environment, and imports nothing of hpo.
 
-    python experiments/photo_peers.py fastai-plan FOLDER BACKBONE SECONDS SEED
-    python experiments/photo_peers.py fastai FOLDER BACKBONE SECONDS SEED PLAN
-    python experiments/photo_peers.py autogluon FOLDER BACKBONE SECONDS SEED
+    python experiments/accuracy/photo_peers.py fastai-plan FOLDER BACKBONE SECONDS SEED
+    python experiments/accuracy/photo_peers.py fastai FOLDER BACKBONE SECONDS SEED PLAN
+    python experiments/accuracy/photo_peers.py autogluon FOLDER BACKBONE SECONDS SEED
 
 FOLDER has `train` and `test`, each with a folder for each class. The last line of output is JSON.
 """

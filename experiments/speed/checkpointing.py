@@ -1,13 +1,12 @@
 """The share of the training thread's time that checkpoints of 200 MB take, when an epoch takes 2 s.
 
-python experiments/checkpointing.py FOLDER [--device cuda] [--without-ray]
+python -m experiments.speed.checkpointing FOLDER [--device cuda] [--without-ray]
 
 Runs a worker's real job, with a stand-in for the steps, and compares its epochs with those of a job that saves almost
 nothing. With --without-ray, the files are written by this process, and none of Ray, Optuna and MLflow is needed.
 """
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +15,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
 
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
@@ -34,7 +31,7 @@ from hpo.user_code.source_code import SourceCode
 from hpo.vision.model_factory import ModelFactory
 from hpo.vision.runner import VisionRunner
 
-MODEL, METRIC = "experiments.stand_in:build", Metric("val_loss", maximize=False)
+MODEL, METRIC = "experiments.speed.stand_in:build", Metric("val_loss", maximize=False)
 EPOCHS, STEPS, STEP_SECONDS, MEGABYTES = 14, 85, 0.021, 200
 
 

@@ -1,6 +1,6 @@
 """Peak memory of decoding an image folder, and of a worker that trains on it, as the folder grows.
 
-    python experiments/memory.py /usr/share/datasets/fashion-mnist
+    python -m experiments.speed.memory /usr/share/datasets/fashion-mnist
 
 The argument is a folder with Fashion-MNIST's four IDX files. Its pictures are written as PNG files;
 past the 70,000th they repeat, mirrored. Needs Linux, and 5.5 GB in the temporary folder.

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import optuna
 
+from experiments.search.replaying.ours import Ours
+from experiments.search.replaying.peers import Stock
+from experiments.search.replaying.simulation import CAP, Search, compute_to_target, simulate
+from experiments.search.replaying.table import Table
 from hpo.search.samplers.warm_start import select_warm_start_trials
 from hpo.storage.records import WarmStartTrial
-from replaying.ours import Ours
-from replaying.peers import Stock
-from replaying.simulation import CAP, Search, compute_to_target, simulate
-from replaying.table import Table
 
 STOCK = {"grace_1_factor_4": (1, 4), "grace_4_factor_3": (4, 3)}
 PEERS = {"random": None, **STOCK}

@@ -1,6 +1,6 @@
 """Processor time for the search to propose a trial, as a sweep grows, with and without a time budget.
 
-    python experiments/decision_time.py TABLE
+    python -m experiments.search.decision_time TABLE
 
 The table, in the format of replay.py, needs a row for each trial. The time covers all that the
 search does for a free worker: evictions, rungs and the proposal.
@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from replaying.ours import Ours
-from replaying.simulation import simulate
-from replaying.table import read_table
+from experiments.search.replaying.ours import Ours
+from experiments.search.replaying.simulation import simulate
+from experiments.search.replaying.table import read_table
 
 WORKERS, WINDOW = 4, 40
 

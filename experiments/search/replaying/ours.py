@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from experiments.search.replaying.table import Column, Pool, Table
 from hpo.config.document import Document
 from hpo.config.domains import Choice, Range
 from hpo.config.parameters import NO_START, Case, Parameter
@@ -15,7 +16,6 @@ from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Start
 from hpo.search.schedulers.scheduler import Scheduler
 from hpo.storage.records import WarmStartTrial
-from replaying.table import Column, Pool, Table
 
 
 class Ours:

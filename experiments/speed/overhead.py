@@ -1,6 +1,6 @@
 """What a sweep costs besides training: hpo against the stock script, side by side.
 
-python experiments/overhead.py [--only start|trials] [--share FOLDER]
+python -m experiments.speed.overhead [--only start|trials] [--share FOLDER]
 """
 
 import argparse
@@ -14,9 +14,7 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Makes this folder importable.
-
-from experiments.contest import Run, image_arrays, run_hpo, run_stock
+from experiments.speed.contest import Run, image_arrays, run_hpo, run_stock
 from hpo.storage.ledger import Ledger
 
 REPEATS = 3
@@ -46,7 +44,7 @@ def trivial_sweep(home: Path, trials: int) -> dict:
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)):
         (folder := home / "noise" / str(index % 2)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.png")
-    parameters = {"model": "experiments.overhead:linear", **RECIPE}
+    parameters = {"model": "experiments.speed.overhead:linear", **RECIPE}
     return {"data": {"path": str(home / "noise")}, "budget": {"trials": trials}, "parameters": parameters}
 
 

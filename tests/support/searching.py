@@ -9,7 +9,7 @@ from hpo.core.auto_epochs import has_plateaued, next_result_seconds
 from hpo.core.trial import Trial, TrialState
 from hpo.models.architectures import declarations_of
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.scheduler import Scheduler
+from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.sweep.plan import read_sweep
 from hpo.vision.schema import parameter_schema
 from tests.support.invented import invented_result
@@ -29,7 +29,7 @@ def scheduler_for(parameters=None, warm_start=(), **sections):
     document, settings = read_sweep(sweep, ())
     schema = parameter_schema(document, settings, describe=declarations_of, image_size=28, measure=lambda *_: 1)
     space = build_space(document, settings, schema)
-    return Scheduler(settings, space, warm_start)
+    return create_scheduler(settings, space, warm_start)
 
 
 def bowl(config):

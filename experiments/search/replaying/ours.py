@@ -14,7 +14,7 @@ from hpo.config.space import COMMON, Space
 from hpo.core.task import ParameterSchema
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.scheduler import Scheduler
+from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.storage.records import WarmStartTrial
 
 
@@ -42,7 +42,7 @@ class Ours:
         )
         self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
         self.space = space_of(table)
-        self.scheduler = Scheduler(settings, self.space, warm_start)
+        self.scheduler = create_scheduler(settings, self.space, warm_start)
         self.trials: list[Trial] = []
         self._rows: list[int] = []
         self._jobs: dict[int, tuple[int, float]] = {}

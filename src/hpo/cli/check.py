@@ -1,7 +1,6 @@
 """What `check` prints."""
 
 import json
-import math
 
 from rich.table import Table
 
@@ -9,9 +8,7 @@ from hpo.cli.output import print_csv
 from hpo.cli.tables import console, table
 from hpo.core.errors import InputError
 from hpo.core.formatting import count, duration, printable, show_config
-from hpo.core.trial import full_length
 from hpo.datasets.image_set import SPLITS, ImageSet
-from hpo.search.schedulers.rungs import TimeHalvingPolicy
 from hpo.sweep.plan import Plan, Preview
 from hpo.vision.task import VisionTask
 
@@ -48,7 +45,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
     lines = {
         "Budget": " or ".join(limits) or "every point of the grid",
         "Search": f"{settings.search.sampler} sampler, for {' and '.join(goal.name for goal in settings.objectives)}",
-        "Stopping": _stopping(preview),
+        "Stopping": preview.early_stopping,
         "Trials": preview.resources,
     }
     if settings.confirm:
@@ -77,19 +74,6 @@ def print_json(plan: Plan, warnings: list[str]) -> None:
         "warnings": warnings,
     }
     print(json.dumps(found, indent=2))
-
-
-def _stopping(preview: Preview) -> str:
-    policy = preview.policy
-    if isinstance(policy, TimeHalvingPolicy):
-        if policy.first_rung_seconds is None:
-            return "each trial trains until it stops improving"
-        rungs = ", ".join(f"{policy.first_rung_seconds * 2**doublings:g}s" for doublings in range(3))
-        return f"only the best go on after {rungs}... of training, until they stop improving or time is up"
-    *early, full = sorted(set(policy.rung_epochs(full_length(preview.samples[0][0].config))))
-    if full == math.inf:
-        return "none: each trial runs until the function returns. Set `epochs` to stop the worst early."
-    return f"only the best go on after epoch {' and '.join(map(str, early))} of {full}" if early else "none"
 
 
 def _class_counts(images: ImageSet) -> Table:

@@ -11,7 +11,7 @@ from hpo.core.hashing import derive_seed
 from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus, Phase
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Decision, Evaluate, Start
-from hpo.search.schedulers.scheduler import Scheduler
+from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.search.schedulers.time_budget import test_seconds
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
@@ -39,7 +39,7 @@ class Controller:
         self._checkpoints = CheckpointManager(ledger, reporter.warn)
         self._code = CodeVersions(plan.task, ledger.folder)
         self._space, retried = open_ledger(self._checkpoints, plan, self._code, reporter)
-        self._scheduler = Scheduler(
+        self._scheduler = create_scheduler(
             plan.settings, self._space, ledger.sweep.warm_start_trials, has_test_split=plan.task.has_test_split
         )
         self._failures = FailurePolicy(reporter, retried)
@@ -89,7 +89,7 @@ class Controller:
                 job,
                 until_epoch=decision.until_epoch,
                 until_seconds=decision.until_seconds,
-                rungs=() if self._task.saves_every_result else self._scheduler.policy.rung_epochs(trial.epochs),
+                rungs=() if self._task.saves_every_result else self._scheduler.halving.rung_epochs(trial.epochs),
                 pause_at=None if decision.pause_after is None else time.time() + decision.pause_after,
             )
         self._jobs[trial.number] = job

@@ -18,12 +18,11 @@ from hpo.config.space import Point, Space
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import Task
-from hpo.core.trial import Trial, TrialState
+from hpo.core.trial import Trial, TrialState, full_length
 from hpo.search.samplers.searcher import Searcher
 from hpo.search.samplers.warm_start import select_warm_start_trials
 from hpo.search.schedulers.decisions import Start
-from hpo.search.schedulers.rungs import HalvingPolicy
-from hpo.search.schedulers.scheduler import Scheduler
+from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.storage.folder import LEDGER, StrPath, find_sweep, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import CaseRecord, SweepRecord, WarmStartTrial
@@ -144,7 +143,7 @@ class Preview:
 
     samples: list[tuple[Point, dict[str, int | None]]]
     """The first trials, each with the task's measures. One that cannot be found without training is None."""
-    policy: HalvingPolicy
+    early_stopping: str
     resources: str
     budget_advice: str | None
 
@@ -154,7 +153,8 @@ def preview(plan: Plan) -> Preview:
 
     nodes = this_machine()
     resources = resolve_resources(plan.settings.resources, nodes, plan.space.document)
-    scheduler, trials, samples = Scheduler(plan.settings, plan.space, plan.warm_start_trials), list[Trial](), []
+    scheduler = create_scheduler(plan.settings, plan.space, plan.warm_start_trials)
+    trials, samples = list[Trial](), []
     while len(trials) < _PREVIEWED_TRIALS:
         if not isinstance(decision := scheduler.decide(trials, seconds_left=plan.settings.budget.time), Start):
             break
@@ -163,7 +163,8 @@ def preview(plan: Plan) -> Preview:
         measures = plan.task.parameters.measures
         samples.append((point, {name: _try_measure(measure, point.config) for name, measure in measures.items()}))
     advice = advice_from_estimates(plan.settings, plan.space, plan.task, resources.cpus, resources.gpus)
-    return Preview(samples, scheduler.policy, resources.describe(nodes), advice)
+    early_stopping = scheduler.describe(full_length(samples[0][0].config))
+    return Preview(samples, early_stopping, resources.describe(nodes), advice)
 
 
 def _try_measure(measure: Callable[[Config], int], config: Config) -> int | None:

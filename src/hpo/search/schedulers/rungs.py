@@ -2,8 +2,7 @@
 
 Rungs are fractions of a trial's epochs or, with `epochs: auto`, seconds of training.
 
-This is the one place where trials that were trained for different lengths are compared. The scheduler, the samplers,
-warm starts and the report all use it.
+The schedulers, the samplers, warm starts and the report all compare trials of different lengths by these rungs.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Compares trials that pass over their data once, such as a head that is fitted to a frozen backbone's features.
+"""Compares linear probes: trials that fit a head to a frozen backbone's features, in one pass over the images.
 
 Their scores rise quickly with the first images and then flatten, whatever an image costs. So they are compared on equal
 numbers of images and not at equal times, with a handicap for one that is too slow to get as far as the other.
@@ -16,7 +16,7 @@ from hpo.search.schedulers.time_budget import TimeLeft
 
 
 def most_promising(ranking: Ranking, time: TimeLeft) -> Trial | None:
-    """The single-pass trial that is likely to score best if it gets the rest of the time."""
+    """The probe that is likely to score best if it gets the rest of the time."""
 
     def better(one: Trial, other: Trial) -> Trial:
         # The curves are steeper where they are compared than where they will end, hence the root.

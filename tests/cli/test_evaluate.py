@@ -99,7 +99,7 @@ def test_conflicting_labels_are_mentioned_wherever_the_score_is(sweep, model, ph
     export(str(model), tmp_path / "again")
     texts = [
         *capsys.readouterr(),
-        json.dumps(sweep._as_json()),
+        json.dumps(sweep.to_json()),
         (sweep.folder / "report.html").read_text(),
         (tmp_path / "again/model.json").read_text(),
         json.dumps(scores(model, photos)),

@@ -73,12 +73,12 @@ def test_without_levels_the_upper_byte_is_kept(name, tmp_path):
         assert np.array_equal(to_pixels(image, SIDE, 3), values >> 8)
 
 
-def test_twelve_bit_colour_uses_the_whole_range_but_not_in_a_sweep_of_the_first_release(tmp_path):
+def test_twelve_bit_colour_uses_the_whole_range_unless_the_levels_are_those_of_the_format(tmp_path):
     for number, picture in enumerate(PICTURES):
         (folder := tmp_path / str(number // 4)).mkdir(exist_ok=True)
         (folder / f"{number}.png").write_bytes(png(picture * 16))
     assert np.array_equal(load(Source(path=tmp_path)).pixels[np.arange(8)], PICTURES)
-    assert np.array_equal(load(Source(path=tmp_path, as_in_0_1=True)).pixels[np.arange(8)], PICTURES // 16)
+    assert np.array_equal(load(Source(path=tmp_path, levels="full")).pixels[np.arange(8)], PICTURES // 16)
 
 
 def test_alpha_is_not_scaled_with_the_colours(tmp_path):

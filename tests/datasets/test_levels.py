@@ -6,8 +6,7 @@ import hpo
 from hpo.datasets.levels import common_levels, range_of
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
-from hpo.storage.ledger import Ledger
-from tests.support.sweeps import Notes, garments, run_here, small_sweep
+from tests.support.sweeps import Notes, as_format_2, garments, run_here, small_sweep
 
 DEPTHS = {
     "12 bits.png": lambda pixels: pixels.astype(np.uint16) * 16,
@@ -55,17 +54,13 @@ def test_hot_pixels_and_gaps_do_not_decide_the_range_and_a_full_one_stays_as_it_
     assert found == [(0, 65535), (0, 1), (0, 255), None]
 
 
-def test_a_sweep_of_the_first_release_goes_on_reading_its_images_as_it_did(tmp_path, monkeypatch):
+def test_a_sweep_of_the_first_release_goes_on_reading_its_images_as_it_did(tmp_path):
     root, _ = scans(tmp_path / "scans", "12 bits.png")
-    Image.fromarray(garments(5, 11)[-1]).save(root / "bright/new.pgm")
     sweep = small_sweep({"epochs": 1}, data={"path": str(root)}, budget={"trials": 1})
-    with monkeypatch.context() as first_release:
-        first_release.setattr("hpo.vision.task.load", lambda source, *_: load(Source(path=root, as_in_0_1=True)))
-        ledger = Ledger(run_here(sweep, tmp_path).folder)
-    ledger.sweep.task.details.pop("reads_images_as_in_0_1")
-    ledger.write(sweep=ledger.sweep)
+    first = run_here(sweep | {"data": {"path": str(root), "levels": "full", "duplicates": "keep"}}, tmp_path)
+    as_format_2(first.folder, began_in_0_1=True)
+    Image.fromarray(garments(5, 11)[-1]).save(root / "bright/new.pgm")
     for trials in (2, 3):
-        assert (
-            len(run_here(sweep | {"budget": {"trials": trials}}, tmp_path, notes=(notes := Notes())).trials) == trials
-        )
-        assert "1 image(s) are left out, as when this sweep began" in notes
+        continued = run_here(sweep | {"budget": {"trials": trials}}, tmp_path, notes=(notes := Notes()))
+        assert len(continued.trials) == trials and "they match **/*.pgm in data.exclude" in notes
+        assert hpo.load_model(continued.folder)._decoding[-1] is None and "Changed data" not in notes

@@ -168,7 +168,7 @@ def test_submitting_a_running_sweep_joins_it_unless_it_differs(seen):
 def test_mlflow_that_is_down_and_then_silent_costs_one_warning_and_catches_up(seen, stack):
     assert len(re.findall("warning: MLflow", seen.log)) == 1
     (mirrored := Mirrored(seen.folder, MLFLOW)).assert_matches_ledger()
-    assert mirrored.with_checkpoints() == sorted(trial.number for trial in seen.sweep._ranking.best_to_keep(2))
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in seen.sweep.snapshot.ranking.best_to_keep(2))
     assert len(list((stack.folder / "mlflow/artifacts").rglob("checkpoint/*.safetensors"))) == 2
 
 

@@ -46,7 +46,7 @@ def test_mlflow_gets_any_metrics_and_just_the_best_checkpoints(tmp_path, monkeyp
     sweep = run_here(spec, tmp_path)
     assert send(sweep.folder) == []
     (mirrored := Mirrored(sweep.folder)).assert_matches_ledger(["loss", "size"])
-    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(2))
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep.snapshot.ranking.best_to_keep(2))
     assert mirrored.parent.data.metrics["best_loss"] == sweep.best.value
     monkeypatch.setenv("HPO_OUTPUT", str(tmp_path))
     export(f"runs:/{mirrored.parent.info.run_id}", tmp_path / "out", trial=None, onnx=False)
@@ -57,7 +57,7 @@ def test_mlflow_gets_any_metrics_and_just_the_best_checkpoints(tmp_path, monkeyp
     send((sweep := run_here(odd | {"name": "odd", "budget": {"trials": 1}}, tmp_path)).folder)
     expected = {"hpo.score": 0.25, "val/loss": 0.25, "val/f1 _macro_": 0.5, "epoch": 0, "score": 7}
     assert Mirrored(sweep.folder).trials[0].data.metrics == expected
-    assert json.loads(json.dumps(sweep._as_json()))["classes"] == []
+    assert json.loads(json.dumps(sweep.to_json()))["classes"] == []
 
 
 def test_rays_setup_mlflow_gives_each_trial_a_run_in_the_experiment_that_it_names(tmp_path):

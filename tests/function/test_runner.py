@@ -173,7 +173,7 @@ def test_a_pareto_search_weighs_any_two_metrics(tmp_path):
     front = [n for n, p in done.items() if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in done.values())]
     assert sorted(trial.number for trial in sweep.front) == front
     assert len(front) > 2
-    assert all(row["size"] == row["params"]["lr"] ** 0.5 and row["checkpoint"] for row in sweep._as_json()["front"])
+    assert all(row["size"] == row["params"]["lr"] ** 0.5 and row["checkpoint"] for row in sweep.to_json()["front"])
     assert sorted(trial.user_attrs["number"] for trial in sweep.to_optuna().best_trials) == front
 
 
@@ -195,13 +195,13 @@ def test_conditions_and_constraints_decide_the_config(tmp_path):
 def test_confirmation_gives_each_repeat_a_seed_of_its_own(tmp_path):
     sections = {"metric": {"name": "noise", "mode": "max"}, "confirm": {"top": 2, "seeds": 2}}
     sweep = run_here(function_sweep(tmp_path, "returning_a_dict", {"epochs": None}, **sections), tmp_path)
-    assert len({replica["value"] for replica in sweep._as_json()["replicas"]}) == 4
+    assert len({replica["value"] for replica in sweep.to_json()["replicas"]}) == 4
     assert sweep.best.confirmation["seeds"] == 2
 
 
 def test_history_holds_the_metrics_under_the_functions_names_as_strict_json(tmp_path):
     sweep = function_sweep(tmp_path, "reporting_many_kinds", metric={"name": "val/loss", "mode": "min"})
-    (result,) = json.loads(json.dumps(run_here(sweep, tmp_path)._as_json(), allow_nan=False))["best"]["history"]
+    (result,) = json.loads(json.dumps(run_here(sweep, tmp_path).to_json(), allow_nan=False))["best"]["history"]
     del result["seconds"], result["finished_at"]
     assert result == {
         "val/loss": 0.25,

@@ -19,7 +19,7 @@ from hpo.datasets.source import Source
 from hpo.storage.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
 from hpo.sweep.runner import write_sweep_report
-from tests.support.sweeps import Notes, run_here, small_folder, small_sweep
+from tests.support.sweeps import Notes, as_format_2, run_here, small_folder, small_sweep
 
 FORMATS = Path(__file__).with_name("formats")
 KILLED_IN_MIGRATION = """
@@ -87,7 +87,7 @@ def format_of(folder):
 
 def status(folder):
     """Without the keys that have been added since format 1's release."""
-    shown = json.loads(json.dumps(hpo.open_sweep(folder)._as_json()).replace(str(folder.parent), "OUTPUT"))
+    shown = json.loads(json.dumps(hpo.open_sweep(folder).to_json()).replace(str(folder.parent), "OUTPUT"))
     assert shown["best"].pop("test_metrics")["accuracy"] == shown["best"]["test_accuracy"]
     assert shown.pop("warnings") == []
     return shown
@@ -126,15 +126,13 @@ def test_a_sweep_of_format_2_keeps_its_split_and_is_told_of_the_copies_in_it(tmp
     photos = shutil.copytree(small_folder(), tmp_path / "photos")
     shutil.copytree(photos / "bag", photos / "bag/again")
     before = run_here(small_sweep(data={"path": str(photos), "duplicates": "keep"}), tmp_path)
-    (before.folder / "split.safetensors").unlink()
-    with closing(sqlite3.connect(before.folder / "ledger.sqlite")) as database, database:
-        database.execute(
-            "UPDATE sweep SET record = json_remove(record, '$.settings.data.duplicates', '$.task.warnings')"
-        )
-        database.execute("PRAGMA user_version = 2")
+    as_format_2(before.folder, began_in_0_1=False)
     for trials in (5, 6):
         after = run_here(small_sweep(data={"path": str(photos)}, budget={"trials": trials}), tmp_path)
-        assert (len(after.trials), after._record.task.fingerprint) == (trials, before._record.task.fingerprint)
+        assert (len(after.trials), after.snapshot.record.task.fingerprint) == (
+            trials,
+            before.snapshot.record.task.fingerprint,
+        )
         assert after.warnings[0].startswith("The scores are too high")
     with pytest.raises(hpo.HpoError, match=r"data\.duplicates: This was keep and is now group"):
         run_here(small_sweep(data={"path": str(photos), "duplicates": "group"}), tmp_path)

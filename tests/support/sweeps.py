@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import sqlite3
 import tempfile
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
@@ -119,6 +121,18 @@ def run_here(sweep, output, *, notes=None, jobs=None):
         ledger = Ledger(output / read_sweep(sweep, ())[1].name)
         ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
         return Sweep(ledger.folder)
+
+
+def as_format_2(folder, *, began_in_0_1):
+    """Rewrites a sweep on the user's images as hpo 0.2 would have stored it."""
+    (folder / "split.safetensors").unlink()
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+        record = json.loads(database.execute("SELECT record FROM sweep").fetchone()[0])
+        del record["data_defaults"], record["task"]["warnings"], record["settings"]["data"]["duplicates"]
+        record["settings"]["data"]["levels"] = None
+        record["task"]["details"]["reads_images_as_in_0_1"] = began_in_0_1
+        database.execute("UPDATE sweep SET record = ?", (json.dumps(record),))
+        database.execute("PRAGMA user_version = 2")
 
 
 def witnessed_sweep(home, parameters=None, **sections):

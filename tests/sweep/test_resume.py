@@ -103,4 +103,4 @@ def test_changed_images_are_refused_with_a_line_that_starts_a_warm_sweep(tmp_pat
         run(file, tmp_path / "runs", overrides=["budget.trials=2"])
     _, _, path, _, output, *options = shlex.split(str(refusal.value).splitlines()[-1])
     warm = run(path, output, overrides=options[1::2])
-    assert (warm.name, len(warm.trials), len(warm._record.warm_start_trials)) == ("small-2", 2, 4)
+    assert (warm.name, len(warm.trials), len(warm.snapshot.record.warm_start_trials)) == ("small-2", 2, 4)

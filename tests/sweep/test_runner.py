@@ -54,6 +54,6 @@ def test_with_no_test_split_the_winner_has_no_test_score_and_the_summary_says_so
     sweep = run_here(small_sweep({"lr": 0.01}, data={"path": str(small_folder()), "test_fraction": 0}), tmp_path)
     print_sweep(sweep)
     assert (sweep.state, sweep.best.test_accuracy) == ("finished", None)
-    assert "102 train, 18 val, 0 test" in sweep._record.task.description
+    assert "102 train, 18 val, 0 test" in sweep.snapshot.record.task.description
     assert "none, since data.test_fraction is 0" in capsys.readouterr().out
     assert (sweep.folder / "report.html").exists()

@@ -13,6 +13,7 @@ from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.trial import TrialState
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.storage.ledger import Ledger
+from hpo.sweep.mirror import fill_store
 from hpo.sweep.runner import write_sweep_report
 from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
@@ -100,7 +101,7 @@ def test_following_a_sweep_keeps_only_the_best_checkpoints_and_the_latest_result
         sweep = run_here({**spec, "budget": {"trials": trials}}, output, jobs=jobs)
         send(sweep.folder)
         mirrored = Mirrored(sweep.folder)
-        assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(2))
+        assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep.snapshot.ranking.best_to_keep(2))
         assert mirrored.parent.data.metrics["best_score"] == max(trial.value for trial in sweep.trials)
         ever |= set(mirrored.with_checkpoints())
     assert len(ever) > 2
@@ -192,7 +193,7 @@ def test_the_pareto_front_is_tagged_and_keeps_its_checkpoints(spec, output):
     for trials in (2, 6):
         sweep = run_here({**spec, "budget": {"trials": trials}}, output)
         send(sweep.folder)
-        mirrored, front = Mirrored(sweep.folder), sorted(trial.number for trial in sweep._ranking.front)
+        mirrored, front = Mirrored(sweep.folder), sorted(trial.number for trial in sweep.snapshot.ranking.front)
         assert [n for n, run in enumerate(mirrored.trials) if run.data.tags.get("pareto_front") == "true"] == front
         assert mirrored.with_checkpoints() == front
     assert len(front) > 1
@@ -251,32 +252,24 @@ def test_a_run_that_is_gone_for_good_is_made_again(spec, output):
     Mirrored(folder).assert_matches_ledger()
 
 
-def test_a_moved_output_folder_with_odd_characters_keeps_its_runs_and_artifacts(tmp_path, monkeypatch):
+def test_a_moved_output_folder_with_odd_characters_gets_its_runs_and_artifacts_again(tmp_path, monkeypatch):
     first, second = tmp_path / 'it\'s 100% "é" #1?', tmp_path / "new %41 & 猫"
     spec = small_sweep(search={"sampler": "random"}, name='l\'été `x` "y" 50%')
     send(run_here(spec, first).folder)
     shutil.move(first, second)
+    fill_store(second, (notes := []).append)
+    Mirrored(second / spec["name"]).assert_matches_ledger()
+    fill_store(second, notes.append)
+    assert len(notes) == 1 and {path.name for path in second.glob(".mlflow/moved-*/*")} == {"mlflow.db", "artifacts"}
     sweep = run_here({**spec, "budget": {"trials": 5}}, second)
     send(sweep.folder)
 
     (mirrored := Mirrored(sweep.folder)).assert_matches_ledger()
-    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep._ranking.best_to_keep(3))
+    assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep.snapshot.ranking.best_to_keep(3))
     assert list(tmp_path.iterdir()) == [second]
     monkeypatch.setenv("HPO_OUTPUT", str(second))
     with model_at(f"runs:/{mirrored.parent.info.run_id}") as model:
         assert model.weights.read_bytes() == Path(sweep.best.checkpoint).read_bytes()
-
-
-def test_if_mlflows_tables_change_a_moved_store_is_left_whole_and_still_gets_the_runs(sent, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedded, "_LOCATIONS", (*embedded._LOCATIONS, ("renamed", "artifact_location")))
-    assert send(sent.folder) == []
-    shutil.copytree(sent.folder.parent / ".mlflow", tmp_path / ".mlflow")
-    folder = run_here(small_sweep(name="moved"), tmp_path).folder
-    with pytest.raises(HpoError, match=r"the store has moved.*Move it back"):
-        send(folder)
-    (mirrored := Mirrored(folder)).assert_matches_ledger()
-    assert mirrored.experiment.artifact_location == embedded.artifact_root(sent.folder.parent)
-    assert not mirrored.client.list_artifacts(mirrored.parent.info.run_id)
 
 
 def test_every_kind_of_uri_gives_the_winners_weights(sent, monkeypatch):

@@ -186,7 +186,7 @@ def test_the_leaderboard_keeps_its_columns_after_a_reload_and_after_back(seen, p
 
 
 def test_the_sweeps_run_leads_to_the_winning_model_with_its_scores(seen, page):
-    visit(page, seen.links["rates"].partition("?")[0] + f"/{seen.rates._record.mlflow_run_id}")
+    visit(page, seen.links["rates"].partition("?")[0] + f"/{seen.rates.snapshot.record.mlflow_run_id}")
     page.get_by_role("link", name=f"rates-{seen.rates.best.number:03d}").and_(
         page.locator('[href*="/models/"]')
     ).first.click()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -226,12 +227,14 @@ def ui(
 ) -> None:
     """Serve the MLflow UI for the sweeps in the output folder."""
     from hpo.storage.folder import output_folder, sweep_folders
+    from hpo.sweep.mirror import fill_store
     from hpo.tracking.ui import HOST, links, serving
 
     if not sweep_folders(home := output_folder(output)):
         raise InputError(f"There is no sweep in {home}. Start one with `hpo run`, or name another --output.")
     print("Starting MLflow...", file=sys.stderr)
     with serving(home, port) as server:
+        fill_store(home, partial(echo, file=sys.stderr))
         lines = [f"  {name}: {link}" for name, link in links(home, port).items()]
         echo(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", *lines)
         raise typer.Exit(1 if server.wait() else 0)

@@ -49,7 +49,7 @@ def print_submitted_summary(sweep: "Sweep") -> None:
 
 def server_uri(sweep: "Sweep") -> str | None:
     """The MLflow URI of the sweep's run, or None unless the sweep is on a tracking server."""
-    record = sweep._record
+    record = sweep.snapshot.record
     return f"runs:/{record.mlflow_run_id}" if record.settings.tracking.uri and record.mlflow_run_id else None
 
 

@@ -17,9 +17,9 @@ def print_status(folder: str | None, output: Path | None, form: str) -> None:
         return
     sweep = Sweep(find_sweep(folder, output))
     if form == "json":
-        print(json.dumps(sweep._as_json()))
+        print(json.dumps(sweep.to_json()))
     elif form == "csv":
-        print_csv(sweep._rows())
+        print_csv(sweep.to_rows())
     else:
         from hpo.cli.tables import print_sweep
 
@@ -47,7 +47,7 @@ def _print_all(home: Path, form: str) -> None:
         for sweep in sweeps
     ]
     if form == "json":
-        print(json.dumps([sweep._as_json() for sweep in sweeps]))
+        print(json.dumps([sweep.to_json() for sweep in sweeps]))
     elif form == "csv":
         print_csv(rows)
     elif rows:

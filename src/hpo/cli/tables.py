@@ -95,36 +95,36 @@ def print_rows(rows: list[dict[str, Any]]) -> None:
 
 
 def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
-    out, record, board = console(), sweep._record, sweep._ranking.leaderboard
+    out, record, board = console(), sweep.snapshot.record, sweep.snapshot.ranking.leaderboard
     limit = record.settings.trial_limit
     of_budget = f" of {limit}" if limit and limit > len(board) else ""
     out.print(
         f"{sweep.name}: {sweep.state}, {len(board)}{of_budget} trials in {duration(record.seconds)}\n", style="bold"
     )
-    out.print(leaderboard(sweep._ranking, board[:rows], record.varied, out.width))
+    out.print(leaderboard(sweep.snapshot.ranking, board[:rows], record.varied, out.width))
     if len(board) > rows:
         out.print(f"and {len(board) - rows} more", style="dim")
-    if front := sweep._ranking.front:
+    if front := sweep.snapshot.ranking.front:
         out.print(f"\nPareto front of {' and '.join(sweep.objectives)}\n", style="bold")
-        out.print(leaderboard(sweep._ranking, front, record.varied, out.width))
+        out.print(leaderboard(sweep.snapshot.ranking, front, record.varied, out.width))
     if sweep.best:
         out.print("", *_about(sweep.best, sweep), sep="\n", soft_wrap=True)
     if record.error:
-        detail = sweep._trials[record.failing[-1]].error if record.failing else None
+        detail = sweep.snapshot.trials[record.failing[-1]].error if record.failing else None
         out.print("", *dict.fromkeys(filter(None, [detail, record.error])), sep="\n", soft_wrap=True)
 
 
 def print_summary(sweep: Sweep) -> None:
     print_sweep(sweep, _SUMMARY_ROWS)
     folder, home = shlex.quote(_short(sweep.folder)), sweep.folder.parent
-    has_images, commands = sweep._record.task.kind == VISION, {}
+    has_images, commands = sweep.snapshot.record.task.kind == VISION, {}
     if sweep.best and sweep.best.checkpoint:
         purpose = "write the winner as a model folder" if has_images else "copy the winner's checkpoint"
         commands[f"hpo export {folder} model/"] = purpose
         if len(sweep.front) > 1:
             commands[f"hpo export {folder} model/ --trial {sweep.front[-1].number}"] = "or another trial of the front"
     commands[f"hpo status {folder}"] = "list the trials"
-    if sweep._record.settings.tracking.uri is None:
+    if sweep.snapshot.record.settings.tracking.uri is None:
         where = "" if home == output_folder() else f" --output {shlex.quote(_short(home))}"
         commands[f"hpo ui{where}"] = "compare them in MLflow"
     width = max(map(len, commands))
@@ -137,37 +137,37 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         title: f"trial {best.number}{', provisional: not yet trained in full' * best.provisional}",
         "Parameters": show_config(best.params),
         "Validation"
-        if sweep._record.task.kind == VISION and not sweep._record.settings.refit
+        if sweep.snapshot.record.task.kind == VISION and not sweep.snapshot.record.settings.refit
         else "Score": f"{sweep.metric} {show_score(best.value)}",
     }
-    result = sweep._record.metric.best_result(sweep._trials[best.number].history)
+    result = sweep.snapshot.record.metric.best_result(sweep.snapshot.trials[best.number].history)
     if "Validation" in lines and result and "val_images" in result.metrics:
         lines["Validation"] += f", on a sample of {result.metrics['val_images']:,} images"
-    if (target := sweep._record.settings.budget.target) is not None:
-        loss = sweep._record.metric.loss
+    if (target := sweep.snapshot.record.settings.budget.target) is not None:
+        loss = sweep.snapshot.record.metric.loss
         lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
-    if test := sweep._trials[best.number].test:
+    if test := sweep.snapshot.trials[best.number].test:
         lines["Test"] = _describe_test(test, sweep.metric)
-    elif refit := sweep._record.settings.refit:
+    elif refit := sweep.snapshot.record.settings.refit:
         lines["Test"] = f"none of its own, since it trained on every image. That of '{refit.of}' is the best estimate."
-    elif (data := sweep._record.settings.data) and not data.test_fraction and sweep.state == "finished":
+    elif (data := sweep.snapshot.record.settings.data) and not data.test_fraction and sweep.state == "finished":
         lines["Test"] = "none, since data.test_fraction is 0. The validation score chose the winner, and flatters it."
     if confirmed := best.confirmation:
         text = f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {show_score(confirmed['val_mean'])}"
         if confirmed["test_mean"] is not None:
             text += f", test accuracy {confirmed['test_mean']:.4f}"
         lines["Confirmed"] = text + ("" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}")
-    elif sweep._record.settings.confirm and sweep.state == "finished":
-        is_over = sweep._ranking.confirmed
+    elif sweep.snapshot.record.settings.confirm and sweep.state == "finished":
+        is_over = sweep.snapshot.ranking.confirmed
         lines["Confirmed"] = "no: " + (
             "all its fresh seeds failed." if is_over else "the time ran out first. Raise budget.time to finish it."
         )
-    if reason := sweep._more_time():
+    if reason := sweep.snapshot.case_for_more_time():
         lines["More time"] = f"would help: {reason}. Raise budget.time, and run again to continue."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
-        metric = sweep._record.metric
-        saved = metric.best_checkpoint(sweep._trials[best.number].history)
+        metric = sweep.snapshot.record.metric
+        saved = metric.best_checkpoint(sweep.snapshot.trials[best.number].history)
         if saved:
             lines["Checkpoint"] += f", from epoch {show_epochs(saved.epoch, math.inf)}"
         if saved and saved.metrics[metric.name] != best.value:
@@ -175,7 +175,7 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
             lines["Checkpoint"] += f" ({score}: the best report came without a checkpoint)"
     if sweep.state == "finished" and (sweep.folder / REPORT).exists():
         lines["Report"] = _short(sweep.folder / REPORT)
-    warnings = (("Warning", text) for text in sweep._score_warnings())
+    warnings = (("Warning", text) for text in sweep.snapshot.warnings_of())
     return [f"{label:11} {printable(text)}" for label, text in (*lines.items(), *warnings)]
 
 

@@ -160,8 +160,10 @@ def _separator(text: str) -> str:
 
 
 def _levels(values: Any) -> Any:
+    if values == "full":
+        return values
     if not (isinstance(values, list | tuple) and len(values) == 2):
-        raise ValueError("Give the values that become black and white, such as [0, 4095].")
+        raise ValueError("Give the values that become black and white, such as [0, 4095], or write `full`.")
     low, high = map(_number, values)
     if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high):
         raise ValueError(f"{list(values)} is no range. Give two numbers, the lower first.")
@@ -211,7 +213,7 @@ class Data(Section):
     label_separator: Annotated[str, AfterValidator(_separator)] | None = None
     skip_unlabelled: bool = False
     class_names: dict[str, str] = {}
-    levels: Annotated[tuple[float, float], BeforeValidator(_levels)] | None = None
+    levels: Annotated[tuple[float, float] | Literal["full"], BeforeValidator(_levels)] | None = None
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None
     """Unset is `crop`, with a warning if that cuts off much."""

@@ -5,7 +5,16 @@ from difflib import get_close_matches
 
 
 class HpoError(Exception):
-    """A problem that is shown as a message, without a traceback."""
+    """The base of every error that hpo raises for bad input or for a sweep with no result.
+
+    The command shows its message without a traceback, and exits with its `exit_code`.
+
+    Example:
+        >>> try:
+        ...     hpo.run("sweep.yaml")
+        ... except hpo.HpoError as error:
+        ...     print(error)
+    """
 
     exit_code = 1
 

@@ -15,9 +15,10 @@ from hpo.core.errors import InputError
 from hpo.datasets.deep_colour import decode_one_byte, is_deep_colour, read_deep_colour
 from hpo.datasets.image_set import Pixels
 
-NEWER_SUFFIXES = {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
-"""Those that hpo 0.1 did not read."""
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", *NEWER_SUFFIXES}
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
+}
 FORMAT_NAMES = "JPEG, PNG, WebP, BMP, TIFF, PPM, PGM, AVIF or HEIC"
 UNREAD_SUFFIXES = {".gif", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 """Image formats that are not read from folders. Skipping such a file gives a warning, unlike skipping a non-image."""

@@ -44,7 +44,7 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
     # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
     complete_splits(annotate(path, manifest.entries, multi_label=source.multi_label), source)
     resize = source.resize or "crop"
-    options = _needs_uncropped(source), source.levels, source.as_in_0_1, _INDEX_FORMAT
+    options = _needs_uncropped(source), source.levels, _INDEX_FORMAT
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, resize),
         digest(files, list(map(size_and_times, files)), *options),
@@ -120,8 +120,8 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
     keeps_uncropped = _needs_uncropped(source) and any(shorter < longer for shorter, longer in shapes.sizes)
     versions = [resize, "squash"] if keeps_uncropped else [resize]
     require_room((len(versions) * len(shapes.sizes), size, size, channels))
-    levels = source.levels
-    if levels is None and (deep := shapes.deep_files) and not source.as_in_0_1:
+    levels, deep = None if source.levels == "full" else source.levels, shapes.deep_files
+    if source.levels is None and deep:
         ranges = progress(read_in_parallel(range_of, deep), len(deep), "Measuring levels")
         levels = common_levels(each for each in ranges if isinstance(each, tuple))
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hpo.config.datasets import HELD_OUT_FRACTION
 from hpo.datasets.image_set import Labels, PixelFile, Pixels, Rows, Uncropped
@@ -51,7 +51,8 @@ class Source:
     label_separator: str | None = None
     skip_unlabelled: bool = False
     class_names: Mapping[str, str] = field(default_factory=dict)
-    levels: tuple[float, float] | None = None
+    levels: tuple[float, float] | Literal["full"] | None = None
+    """None measures them, and `full` takes the whole range of each image's format."""
     image_size: int | None = None
     resize: str | None = None
     channels: int | None = None
@@ -67,8 +68,6 @@ class Source:
     """Whether trials take random crops from the whole picture."""
     train_on_all: bool = False
     """Whether every labelled image is for training, whichever split the dataset puts it in."""
-    as_in_0_1: bool = False
-    """Whether to leave out the formats that hpo 0.1 did not read, and to scale deep images as it did."""
 
     @classmethod
     def of(cls, data: "Data", folder: Path) -> "Source":

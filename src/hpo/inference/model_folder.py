@@ -83,9 +83,9 @@ class StoredModel:
     def warnings(self) -> list[str]:
         """What a reader of the model's scores should know, as its sweep or its export says."""
         if self._sweep_folder:
-            from hpo.results.sweep import Sweep  # Serving an exported model needs none of its libraries.
+            from hpo.results.snapshot import Snapshot  # Serving an exported model needs none of its libraries.
 
-            return Sweep(self._sweep_folder)._score_warnings(int(self.weights.parent.name))
+            return Snapshot(self._sweep_folder).warnings_of(int(self.weights.parent.name))
         return warnings_in_export(self.weights.parent)
 
     @property
@@ -170,7 +170,7 @@ def found_model(place: StrPath, trial: int | None = None) -> Iterator[StoredMode
             raise
         raise InputError(f"There is no exported model at {place}. {error}") from None
     # Imported here, so that serving an exported model needs none of the libraries that read a sweep.
-    from hpo.results.sweep import found_checkpoint
+    from hpo.results.checkpoints import found_checkpoint
 
     with found_checkpoint(place, trial) as (task, checkpoint):
         yield stored_model(place, task, checkpoint)

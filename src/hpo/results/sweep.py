@@ -1,41 +1,25 @@
 """A sweep as its users read it, from Python or as JSON."""
 
 import math
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
-from hpo.core.errors import InputError, NoResultError
-from hpo.core.formatting import duration, show_epochs
 from hpo.core.trial import Result, Trial, TrialState
-from hpo.results.warnings import score_warnings
+from hpo.results.snapshot import Snapshot
 from hpo.storage.folder import (
-    BACKBONES,
-    BUILDERS,
-    LEDGER,
-    SPLIT,
     StrPath,
     embedded_uri,
     find_sweep,
-    is_held,
-    output_folder,
 )
-from hpo.storage.ledger import Ledger
-from hpo.storage.records import SweepState
-from hpo.user_code.source_code import CODE
 
 if TYPE_CHECKING:
     import optuna
     import pandas
 
 _MEASUREMENTS = ("num_parameters", "flops", "latency_ms")
-_COPY_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -77,47 +61,54 @@ class Best(TrialResult):
 
 
 class Sweep:
-    """A snapshot of a sweep folder. Open it again to see later results."""
+    """A sweep's results at the moment when it was opened. Get one from `hpo.run` or `hpo.open_sweep`.
+
+    Args:
+        folder: The sweep's folder.
+
+    Attributes:
+        name: The name of that folder.
+        metric: The name of the metric that chooses the winner. A Pareto search has further `objectives`.
+        classes: The names of the classes. Empty for a sweep of your own function.
+        tracking_uri: Where MLflow has the sweep's runs.
+        snapshot: The ledger's own records, for hpo's use. They may change from one release to the next.
+
+    Example:
+        >>> sweep = hpo.open_sweep("runs/vit")
+        >>> sweep.state, len(sweep.trials), sweep.best.params["depth"]
+        ('finished', 16, 3)
+    """
 
     def __init__(self, folder: Path) -> None:
-        running = is_held(folder)
-        ledger = Ledger(folder)
-        self._record = ledger.sweep
-        self._running = self._record.state is SweepState.RUNNING and (running or is_held(folder))
-        # A killed driver leaves "running" behind in the ledger.
-        self._trials = [
-            t.paused_or_completed() if t.state is TrialState.RUNNING and not self._running else t for t in ledger.trials
-        ]
-        self._ranking = self._record.rank(self._trials)
-        self._checkpoints = ledger.checkpoints
+        self.snapshot = Snapshot(folder)
         self.folder = folder
         self.name = folder.name
-        self.metric = self._record.metric.name
-        self.objectives = [objective.name for objective in self._record.objectives]
-        self.classes: list[str] = self._record.task.details.get("classes", [])
-        self.tracking_uri: str = self._record.settings.tracking.uri or embedded_uri(folder.parent)
+        self.metric = self.snapshot.record.metric.name
+        self.objectives = [objective.name for objective in self.snapshot.record.objectives]
+        self.classes: list[str] = self.snapshot.record.task.details.get("classes", [])
+        self.tracking_uri: str = self.snapshot.record.settings.tracking.uri or embedded_uri(folder.parent)
 
     def __repr__(self) -> str:
         return f"<Sweep {self.name!r}: {self.state}, {len(self.trials)} trials>"
 
     @property
     def state(self) -> str:
-        killed = self._record.state is SweepState.RUNNING and not self._running
-        return str(SweepState.INTERRUPTED if killed else self._record.state)
+        """`running`, `interrupted`, `finished` or `failed`."""
+        return str(self.snapshot.state)
 
     @cached_property
     def trials(self) -> list[TrialResult]:
         """The searched trials, by number."""
-        return [TrialResult(**self._fields(trial)) for trial in self._trials if trial.replica_of is None]
+        return [TrialResult(**self._fields(trial)) for trial in self.snapshot.trials if trial.replica_of is None]
 
     @cached_property
     def best(self) -> Best | None:
         """The winner or, until there is one, the leader."""
-        if (trial := self._ranking.leader) is None:
+        if (trial := self.snapshot.ranking.leader) is None:
             return None
         return Best(
             **self._fields(trial),
-            provisional=self._ranking.winner is None
+            provisional=self.snapshot.ranking.winner is None
             or (trial.state is not TrialState.COMPLETED and self.state != "finished"),
             checkpoint=self._checkpoint(trial),
             test_accuracy=_test_accuracy(trial),
@@ -129,61 +120,51 @@ class Sweep:
     @cached_property
     def front(self) -> list[TrialResult]:
         """In a Pareto search, the trials that can win and that no other matches in every objective, best first."""
-        return [TrialResult(**self._fields(trial)) for trial in self._ranking.front]
+        return [TrialResult(**self._fields(trial)) for trial in self.snapshot.ranking.front]
 
     @property
     def warnings(self) -> list[str]:
         """What a reader of the best trial's scores should know, such as that some images have copies."""
-        return self._score_warnings()
+        return self.snapshot.warnings_of()
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """One row for each trial, best first."""
+        """One row for each trial, best first, with its score and a column `params.NAME` for each parameter.
+
+        Example:
+            >>> sweep.to_dataframe().plot.scatter("params.lr", "value", logx=True)
+        """
         import pandas
 
-        return pandas.DataFrame(self._rows())
+        return pandas.DataFrame(self.to_rows())
 
     def to_optuna(self) -> "optuna.Study":
-        """An in-memory study for Optuna's plots, in which trials that were not trained in full are pruned."""
+        """An in-memory study for Optuna's plots, in which trials that were not trained in full are pruned.
+
+        Example:
+            >>> optuna.visualization.plot_slice(sweep.to_optuna()).show()
+        """
         from hpo.results.study import to_study
 
-        return to_study(self._record, [trial for trial in self._trials if trial.replica_of is None])
+        return to_study(self.snapshot.record, [trial for trial in self.snapshot.trials if trial.replica_of is None])
 
-    def _more_time(self) -> str | None:
-        """Why a larger time budget would have helped, if a finished sweep gives grounds to think so."""
-        winner = self._ranking.winner
-        if winner is None or self.state != "finished" or not self._record.unfinished_can_win:
-            return None
-        metric, target = self._record.metric, self._record.settings.budget.target
-        if winner.state is not TrialState.PAUSED or (target and metric.trial_loss(winner) <= metric.loss(target)):
-            return None
-        if not winner.has_auto_epochs:
-            rest = (winner.epochs / winner.epochs_done - 1) * winner.training_seconds
-            needs = f", and needs about {duration(rest)} more" if rest < math.inf else ""
-            return f"the winner has trained {show_epochs(winner.epochs_done, winner.epochs)} epochs{needs}"
-        best = metric.best_result(winner.history)
-        return "the winner was still improving" if best and best.epoch >= 2 / 3 * winner.epochs_done else None
-
-    def _score_warnings(self, number: int | None = None) -> list[str]:
-        """Reasons to doubt the scores of a trial, by default the leader."""
-        return score_warnings(self._record, self._ranking.leader if number is None else self._trials[number])
-
-    def _as_json(self) -> dict[str, Any]:
-        replicas = [trial for trial in self._trials if trial.replica_of is not None]
+    def to_json(self) -> dict[str, Any]:
+        """What `hpo status --json` prints, as plain dicts and lists."""
+        replicas = [trial for trial in self.snapshot.trials if trial.replica_of is not None]
         return {
             **{
                 name: getattr(self, name)
                 for name in ("name", "state", "metric", "objectives", "tracking_uri", "classes")
             },
             "folder": str(self.folder),
-            "seconds": self._record.seconds,
-            "error": self._record.error,
+            "seconds": self.snapshot.record.seconds,
+            "error": self.snapshot.record.error,
             "warnings": self.warnings,
-            "mlflow_run_id": self._record.mlflow_run_id,
+            "mlflow_run_id": self.snapshot.record.mlflow_run_id,
             "best": self.best and asdict(self.best),
             "front": [
-                self._other_objectives(self._trials[t.number])
+                self._other_objectives(self.snapshot.trials[t.number])
                 | {name: getattr(t, name) for name in ("number", "value", "params")}
-                | {"checkpoint": self._checkpoint(self._trials[t.number])}
+                | {"checkpoint": self._checkpoint(self.snapshot.trials[t.number])}
                 for t in self.front
             ],
             "trials": [vars(trial) for trial in self.trials],
@@ -192,31 +173,32 @@ class Sweep:
             ],
         }
 
-    def _rows(self) -> list[dict[str, Any]]:
-        names = list(dict.fromkeys(name for trial in self._trials for name in trial.params))
-        front = {trial.number for trial in self._ranking.front}
+    def to_rows(self) -> list[dict[str, Any]]:
+        """The rows of `to_dataframe` and `hpo status --csv`."""
+        names = list(dict.fromkeys(name for trial in self.snapshot.trials for name in trial.params))
+        front = {trial.number for trial in self.snapshot.ranking.front}
         return [
             {
                 "number": trial.number,
                 "state": str(trial.state),
-                "value": self._record.metric.score(trial),
+                "value": self.snapshot.record.metric.score(trial),
                 "epochs_done": trial.epochs_done,
                 "num_parameters": trial.measurements.get("num_parameters"),
                 **self._other_objectives(trial),
-                **({"on_front": trial.number in front} if self._ranking.is_pareto else {}),
+                **({"on_front": trial.number in front} if self.snapshot.ranking.is_pareto else {}),
                 "seconds": round(trial.seconds, 2),
                 "test_accuracy": _test_accuracy(trial),
                 "in_space": trial.in_space,
                 **{f"params.{name}": trial.params.get(name) for name in names},
             }
-            for trial in self._ranking.leaderboard
+            for trial in self.snapshot.ranking.leaderboard
         ]
 
     def _fields(self, trial: Trial) -> dict[str, Any]:
         return {
             "number": trial.number,
             "state": str(trial.state),
-            "value": self._record.metric.score(trial),
+            "value": self.snapshot.record.metric.score(trial),
             "params": dict(trial.params),
             "history": list(map(_flat, trial.history)),
             "epochs": trial.epochs if trial.epochs < math.inf else None,
@@ -225,17 +207,17 @@ class Sweep:
         }
 
     def _other_objectives(self, trial: Trial) -> dict[str, float | None]:
-        values = self._ranking.values(trial)
+        values = self.snapshot.ranking.values(trial)
         return {name: trial.measurements.get(name, values[name]) for name in self.objectives[1:]}
 
     def _checkpoint(self, trial: Trial) -> str | None:
-        weights = self._checkpoints.best_weights(trial, verify=False)
+        weights = self.snapshot.checkpoints.best_weights(trial, verify=False)
         return str(weights) if weights else None
 
     def _confirmation(self, trial: Trial) -> dict[str, float | None] | None:
-        if not (self._ranking.confirmed and (scores := self._ranking.replica_scores(trial))):
+        if not (self.snapshot.ranking.confirmed and (scores := self.snapshot.ranking.replica_scores(trial))):
             return None
-        tested = [replica.test.metrics["accuracy"] for replica in self._ranking.replicas(trial) if replica.test]
+        tested = [replica.test.metrics["accuracy"] for replica in self.snapshot.ranking.replicas(trial) if replica.test]
         return {
             "seeds": len(scores),
             "val_mean": fmean(scores),
@@ -254,58 +236,6 @@ def open_sweep(folder: StrPath) -> Sweep:
         >>> hpo.open_sweep("runs/vit").to_dataframe().head()
     """
     return Sweep(find_sweep(folder))
-
-
-def is_sweep(place: StrPath) -> bool:
-    """Whether `place` is a sweep's folder, or else names nothing on disk but a sweep in the output folder."""
-    path = Path(place).expanduser()
-    return ((path if path.exists() else output_folder() / place) / LEDGER).is_file()
-
-
-@contextmanager
-def found_checkpoint(place: StrPath, number: int | None) -> Iterator[tuple[str, Path]]:
-    """Yields the kind of a sweep's task, and the verified best checkpoint of its leader, or else of trial `number`.
-
-    A running sweep deletes weights as soon as better ones arrive, so the checkpoint of such a sweep is a copy that
-    lasts until the block ends.
-    """
-    folder = find_sweep(place)
-    if not is_held(folder):
-        yield find_checkpoint(place, number)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        for tries_left in reversed(range(_COPY_TRIES)):
-            try:
-                kind, checkpoint = find_checkpoint(place, number)
-                copy = Path(scratch, str(tries_left), checkpoint.relative_to(folder))
-                copy.parent.mkdir(parents=True)
-                (shutil.copytree if checkpoint.is_dir() else shutil.copyfile)(checkpoint, copy)
-                for shared in (CODE, BUILDERS, BACKBONES, SPLIT, LEDGER):
-                    Path(scratch, str(tries_left), shared).symlink_to(folder / shared)
-                break
-            except (FileNotFoundError, shutil.Error, NoResultError):
-                if not tries_left:
-                    raise
-        yield kind, copy
-
-
-def find_checkpoint(place: StrPath, number: int | None) -> tuple[str, Path]:
-    """What `found_checkpoint` yields, in the sweep's own folder."""
-    ledger = Ledger(find_sweep(place))
-    if number is not None and not 0 <= number < len(ledger.trials):
-        raise InputError(f"There is no trial {number}. `hpo status {place}` lists them.")
-    chosen = ledger.sweep.rank(ledger.trials).leader if number is None else ledger.trials[number]
-    if chosen is None:
-        advice = "Try again once one has." if is_held(ledger.folder) else "`hpo run` continues it."
-        raise NoResultError(f"{place} has no model yet, since no trial has a score. {advice}")
-    if chosen.history and ledger.sweep.metric.best_weights(chosen.history) is None:
-        raise NoResultError(f"Trial {chosen.number} saved no checkpoint. Pass one to tune.report to have it kept.")
-    if (found := ledger.checkpoints.best_weights(chosen)) is None:
-        advice = (
-            "`hpo run` trains the winner again." if number is None else "Only the best `keep_checkpoints` are kept."
-        )
-        raise NoResultError(f"The weights of trial {chosen.number} are gone or damaged. {advice}")
-    return ledger.sweep.task.kind, found
 
 
 def _flat(result: Result) -> dict[str, Any]:

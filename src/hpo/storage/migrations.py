@@ -4,7 +4,8 @@ Format 1 knew only image classification. Each result had fixed metrics and a who
 a trial's newest results were in the header of its state file. The files themselves are the same in both formats, so
 a migration rewrites only the ledger. The names and values here describe format 1, and never change.
 
-Format 2 did not look for copies before it split the images.
+Format 2 did not look for copies before it split the images. A sweep that hpo 0.1 began also reads fewer formats, and
+scales images of more than 8 bits from their full range. The migration writes all that down as keys of `data`.
 """
 
 import json
@@ -20,6 +21,11 @@ from hpo.storage.records import Json
 
 _MAXIMIZED = ("val_accuracy", "val_balanced_accuracy", "val_f1")
 _MEASUREMENTS = ("num_parameters", "flops", "latency_ms")
+_FORMATS_UNREAD_IN_0_1 = [
+    f"**/*.{spelling}"
+    for suffix in ("ppm", "pgm", "pbm", "pnm", "avif", "heic", "heif")
+    for spelling in (suffix, suffix.upper())
+]
 _PROGRESS_KEY = "hpo.progress"
 
 
@@ -45,7 +51,12 @@ def sweep_from_format_2(old: Json) -> Json:
     data = old["settings"].get("data")
     if not (data and data["path"]):
         return old
-    return old | {"settings": old["settings"] | {"data": data | {"duplicates": "keep"}}}
+    keys: Json = {"duplicates": "keep"}
+    details = dict(old["task"]["details"])
+    if details.pop("reads_images_as_in_0_1", True):
+        keys |= {"exclude": _FORMATS_UNREAD_IN_0_1, "levels": "full", "multi_label": False}
+    settings, task = old["settings"] | {"data": data | keys}, old["task"] | {"details": details}
+    return old | {"settings": settings, "task": task, "data_defaults": keys}
 
 
 def trial_from_format_1(old: Json, metric: str, sweep_folder: Path) -> Json:

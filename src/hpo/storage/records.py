@@ -68,6 +68,8 @@ class SweepRecord:
     """Best first. They are copied here, so that the earlier sweep may change or be deleted."""
     unfinished_can_win: bool = False
     """Whether the latest run had a time budget. A sweep of format 1 keeps its winner until it is run again."""
+    data_defaults: dict[str, Any] = field(default_factory=dict)
+    """Keys of `data` that the sweep began with, and goes on with wherever its sweep file leaves them unset."""
 
     @property
     def varied(self) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from hpo.config.building import build_space, listed_points
 from hpo.config.document import Document, document_of, read_document
 from hpo.config.secrets import redact
-from hpo.config.settings import Settings, parse_settings
+from hpo.config.settings import Data, Settings, parse_settings
 from hpo.config.space import Point, Space
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
@@ -41,6 +41,7 @@ class Plan:
     space: Space
     task: Task
     warm_start_trials: list[WarmStartTrial]
+    data_defaults: dict[str, Any]
 
     @property
     def tracking_uri(self) -> str | None:
@@ -69,6 +70,7 @@ class Plan:
             created_at=time.time(),
             warm_start_trials=self.warm_start_trials,
             unfinished_can_win=self.settings.budget.time is not None,
+            data_defaults=self.data_defaults,
         )
 
 
@@ -98,7 +100,7 @@ def make_plan(
     databricks.require_usable(document, settings.tracking, _tracking_uri(settings) or "")
     own = Ledger(output_folder(output) / settings.name)
     earlier = own if any(trial.history for trial in own.trials) else None
-    settings = _with_duplicates_rule(settings, earlier)
+    settings, data_defaults = _with_data_defaults(settings, earlier)
     task = create_task(document, settings, track or reporter.track, reporter.warn, earlier)
     space = build_space(document, settings, task.parameters)
     for index, point in enumerate(listed_points(space, settings)):
@@ -106,16 +108,16 @@ def make_plan(
             message = "This is not a valid point of `parameters`, so it is skipped."
             reporter.warn(str(document.error(("search", "points_to_evaluate", index), message)))
     Searcher(settings, space)  # Refuses a sampler of the user's that cannot be loaded.
-    return Plan(settings, space, task, _read_warm_start(document, settings, space, own))
+    return Plan(settings, space, task, _read_warm_start(document, settings, space, own), data_defaults)
 
 
-def _with_duplicates_rule(settings: Settings, earlier: Ledger | None) -> Settings:
-    """Fills in an unset `data.duplicates`. A sweep that has scores keeps the rule by which its images were split."""
-    if settings.data is None or settings.data.path is None or settings.data.duplicates:
-        return settings
-    before = earlier.sweep.settings.data if earlier else None
-    rule = (before and before.duplicates) or "group"
-    return settings.model_copy(update={"data": settings.data.model_copy(update={"duplicates": rule})})
+def _with_data_defaults(settings: Settings, earlier: Ledger | None) -> tuple[Settings, dict[str, Any]]:
+    """Fills in the keys of `data` by which a sweep that has scores began to read its images. Also returns those."""
+    if settings.data is None or settings.data.path is None:
+        return settings, {}
+    defaults = {"duplicates": "group", **(earlier.sweep.data_defaults if earlier else {})}
+    keys = defaults | settings.data.model_dump(exclude_unset=True, exclude_none=True)
+    return settings.model_copy(update={"data": Data.model_validate(keys)}), {name: keys[name] for name in defaults}
 
 
 def _read_warm_start(document: Document, settings: Settings, space: Space, own: Ledger) -> list[WarmStartTrial]:

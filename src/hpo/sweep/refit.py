@@ -27,11 +27,11 @@ def refit(
 ) -> list[str]:
     """The refit's own sweep folder is beside the first one's. Returns the lines of a summary."""
     searched = open_sweep(folder)
-    if searched._record.task.kind != VISION:
+    if searched.snapshot.record.task.kind != VISION:
         raise InputError(f"{folder} trained your own function, which has its own data. Call it with `best.params`.")
     require_replaceable(destination)
     with found_model(searched.folder) as model:
-        winner = searched._ranking.leader
+        winner = searched.snapshot.ranking.leader
         assert winner is not None
         if searched.state != "finished":
             reporter.warn(f"{searched.name} has not finished. Its best trial so far, {winner.number}, is refitted.")
@@ -40,7 +40,7 @@ def refit(
         reporter.phase("Reading the images")
         document = refit_document(
             searched.name,
-            searched._record,
+            searched.snapshot.record,
             winner,
             model,
             epochs=epochs,
@@ -58,7 +58,7 @@ def refit(
 def _summary(searched: Sweep, refitted: Sweep, wrote: str) -> list[str]:
     assert searched.best is not None and refitted.best is not None
     number, accuracy = searched.best.number, searched.best.test_accuracy
-    images = refitted._record.task.details["training_images"]
+    images = refitted.snapshot.record.task.details["training_images"]
     estimate = "" if accuracy is None else f" With fewer images, trial {number} had a test accuracy of {accuracy:.4f}."
     return [
         f"Trained the settings of trial {number} on all {images:,} images, for {refitted.best.epochs} epoch(s).",

@@ -121,7 +121,7 @@ def _within(deadline: Deadline | None, track: Track) -> Track:
 def write_sweep_report(sweep: Sweep) -> Path:
     from hpo.results.report.page import write_report
 
-    return write_report(sweep, outputs_of(sweep._record.task.kind))
+    return write_report(sweep, outputs_of(sweep.snapshot.record.task.kind))
 
 
 def write_final_report(folder: Path, reporter: ProgressReporter) -> None:

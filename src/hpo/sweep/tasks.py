@@ -6,7 +6,7 @@ from pathlib import Path
 from hpo.config.document import Document
 from hpo.config.settings import Settings
 from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
-from hpo.results.sweep import found_checkpoint, is_sweep
+from hpo.results.checkpoints import found_checkpoint, is_sweep
 from hpo.storage.ledger import Ledger
 from hpo.sweep.reporter import Track
 

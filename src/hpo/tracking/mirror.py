@@ -44,6 +44,10 @@ class Mirror:
         self._artifacts = Artifacts(ledger, outputs, self._runs, tell)
         self._mirrored: dict[int, tuple[Trial, bool]] = {}
 
+    @property
+    def has_runs(self) -> bool:
+        return content.PARENT in self._runs.known
+
     def send_runs(self) -> None:
         """Sends parameters, metrics, tags and states. None of that touches the artifact store."""
         sweep, name = self._ledger.sweep, self._ledger.folder.name
@@ -71,8 +75,6 @@ class Mirror:
         sweep, name = self._ledger.sweep, self._ledger.folder.name
         if self._runs.find(content.PARENT) is None:
             return
-        if self._output:
-            embedded.require_in_place(self._output, self._client.get_experiment("0").artifact_location)
         ranking, faults = sweep.rank(self._ledger.trials), self._faults()
         self._artifacts.send_text_files(faults)
         with faults.deferred("the report"):

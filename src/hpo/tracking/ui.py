@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from hpo.core.errors import HpoError, InputError
@@ -22,7 +21,6 @@ from hpo.tracking.client import QUIET
 
 HOST = "127.0.0.1"
 _LINKS = 8
-_APP = "hpo"
 
 
 @contextmanager
@@ -35,9 +33,7 @@ def serving(output: Path, port: int) -> Iterator[subprocess.Popen[bytes]]:
     log = mlflow_home(output) / "ui.log"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", uri, "--default-artifact-root", embedded.artifact_root(output)]
-    command += ["--no-serve-artifacts"]
-    if entry_points(group="mlflow.app", name=_APP):  # An editable install from before an update lacks it.
-        command += ["--app-name", _APP]
+    command += ["--no-serve-artifacts", "--app-name", "hpo"]
     with log.open("wb") as file:
         # Background jobs serve MLflow's LLM features, at the price of several more processes.
         settings = {**os.environ, **QUIET, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

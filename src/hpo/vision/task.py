@@ -34,8 +34,6 @@ from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
-_AS_IN_0_1 = "reads_images_as_in_0_1"
-"""A sweep keeps the way of reading images that it began with. Records of hpo 0.1 lack this detail."""
 _FRACTION_OF_OBJECT_STORE = 0.5
 _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
 """What training gets out of a fast device. The estimates should be too low rather than raise a false alarm."""
@@ -69,7 +67,6 @@ class VisionTask:
             largest_trial_size=max(sizes, default=0),
             keep_uncropped=crops,
             train_on_all=settings.refit is not None,
-            as_in_0_1=earlier is not None and earlier.sweep.task.details.get(_AS_IN_0_1, True),
             known_classes=earlier.sweep.task.details["classes"] if earlier and earlier.sweep.settings.data else (),
         )
         with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
@@ -114,7 +111,6 @@ class VisionTask:
             "classes": images.classes,
             "training_images": len(images.splits["train"]),
             "sweep_file_folder": str(document.folder),
-            _AS_IN_0_1: source.as_in_0_1,
         }
         about_scores = images.score_warnings
         if manifest and not settings.refit and "groups" not in settings.data.model_fields_set:

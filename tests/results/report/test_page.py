@@ -168,7 +168,7 @@ def test_a_pareto_search_shows_its_front(tmp_path, page):
     space = {"dim": [8, 16, 32, 64], "lr": 3e-3}
     sweep = run_here(small_sweep(space, metric=["val_accuracy", "flops"], search={"early_stopping": "none"}), tmp_path)
     visit(page, write_sweep_report(sweep))
-    front = sweep._ranking.front
+    front = sweep.snapshot.ranking.front
     assert page.locator("#front td:first-child").all_inner_texts() == [str(trial.number) for trial in front]
     assert page.evaluate("document.getElementById('objective-1').data[0].x") == sorted(
         trial.measurements["flops"] for trial in front

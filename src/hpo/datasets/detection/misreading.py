@@ -25,7 +25,7 @@ def misreading_warnings(source: Source, manifest: Manifest) -> Iterator[str]:
     if keys is None:
         return
     advice = f"The data seems to need {Reading('', keys).as_options()}" if keys else INIT_ADVICE
-    if is_certain and not source.as_in_0_1:
+    if is_certain:
         confirm = "splits: {train: <class>/**}" if source.path.is_dir() else "multi_label: false"
         raise InputError(f"{found} {advice}\nIf they are right, add `{confirm}` to `data`.")
     yield f"{found} {advice}"

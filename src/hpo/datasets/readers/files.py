@@ -4,12 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.datasets.decoding import (
-    NEWER_SUFFIXES,
-)
 from hpo.datasets.manifest import Manifest, clean
 from hpo.datasets.readers.folders import list_folder
-from hpo.datasets.readers.listing import CLASS, GROUP, compile_pattern, suffix_of
+from hpo.datasets.readers.listing import CLASS, GROUP, compile_pattern
 from hpo.datasets.readers.tables import FOLDER_LABEL, list_tables
 from hpo.datasets.source import Source
 
@@ -24,10 +21,6 @@ def list_images(path: Path, source: Source) -> Manifest:
     else:
         manifest = _list_splits(path, source)
     manifest = _with_groups(manifest.with_class_names(source.class_names), source)
-    if source.as_in_0_1:
-        newer = {entry.path for entry in manifest.entries if suffix_of(entry.path) in NEWER_SUFFIXES}
-        warning = f"{len(newer):,} image(s) are left out, as when this sweep began. A new sweep reads their formats."
-        manifest = manifest.without(newer, "unread format", [warning])
     # Sorted, so that the splits depend neither on the order of CSV rows nor on the file system's order.
     manifest.entries.sort(key=lambda entry: clean(entry.path))
     return manifest

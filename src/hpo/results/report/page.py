@@ -28,12 +28,14 @@ def write_report(sweep: Sweep, outputs: TaskOutputs) -> Path:
 
 def render(sweep: Sweep, outputs: TaskOutputs) -> str:
     """The same ledger gives the same text, so that an unchanged report is not uploaded again."""
-    record, ranking = sweep._record, sweep._ranking
+    record, ranking = sweep.snapshot.record, sweep.snapshot.ranking
     in_space = [trial for trial in ranking.leaderboard if trial.in_space]
     percentiles = percentiles_of(in_space, record.metric)
     importance = effects(in_space, percentiles, record.varied)
     more_time = (
-        [f"More time would help: {reason}. Raise budget.time and run again."] if (reason := sweep._more_time()) else []
+        [f"More time would help: {reason}. Raise budget.time and run again."]
+        if (reason := sweep.snapshot.case_for_more_time())
+        else []
     )
     parameters = [effect.parameter for effect in importance] or record.varied
     template = template_environment(__package__).get_template("report.html")
@@ -45,7 +47,7 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
         advice=[*more_time, *advise(record, ranking, percentiles, importance)],
         importance=importance,
         parameters=parameters,
-        warnings=sweep._score_warnings(),
+        warnings=sweep.snapshot.warnings_of(),
         kept=ranking.leader and record.metric.best_checkpoint(ranking.leader.history),
         charts=Charts(record, ranking, parameters),
         task_sections=outputs.report_sections(record.task, ranking.winner),

@@ -1,7 +1,9 @@
 """Builds classifiers on the backbones of the Hugging Face hub, and reads their pretrained weights."""
 
 import inspect
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,8 @@ from hpo.models.weights import serialise
 
 if TYPE_CHECKING:
     from hpo.models.backbones.published import Backbone
+
+_INDEX_SUFFIX = ".index.json"
 
 
 class HubClassifier(nn.Module):
@@ -106,24 +110,30 @@ def _published_names(model: nn.Module) -> dict[str, str]:
     return {name: published.get(id(tensor), name) for name, tensor in state.items()}
 
 
-def read_weights(backbone: "Backbone") -> bytes:
-    """The backbone's weights as fp32 safetensors, under the names in a `HubClassifier`'s state dict."""
+def _download_weights(repository: str, announce: Callable[[int], None]) -> Path:
+    """The folder in the hub's cache that holds the weights, which may be in one file or in shards."""
+    names = [name + suffix for name in (hub.WEIGHTS, hub.PICKLED_WEIGHTS) for suffix in ("", _INDEX_SUFFIX)]
+    path = hub.fetch_first(repository, names, announce)
+    if path.name.endswith(_INDEX_SUFFIX):
+        for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
+            hub.fetch(repository, shard, announce)
+    return path.parent
+
+
+def read_weights(backbone: "Backbone", announce: Callable[[int], None]) -> bytes:
+    """The backbone's weights as fp32 safetensors, under the names in a `HubClassifier`'s state dict.
+
+    `announce` is given the size in bytes of each file that has to be downloaded.
+    """
     assert backbone.architecture is not None
     model_class, config, arguments = _configuration(backbone.model, backbone.architecture)
-    source = backbone.local or backbone.model.removeprefix(HF_PREFIX)
-    is_cached = backbone.local is not None or hub.cached(str(source), hub.WEIGHTS) is not None
+    # transformers gets a folder. Given a name, it would ask the hub, and send that name to a conversion service.
+    source = backbone.local or _download_weights(backbone.model.removeprefix(HF_PREFIX), announce)
     try:
         loaded, report = model_class.from_pretrained(
-            source,
-            config=config,
-            dtype=torch.float32,
-            local_files_only=is_cached,
-            output_loading_info=True,
-            **arguments,
+            source, config=config, dtype=torch.float32, output_loading_info=True, **arguments
         )
     except Exception as error:
-        if backbone.local is None:
-            raise hub.HubError(str(source), error) from error
         raise InputError(f"The weights in {source} cannot be read: {error}") from error
     if missing := sorted(name for name in report["missing_keys"] if "mask_token" not in name):
         raise InputError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")

@@ -93,15 +93,11 @@ def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:
     else:
         from hpo.models.backbones import hf_models, timm_models
 
-        is_timm = model.startswith(TIMM_PREFIX)
-        licence = "the one that they came with"
-        if backbone.local is None:
-            repository = timm_models.repository(model) if is_timm else model.removeprefix(HF_PREFIX)
-            licence = (timm_models.licence(model) if is_timm else None) or _licence(repository)
-            if repository and not hub.cached(repository, hub.WEIGHTS):
-                with suppress(hub.HubError):  # The weights may be in other files, which the library knows how to find.
-                    note(_downloading(model, hub.download_size(repository, hub.WEIGHTS), licence))
-        content = (timm_models if is_timm else hf_models).read_weights(backbone)
+        def announce(size: int) -> None:
+            note(_downloading(model, size, _licence(model, may_download=True)))
+
+        content = (timm_models if model.startswith(TIMM_PREFIX) else hf_models).read_weights(backbone, announce)
+        licence = "the one that they came with" if backbone.local else _licence(model, may_download=False)
         digest, size = hashlib.sha256(content).hexdigest(), len(content)
     note(f"Weights: {model}, {size / 1e6:,.0f} MB from {backbone.local or 'huggingface.co'}, licence: {licence}")
     return PretrainedWeights(content, digest)
@@ -119,11 +115,17 @@ def _downloading(model: str, size: int, licence: str) -> str:
     return f"Downloading {model} from huggingface.co: {size / 1e6:,.0f} MB, licence: {licence}"
 
 
-def _licence(repository: str | None) -> str:
-    """As the metadata of the repository's model card gives it."""
+def _licence(model: str, *, may_download: bool) -> str:
+    """The licence of a hub model's weights, as timm or the metadata in the repository's README.md gives it."""
+    from hpo.models.backbones import timm_models
+
+    is_timm = model.startswith(TIMM_PREFIX)
+    if is_timm and (licence := timm_models.licence(model)):
+        return licence
+    repository = timm_models.repository(model) if is_timm else model.removeprefix(HF_PREFIX)
     with suppress(hub.HubError):
-        card = hub.fetch(repository, "README.md").read_text(errors="replace") if repository else ""
-        if found := re.search(r"^license: *([\w.+-]+)", card, re.MULTILINE):
+        readme = (hub.fetch if may_download else hub.cached)(repository, "README.md") if repository else None
+        if readme and (found := re.search(r"^license: *([\w.+-]+)", readme.read_text(errors="replace"), re.MULTILINE)):
             return found[1]
     return "unknown, so look at the model's page"
 

@@ -1,6 +1,6 @@
 """Builds timm's models, and reads their pretrained weights and input normalisation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -55,15 +55,23 @@ def licence(model: str) -> str | None:
     return _pretrained_cfg(model).license or None
 
 
-def read_weights(backbone: "Backbone") -> bytes:
-    """The weights as safetensors, at the image size that they were published for, and without a head."""
+def read_weights(backbone: "Backbone", announce: Callable[[int], None]) -> bytes:
+    """The weights as safetensors, at the image size that they were published for, and without a head.
+
+    `announce` is given the size in bytes of a file that has to be downloaded.
+    """
     name = backbone.model.removeprefix(TIMM_PREFIX)
     if backbone.local is not None:
         return _read_local_weights(name, backbone.local)
-    if not _pretrained_cfg(backbone.model).has_weights:
+    published = _pretrained_cfg(backbone.model)
+    if not published.has_weights:
         raise InputError(f"timm has no published weights for '{name}'. Choose another model, or remove `pretrained`.")
+    overlay = {}
+    if published.hf_hub_id:  # timm would ask the hub even for a file that is cached, so it is given the file.
+        names = [published.hf_hub_filename] if published.hf_hub_filename else [hub.WEIGHTS, hub.PICKLED_WEIGHTS]
+        overlay = {"file": str(hub.fetch_first(published.hf_hub_id, names, announce)), "custom_load": False}
     try:
-        return serialise(_timm().create_model(name, pretrained=True, num_classes=0).state_dict())
+        return serialise(_timm().create_model(name, True, num_classes=0, pretrained_cfg_overlay=overlay).state_dict())
     except Exception as error:
         raise hub.HubError(backbone.model, error) from error
 

@@ -13,7 +13,7 @@ from hpo.models.architectures import is_builder
 
 CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""
-FORMAT = 2
+FORMAT = 3
 """The version of a model card's JSON. Format 1 had only the fields that have no default."""
 DEFAULT_THRESHOLD = 0.5
 
@@ -44,6 +44,10 @@ class ModelCard:
     """The values of an image of more than 8 bits that become black and white."""
     thresholds: list[float] | None = None
     """Only a multi-label model has them. It gives a label if the sigmoid of that logit is at least its threshold."""
+    bgr: bool = False
+    """Whether the network reverses its input's channels, for an `hf/` backbone that was trained on BGR images."""
+    classifier_pooling: bool = False
+    """Whether an `hf/` backbone is transformers' image classifier without its head, and not the base model."""
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}

@@ -26,6 +26,8 @@ class ModelFactory:
     """The sweep file's, from which the paths of local weights start."""
     thresholds: list[float] | None = None
     """Those of a multi-label model that has no validation split to choose its own on."""
+    as_in_0_2: bool = False
+    """Whether backbones get the input and pooling of hpo 0.2, because the sweep has scores from it."""
     _backbones: dict[tuple[str, str | None], published.Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
@@ -49,8 +51,21 @@ class ModelFactory:
 
     def backbone(self, model: str, weights: str | None = None) -> published.Backbone:
         if (model, weights) not in self._backbones:
-            self._backbones[model, weights] = published.describe(model, weights, self.folder)
+            self._backbones[model, weights] = published.describe(model, weights, self.folder, as_in_0_2=self.as_in_0_2)
         return self._backbones[model, weights]
+
+    def outdated_backbones(self) -> list[str]:
+        """The models described so far to which a new sweep would give other pixels or pooling, or that it refuses."""
+
+        def is_outdated(model: str, weights: str | None) -> bool:
+            try:
+                return not self._backbones[model, weights].has_features_of(
+                    published.describe(model, weights, self.folder)
+                )
+            except InputError:
+                return True
+
+        return sorted({model for model, weights in self._backbones if self.as_in_0_2 and is_outdated(model, weights)})
 
     def card(self, config: Config) -> ModelCard:
         images, model = self.images, config["model"]
@@ -68,6 +83,7 @@ class ModelFactory:
         key, backbone = weights_key(config), self.backbone(model, config.get("weights"))
         if key or backbone.architecture:
             card = replace(card, mean=backbone.mean, std=backbone.std, architecture=backbone.architecture)
+            card = replace(card, bgr=backbone.bgr, classifier_pooling=backbone.classifier_pooling)
         # Other timm trials save all their tensors, as they always have, so their files can be used anywhere.
         if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
             card = replace(card, base_weights=self.assets.pretrained[key].sha256)

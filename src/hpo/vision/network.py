@@ -37,7 +37,14 @@ def _construct(card: ModelCard, assets: ModelAssets) -> nn.Module:
     if card.architecture is None:
         network = timm_models.build(config, weights=weights, **shape)
     else:
-        network = hf_models.build(config, card.architecture, weights=weights, **shape)
+        network = hf_models.build(
+            config,
+            card.architecture,
+            weights=weights,
+            bgr=card.bgr,
+            classifier_pooling=card.classifier_pooling,
+            **shape,
+        )
     layers.freeze(network, config["freeze"])
     return network
 

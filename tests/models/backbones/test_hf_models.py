@@ -60,8 +60,8 @@ def test_the_published_dinov2_gives_the_features_of_transformers_and_the_catalog
         ("preprocessor_config.json", "needs a preprocessor_config.json"),
         ("model.safetensors", "The weights in .* cannot be read"),
         ({"num_hidden_layers": 5}, "lacks 16 of the model's tensors"),
-        ({"model_type": "bert"}, "is not a model of images"),
-        ({"model_type": "mine"}, "has no backbone of the type 'mine'"),
+        ({"model_type": "bert"}, "is of the type 'bert', for which hpo knows no features"),
+        ({"model_type": "mine"}, "is of the type 'mine'.*convnext"),
     ],
 )
 def test_a_folder_that_is_not_a_whole_image_model_is_refused(damage, message, tmp_path):

@@ -2,22 +2,24 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.core.files import sha256_of
 from hpo.models.architectures import HF_PREFIX, TIMM_PREFIX
-from hpo.models.backbones import hub
+from hpo.models.backbones import hf_families, hub
 from hpo.models.backbones.catalogue import CATALOGUE, IMAGENET_MEAN, IMAGENET_STD
 from hpo.models.card import PretrainedWeights
 
 Note = Callable[[str], None]
-_PREPROCESSOR = "preprocessor_config.json"
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,26 @@ class Backbone:
     local: Path | None = None
     """The user's file or folder of weights."""
     architecture: dict[str, Any] | None = None
-    """The config.json of an `hf/` model."""
+    """The config.json of an `hf/` model. This and the next two go into the fields of a `ModelCard`."""
+    bgr: bool = False
+    classifier_pooling: bool = False
+
+    def has_features_of(self, other: "Backbone") -> bool:
+        """Whether both give their weights the same pixels, and pool in the same way."""
+        is_close = all(map(partial(math.isclose, abs_tol=1e-5), self.mean + self.std, other.mean + other.std))
+        return is_close and replace(other, mean=self.mean, std=self.std) == self
 
 
-def describe(model: str, weights: str | None, folder: Path) -> Backbone:
-    """`weights` is the parameter of that name, and `folder` the one from which relative paths start."""
+def describe(model: str, weights: str | None, folder: Path, *, as_in_0_2: bool = False) -> Backbone:
+    """Finds a backbone's input and pooling, without downloading its weights.
+
+    Args:
+        weights: The parameter of that name.
+        folder: The one from which relative paths start.
+        as_in_0_2: Gives the input and pooling on which the scores of a sweep of hpo 0.2 were measured.
+    """
     if model.startswith(HF_PREFIX):
-        return _describe_hf(model, folder)
+        return _describe_hf(model, folder, as_in_0_2)
     if model in CATALOGUE and weights is None:
         return Backbone(model, IMAGENET_MEAN, IMAGENET_STD)
     from hpo.models.backbones import timm_models
@@ -46,38 +61,62 @@ def describe(model: str, weights: str | None, folder: Path) -> Backbone:
         return Backbone(model, mean, std)
     if not (local := folder / Path(weights).expanduser()).exists():
         raise InputError(f"There is no {local}. Give the path of the weights, relative to the sweep file.")
-    if local.is_dir() and (local / hub.CONFIG).is_file():  # As timm's `save_for_hf` writes it.
-        published = _read_json(local / hub.CONFIG).get("pretrained_cfg", {})
-        mean, std = published.get("mean", mean), published.get("std", std)
-    return Backbone(model, mean, std, local)
+    saved: dict[str, Any] = {}  # The config.json that timm's `save_for_hf` writes beside the weights.
+    if (local / hub.CONFIG).is_file():
+        saved = _read_json(local / hub.CONFIG)
+    elif local.is_file() and not as_in_0_2:
+        with suppress(InputError):  # The file's folder may have no config.json, or one of something else.
+            beside = _read_json(local.with_name(hub.CONFIG))
+            saved = beside if beside.get("architecture") == model.removeprefix(TIMM_PREFIX).partition(".")[0] else {}
+    published = saved.get("pretrained_cfg", {})
+    return Backbone(model, published.get("mean", mean), published.get("std", std), local)
 
 
-def _describe_hf(model: str, folder: Path) -> Backbone:
+def _describe_hf(model: str, folder: Path, as_in_0_2: bool) -> Backbone:
     name = model.removeprefix(HF_PREFIX)
-    local = folder / Path(name).expanduser()
-    if not local.is_dir() and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise InputError(f"There is no folder {local}. Write hf/OWNER/NAME for the hub, or hf/ and a folder's path.")
-    if name.startswith(TIMM_PREFIX) and not local.is_dir():
+    path = folder / Path(name).expanduser()
+    local = path if path.is_dir() else None
+    if not local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise InputError(f"There is no folder {path}. Write hf/OWNER/NAME for the hub, or hf/ and a folder's path.")
+    if not local and name.startswith(TIMM_PREFIX):
         raise InputError(f"{model} is one of timm's models. Write `model: {name}` with `pretrained: true`.")
-
-    def read(file: str) -> dict[str, Any]:
-        return _read_json(local / file if local.is_dir() else hub.fetch(name, file))
-
-    architecture = read(hub.CONFIG)
-    if model in CATALOGUE and not local.is_dir():
+    architecture = _read_json(local / hub.CONFIG if local else hub.fetch(name, hub.CONFIG))
+    if not local and model in CATALOGUE:
         return Backbone(model, IMAGENET_MEAN, IMAGENET_STD, architecture=architecture)
-    try:
-        preprocessor = read(_PREPROCESSOR)
-    except InputError as error:
-        raise InputError(
-            f"{model} needs a {_PREPROCESSOR}, which gives an image model's normalisation. {error}"
-        ) from None
-    mean, std = [0.0] * 3, [1.0] * 3
-    if preprocessor.get("do_normalize", "image_mean" in preprocessor):
-        mean, std = preprocessor.get("image_mean", IMAGENET_MEAN), preprocessor.get("image_std", IMAGENET_STD)
+
+    if not as_in_0_2:
+        architecture = hf_families.for_classification(model, architecture)
+    processor_folder = local or _download_processor(name)
     channels = architecture.get("num_channels", 3)
-    mean, std = ((values if isinstance(values, list) else [values] * 3)[:channels] for values in (mean, std))
-    return Backbone(model, mean, std, local if local.is_dir() else None, architecture)
+    if as_in_0_2:
+        mean, std = _stated_normalisation(_read_json(processor_folder / _PREPROCESSOR))
+        return Backbone(model, mean[:channels], std[:channels], local, architecture)
+    if not any((processor_folder / file).is_file() for file in (_PREPROCESSOR, _PROCESSOR)):
+        raise InputError(f"{model} needs a {_PREPROCESSOR} or a {_PROCESSOR}, which says what pixels it expects.")
+    from hpo.models.backbones import hf_models
+
+    mean, std, bgr = hf_models.measure_pixels(model, processor_folder, architecture)
+    classifier_pooling = architecture["model_type"] in hf_families.CLASSIFIER_FAMILIES
+    return Backbone(model, mean[:channels], std[:channels], local, architecture, bgr, classifier_pooling)
+
+
+def _download_processor(repository: str) -> Path:
+    """The folder in the hub's cache that holds the settings of the image processor."""
+    was_cached = any(hub.cached(repository, file) for file in (_PREPROCESSOR, _PROCESSOR))
+    path = hub.fetch_first(repository, (_PREPROCESSOR, _PROCESSOR))
+    if not was_cached:
+        with suppress(hub.HubError):  # Few repositories have both files. In those, transformers prefers this one.
+            hub.fetch(repository, _PROCESSOR)
+    return path.parent
+
+
+def _stated_normalisation(preprocessor: dict[str, Any]) -> tuple[list[float], list[float]]:
+    """The mean and standard deviation in a preprocessor_config.json, whatever else its processor does."""
+    if not preprocessor.get("do_normalize", "image_mean" in preprocessor):
+        return [0.0] * 3, [1.0] * 3
+    stated = preprocessor.get("image_mean", IMAGENET_MEAN), preprocessor.get("image_std", IMAGENET_STD)
+    mean, std = (values if isinstance(values, list) else [values] * 3 for values in stated)
+    return mean, std
 
 
 def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:

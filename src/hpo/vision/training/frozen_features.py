@@ -45,7 +45,9 @@ class FrozenFeatures:
         self.split, self._network, self._loader, self._inputs, self._dtype = split, network, loader, inputs, dtype
         self._stored_dtype = torch.float32 if split.name == HEAD else torch.bfloat16
         model = (card.config["model"], card.architecture, weights_digest, split.name, tuple(split.shape), dtype)
-        key = digest(loader.images.pixels_digest, card.image_size, card.mean, card.std, model)
+        key = digest(
+            loader.images.pixels_digest, card.image_size, card.mean, card.std, card.bgr, card.classifier_pooling, model
+        )
         self._cache = FeatureCache(key, len(loader.labels), math.prod(split.shape) * self._stored_dtype.itemsize)
         self._seconds_per_image = {each: deque[float](maxlen=_TIMED_BATCHES) for each in (dtype, torch.float32)}
         self.seconds = 0.0

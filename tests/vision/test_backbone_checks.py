@@ -1,6 +1,5 @@
 import pytest
 
-from hpo.cli.check import refuse_slips
 from hpo.core.errors import InputError
 from hpo.sweep.plan import make_plan, read_sweep
 from tests.support.backbones import backbone_sweep, hf_model
@@ -8,9 +7,7 @@ from tests.support.sweeps import Notes, run_here
 
 
 def check(parameters):
-    plan = make_plan(*read_sweep(backbone_sweep(parameters), ()), Notes())
-    refuse_slips(plan)
-    return plan
+    return make_plan(*read_sweep(backbone_sweep(parameters), ()), Notes())
 
 
 @pytest.mark.parametrize(
@@ -21,6 +18,8 @@ def check(parameters):
             r"freeze: timm/test_resnet starts from random.*`pretrained: true`",
         ),
         ({"model": ["vit", "timm/inception_v3"], "image_size": 32}, "timm/inception_v3 cannot take 32 px images"),
+        ({"model": "timm/test_resnet", "fit_head": True}, "fit_head: timm/test_resnet starts from random"),
+        ({"pretrained": [True, False], "freeze": 0.5}, "freeze: .* starts from random.*Give it a `when`"),
         ({"model": "convnext_tiny"}, "Write `model: timm/convnext_tiny`"),
         ({"model": "resnet18", "pretrained": True}, "write `model: timm/resnet18`"),
         ({"model": "facebook/dinov2-small"}, "write `hf/facebook/dinov2-small`"),
@@ -29,7 +28,7 @@ def check(parameters):
         ({"model": "timm/test_vit", "weights": "nowhere.pth"}, "parameters.weights: There is no .*nowhere.pth"),
     ],
 )
-def test_a_likely_slip_is_named_with_its_fix(parameters, message):
+def test_a_likely_mistake_is_named_with_its_fix(parameters, message):
     with pytest.raises(InputError, match=message):
         check(parameters)
 
@@ -44,7 +43,19 @@ def test_a_size_that_a_model_cannot_take_is_left_out_of_the_search():
     assert [point.params["image_size"] for point in space.points() if space.contains(point.config)] == [28]
 
 
-def test_run_still_trains_frozen_random_weights_but_warns(tmp_path):
-    written = backbone_sweep({"model": "timm/test_resnet", "freeze": 0.5, "epochs": 1})
-    assert run_here(written, tmp_path, notes=(notes := Notes())).best
-    assert "starts from random weights" in notes
+def test_run_refuses_to_freeze_random_weights(tmp_path):
+    with pytest.raises(InputError, match="starts from random weights"):
+        run_here(backbone_sweep({"model": "timm/test_resnet", "freeze": 0.5}), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        ("pretrained == true", {(True, 0.25), (True, 0.5), (False, 0.0)}),
+        ("batch_size > 1", {(True, 0.25), (True, 0.5)}),
+    ],
+)
+def test_under_a_condition_only_pretrained_trials_are_frozen(when, expected):
+    space = check({"pretrained": [True, False], "freeze": {"values": [0.25, 0.5], "when": when}}).space
+    configs = [point.config for point in space.points() if space.contains(point.config)]
+    assert {(config["pretrained"], config["freeze"]) for config in configs} == expected

@@ -16,11 +16,6 @@ from hpo.vision.task import VisionTask
 _UNITS = {"num_parameters": "parameters", "flops": "FLOPs"}
 
 
-def refuse_slips(plan: Plan) -> None:
-    if isinstance(plan.task, VisionTask) and plan.task.slips:
-        raise plan.task.slips[0]
-
-
 def print_preview(plan: Plan, preview: Preview) -> None:
     out, settings, space = console(), plan.settings, plan.space
     out.print(plan.describe_task(), style="bold")

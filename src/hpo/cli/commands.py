@@ -141,13 +141,12 @@ def init(
 @app.command()
 def check(file: File, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_json, print_preview, refuse_slips
+    from hpo.cli.check import print_json, print_preview
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
-        refuse_slips(plan)
         previewed = preview(plan)
     if not as_json:
         print_preview(plan, previewed)

@@ -82,6 +82,8 @@ TIMM = declare(
     _PRETRAINED, H("weights", str, None, "A local file or folder of weights to start from instead."), *_FINE_TUNING
 )
 HF = declare(replace(_PRETRAINED, default=True), *_FINE_TUNING)
+NEED_PRETRAINED = {"freeze": "would keep layers as they were drawn at random", "fit_head": "would have no effect"}
+"""The hyperparameters that need pretrained weights, each with what it would do without them."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,15 @@ def weights_key(config: Config) -> tuple[str, str | None] | None:
     return None
 
 
+def random_weights_fault(config: Config) -> str | None:
+    """A message that names a backbone's setting which needs the pretrained weights that it lacks, or None."""
+    if is_backbone(config["model"]) and weights_key(config) is None:
+        for name, consequence in NEED_PRETRAINED.items():
+            if config.get(name):
+                return f"{config['model']} starts from random weights, so `{name}` {consequence}"
+    return None
+
+
 def declarations_of(model: str) -> Declarations:
     """The hyperparameters of a built-in model or an outside backbone, with that model's defaults."""
     if is_backbone(model):
@@ -193,6 +204,8 @@ def mlp_width(dim: int, mlp_ratio: float, mlp_dim: int | None) -> int:
 
 def broken_rule(model: str, config: Config, image_size: ImageSize) -> str | None:
     """A message that says why `model` cannot be built with `config`, or None if it can be built."""
+    if is_backbone(model):
+        return random_weights_fault(config)
     family = MODELS[model].family if model in MODELS else None
     if family == "vit":
         if config["dim_head"] is None and config["dim"] % config["heads"]:

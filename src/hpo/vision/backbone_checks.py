@@ -1,4 +1,4 @@
-"""Checks a sweep file's use of outside backbones, for slips that would otherwise show only in its results."""
+"""Checks a sweep file's use of outside backbones, for mistakes that would otherwise show only in its results."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +8,15 @@ from hpo.config.document import Document
 from hpo.config.domains import Choice
 from hpo.config.parameters import ParameterReader
 from hpo.config.settings import Settings
-from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Hyperparameter
-from hpo.models.architectures import TIMM, declarations_of, is_backbone, weights_key
+from hpo.models.architectures import (
+    NEED_PRETRAINED,
+    TIMM,
+    declarations_of,
+    is_backbone,
+    random_weights_fault,
+    weights_key,
+)
 from hpo.vision.model_factory import ModelFactory
 
 
@@ -23,16 +29,18 @@ def extreme_values(document: Document, settings: Settings, declared: Hyperparame
     return [value for each in domains for value in (each.values if isinstance(each, Choice) else (each.low, each.high))]
 
 
-def pretrained_keys(document: Document, settings: Settings, models: list[str]) -> list[tuple[str, str | None]]:
-    """The `weights_key` of every set of pretrained weights that some trial may start from."""
-
-    def configs(model: str) -> Iterator[dict[str, Any]]:
+def _starting_points(document: Document, settings: Settings, models: list[str]) -> Iterator[dict[str, Any]]:
+    """Every combination of a backbone with the sweep's values of `weights` and `pretrained`."""
+    for model in filter(is_backbone, models):
         declared = declarations_of(model)
         for weights in possible_values(document, settings, declared["weights"]) if "weights" in declared else [None]:
             for pretrained in possible_values(document, settings, declared["pretrained"]):
                 yield {"model": model, "weights": weights, "pretrained": pretrained}
 
-    keys = (weights_key(config) for model in filter(is_backbone, models) for config in configs(model))
+
+def pretrained_keys(document: Document, settings: Settings, models: list[str]) -> list[tuple[str, str | None]]:
+    """The `weights_key` of every set of pretrained weights that some trial may start from."""
+    keys = map(weights_key, _starting_points(document, settings, models))
     return [key for key in dict.fromkeys(keys) if key]
 
 
@@ -54,16 +62,20 @@ def require_usable(document: Document, settings: Settings, factory: ModelFactory
         )
 
 
-def slips(document: Document, settings: Settings, models: list[str]) -> list[InputError]:
-    """Settings that train, but hardly as they were meant to."""
-    pretrained = {model for model, _ in pretrained_keys(document, settings, models)}
-    from_scratch = next((model for model in models if is_backbone(model) and model not in pretrained), None)
-    consequences = {"freeze": "layers would stay as they were drawn at random", "fit_head": "this has no effect"}
-    return [
-        document.error(
-            ("parameters", name),
-            f"{from_scratch} starts from random weights, so {consequence}. Add `pretrained: true`, or remove `{name}`.",
-        )
-        for name, consequence in consequences.items()
-        if from_scratch and any(extreme_values(document, settings, TIMM[name]))
-    ]
+def require_pretrained(document: Document, settings: Settings, models: list[str]) -> None:
+    """Refuses `freeze` and `fit_head` for a backbone that starts from random weights.
+
+    Where conditions may keep them apart, `random_weights_fault` judges each configuration instead.
+    """
+    configs = list(_starting_points(document, settings, models))
+    from_scratch = [config["model"] for config in configs if weights_key(config) is None]
+    for name in NEED_PRETRAINED:
+        if not from_scratch or not any(extreme_values(document, settings, TIMM[name])):
+            continue
+        has_when = any("'when'" in str(settings.parameters.get(each)) for each in (name, "pretrained", "weights"))
+        some_are_pretrained = len(from_scratch) < len(configs)
+        if some_are_pretrained and (has_when or settings.constraints):
+            continue
+        way_out = "Give it a `when` that leaves such trials out" if some_are_pretrained else "Add `pretrained: true`"
+        fault = random_weights_fault({"model": from_scratch[0], "pretrained": False, name: True})
+        raise document.error(("parameters", name), f"{fault}. {way_out}, or remove `{name}`.")

@@ -17,7 +17,7 @@ from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord,
 from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
 from hpo.models.card import DEFAULT_THRESHOLD
-from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
+from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_pretrained, require_usable
 from hpo.vision.data.feature_cache import limit_bytes
 from hpo.vision.data.image_set import ImageSet, PixelFile
 from hpo.vision.data.loading import load
@@ -55,7 +55,7 @@ class VisionTask:
         `earlier` is the record of the sweep that is continued, if that has scores.
         """
         assert settings.data is not None
-        self._document, self._warn = document, warn
+        self._document = document
         self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
@@ -104,8 +104,7 @@ class VisionTask:
             )
         if unused := self.parameters.conditional["model"].get(OTHER_MODELS):
             warn(f"--set has replaced the file's models, so no trial has {', '.join(unused)}.")
-        self.slips = slips(document, settings, models)
-        """`check` refuses these. `run` only warns, since it has always accepted them."""
+        require_pretrained(document, settings, models)
         details = {
             "classes": images.classes,
             "training_images": len(images.splits["train"]),
@@ -118,8 +117,6 @@ class VisionTask:
             warn(warning)
 
     def prepare(self, note: Callable[[str], None]) -> None:
-        for slip in self.slips:
-            self._warn(str(slip))
         with self._document.blame("parameters", "model"):
             self._factory.fetch_pretrained(self._pretrained, note)
         digests = {_weights_input(*key): each.sha256 for key, each in self._factory.assets.pretrained.items()}

@@ -20,7 +20,7 @@ _SETTINGS = {
     **dict.fromkeys(("convnext", "convnextv2", "dinov3_convnext", "poolformer"), _STAGES),
     **dict.fromkeys(("pvt", "pvt_v2", "segformer"), _PYRAMID),
     **dict.fromkeys(("donut-swin", "swin", "swinv2"), _SWIN),
-    **dict.fromkeys(("mobilenet_v1", "mobilenet_v2"), {"depth_multiplier": 0.1}),
+    **{family: {"depth_multiplier": 0.1} for family in ("mobilenet_v1", "mobilenet_v2")},
     "bit": {**_STAGES, "embedding_size": 8, "num_groups": 2},
     "cvt": {"embed_dim": [8, 8, 16], "num_heads": [1, 1, 2], "depth": [1, 2, 3]},
     "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,11 @@ def test_a_model_that_was_never_trained_has_no_weights_to_fetch():
 def test_weights_that_cannot_be_had_name_the_way_out(model, no_hub):
     with pytest.raises(InputError, match=r"(?s)could not be fetched.*HF_HOME"):
         published.fetch(published.describe(model, None, Path()), print)
+
+
+@pytest.mark.parametrize(("architecture", "mean"), [("test_vit", [0.1, 0.2, 0.3]), ("resnet18", [0.5] * 3)])
+def test_a_named_file_of_weights_has_the_normalisation_that_was_saved_beside_it(architecture, mean, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    saved = {"architecture": architecture, "pretrained_cfg": {"mean": [0.1, 0.2, 0.3]}}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    assert published.describe("timm/test_vit", "model.safetensors", tmp_path).mean == mean

@@ -1,0 +1,101 @@
+"""Sweeps and models keep the pixels and pooling that their scores were measured with."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import hpo
+from hpo.core.errors import InputError
+from hpo.models.card import ModelAssets, ModelCard
+from hpo.storage.ledger import Ledger
+from hpo.vision.data.batch_loader import BatchLoader
+from hpo.vision.inference.export import export
+from hpo.vision.model_factory import ModelFactory
+from hpo.vision.network import Normalise, build_network
+from hpo.vision.training.fine_tuning import create_trainer
+from tests.support.backbones import backbone_sweep, factory_and_config
+from tests.support.hf_families import SIZE, saved
+from tests.support.sweeps import Notes, find_model, run_here
+
+PIXELS = 255 * torch.rand(2, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
+
+
+def sweep_of(folder, trials=1):
+    parameters = {"model": f"hf/{folder}", "image_size": SIZE, "epochs": 1, "freeze": 1, "lr": [0.01, 0.02]}
+    return backbone_sweep(parameters, budget={"trials": trials}, search={"sampler": "random"})
+
+
+def run_as_0_2(sweep, output, monkeypatch):
+    """Leaves a ledger and weights with only what hpo 0.2 stored."""
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelFactory, "as_in_0_2", property(lambda self: True, lambda self, value: None))
+        ledger = Ledger(run_here(sweep, output).folder)
+    task = ledger.sweep.task
+    details = {name: value for name, value in task.details.items() if name != "feeds_backbones_as_in_0_2"}
+    inputs = {name: value for name, value in task.inputs.items() if name.startswith("pretrained weights")}
+    ledger.write(sweep=replace(ledger.sweep, task=replace(task, details=details, inputs=inputs)))
+
+
+@pytest.mark.parametrize(("family", "is_outdated"), [("beit", True), ("mobilevit", True), ("vit", False)])
+def test_a_sweep_of_0_2_goes_on_with_the_input_of_its_scores(family, is_outdated, tmp_path, monkeypatch):
+    run_as_0_2(sweep_of(saved(family)[1]), tmp_path, monkeypatch)
+    notes = Notes()
+    sweep = run_here(sweep_of(saved(family)[1], trials=2), tmp_path, notes=notes)
+    card = find_model(sweep.folder, trial=1).card
+    assert (card.bgr, card.classifier_pooling) == (False, False)
+    assert ("began with an earlier hpo" in notes) == is_outdated
+
+
+@pytest.mark.parametrize("family", ["beit", "mobilevit"])
+@torch.no_grad()
+def test_a_card_of_format_2_keeps_rgb_and_the_base_models_pooling(family):
+    folder = saved(family)[1]
+    _, config = factory_and_config(f"hf/{folder}")
+    written = {"format": 2, "config": config, "classes": ["a", "b"], "image_size": SIZE, "channels": 3}
+    written |= {"mean": [0] * 3, "std": [1] * 3, "architecture": json.loads((folder / "config.json").read_text())}
+    card = ModelCard.from_json(json.dumps(written))
+    network = build_network(card, ModelAssets()).eval()
+    published = safetensors.torch.load_file(folder / "model.safetensors")
+    network.load_state_dict({name.removeprefix(f"{family}."): each for name, each in published.items()}, strict=False)
+
+    output = transformers.AutoModel.from_pretrained(folder)(PIXELS / 255)
+    expected = output.last_hidden_state[:, 0] if family == "beit" else output.pooler_output
+    torch.testing.assert_close(network(Normalise(card)(PIXELS)), network.head(expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["beit", "mobilevit"])
+@torch.no_grad()
+def test_an_export_has_the_features_of_transformers_without_its_source(family, tmp_path, no_hub):
+    folder = shutil.copytree(saved(family)[1], tmp_path / "source")
+    with torch.enable_grad():
+        export(find_model(run_here(sweep_of(folder), tmp_path).folder), tmp_path / "model", onnx=False)
+    images = transformers.AutoImageProcessor.from_pretrained(folder)(
+        list(PIXELS.byte()), do_resize=False, do_center_crop=False, return_tensors="pt"
+    )
+    shutil.rmtree(folder)
+    module = hpo.load_model(tmp_path / "model").module
+    expected = module[1].head(saved(family)[0].base_model(**images).pooler_output)
+    torch.testing.assert_close(module(PIXELS.byte()), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_features_that_were_cached_for_rgb_are_not_served_for_bgr():
+    # The colour channels of a grey image differ only after a normalisation that treats them differently.
+    factory, config = factory_and_config(f"hf/{saved('mobilevit')[1]}", freeze=1)
+    card = replace(factory.card({**config, "image_size": SIZE}), mean=[0.0, 0.5, 1.0])
+    loader = BatchLoader(factory.images, torch.device("cpu"))
+    trainers = (create_trainer(replace(card, bgr=bgr), factory.assets, loader, seed=0) for bgr in (False, True))
+    rgb, bgr = (each.frozen.get(loader.rows("val")[:2], 2, [], lambda: None) for each in trainers)
+    assert not torch.allclose(rgb, bgr)
+
+
+def test_a_sweep_refuses_to_continue_with_an_edited_processor(tmp_path):
+    folder = shutil.copytree(saved("vit")[1], tmp_path / "source")
+    run_here(sweep_of(folder), tmp_path)
+    transformers.ViTImageProcessor(image_mean=[0.1] * 3).save_pretrained(folder)
+    with pytest.raises(InputError, match=r"The normalisation settings of .* have changed"):
+        run_here(sweep_of(folder, trials=2), tmp_path)

@@ -147,14 +147,13 @@ def check(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print each image's label, split and group.")] = False,
 ) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_images, print_json, print_preview, refuse_slips
+    from hpo.cli.check import print_images, print_json, print_preview
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
     form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
-        refuse_slips(plan)
         previewed = preview(plan)
     if form == "table":
         print_preview(plan, previewed)

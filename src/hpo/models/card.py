@@ -46,6 +46,10 @@ class ModelCard:
     """Only a multi-label model has them. It gives a label if the sigmoid of that logit is at least its threshold."""
     class_names: dict[str, str] | None = None
     """The sweep's `data.class_names`, by which `evaluate` reads the labels of other images."""
+    bgr: bool = False
+    """Whether the network reverses its input's channels, for an `hf/` backbone that was trained on BGR images."""
+    classifier_pooling: bool = False
+    """Whether an `hf/` backbone is transformers' image classifier without its head, and not the base model."""
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}

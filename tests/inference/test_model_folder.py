@@ -69,7 +69,7 @@ def test_damaged_weights_are_refused_wherever_they_are(sweep, tmp_path, byte):
 
 
 def test_weights_of_format_1_have_no_checksum_but_are_refused_if_they_are_nan(tmp_path):
-    shutil.copytree(Path(__file__).parents[2] / "storage/formats/1/model", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "storage/formats/1/model", tmp_path, dirs_exist_ok=True)
     (weights := tmp_path / "model.safetensors").write_bytes(weights.read_bytes()[:-100] + 100 * b"\xff")
     with pytest.raises(InputError, match="some weights are NaN"):
         load_model(tmp_path)

@@ -14,13 +14,11 @@ from hpo.core.errors import InputError
 from hpo.inference.export import export
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.network import Normalise, build_network
-from hpo.storage.ledger import Ledger
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.fine_tuning import create_trainer
-from hpo.vision.model_factory import ModelFactory
 from tests.support.backbones import backbone_sweep, factory_and_config
 from tests.support.hf_families import SIZE, saved
-from tests.support.sweeps import Notes, find_model, run_here
+from tests.support.sweeps import find_model, run_here
 
 PIXELS = 255 * torch.rand(2, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
 
@@ -30,25 +28,14 @@ def sweep_of(folder, trials=1):
     return backbone_sweep(parameters, budget={"trials": trials}, search={"sampler": "random"})
 
 
-def run_as_0_2(sweep, output, monkeypatch):
-    """Leaves a ledger and weights with only what hpo 0.2 stored."""
-    with monkeypatch.context() as patch:
-        patch.setattr(ModelFactory, "as_in_0_2", property(lambda self: True, lambda self, value: None))
-        ledger = Ledger(run_here(sweep, output).folder)
-    task = ledger.sweep.task
-    details = {name: value for name, value in task.details.items() if name != "feeds_backbones_as_in_0_2"}
-    inputs = {name: value for name, value in task.inputs.items() if name.startswith("pretrained weights")}
-    ledger.write(sweep=replace(ledger.sweep, task=replace(task, details=details, inputs=inputs)))
-
-
-@pytest.mark.parametrize(("family", "is_outdated"), [("beit", True), ("mobilevit", True), ("vit", False)])
-def test_a_sweep_of_0_2_goes_on_with_the_input_of_its_scores(family, is_outdated, tmp_path, monkeypatch):
-    run_as_0_2(sweep_of(saved(family)[1]), tmp_path, monkeypatch)
-    notes = Notes()
-    sweep = run_here(sweep_of(saved(family)[1], trials=2), tmp_path, notes=notes)
-    card = find_model(sweep.folder, trial=1).card
-    assert (card.bgr, card.classifier_pooling) == (False, False)
-    assert ("began with an earlier hpo" in notes) == is_outdated
+def test_a_sweep_whose_scores_came_from_other_pooling_still_predicts_but_does_not_continue(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier_hpo:
+        earlier_hpo.setattr("hpo.models.backbones.hf_families.CLASSIFIER_FAMILIES", ())
+        sweep = run_here(sweep_of(saved("beit")[1]), tmp_path)
+    assert not find_model(sweep.folder).card.classifier_pooling
+    assert hpo.load_model(sweep.folder).module(PIXELS).shape == (2, 3)
+    with pytest.raises(InputError, match="other pixels or pooling than it would get now"):
+        run_here(sweep_of(saved("beit")[1], trials=2), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["beit", "mobilevit"])
@@ -96,6 +83,7 @@ def test_features_that_were_cached_for_rgb_are_not_served_for_bgr():
 def test_a_sweep_refuses_to_continue_with_an_edited_processor(tmp_path):
     folder = shutil.copytree(saved("vit")[1], tmp_path / "source")
     run_here(sweep_of(folder), tmp_path)
+    assert len(run_here(sweep_of(folder, trials=2), tmp_path).trials) == 2
     transformers.ViTImageProcessor(image_mean=[0.1] * 3).save_pretrained(folder)
-    with pytest.raises(InputError, match=r"The normalisation settings of .* have changed"):
+    with pytest.raises(InputError, match="Its processor has changed"):
         run_here(sweep_of(folder, trials=2), tmp_path)

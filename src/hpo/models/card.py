@@ -1,7 +1,7 @@
 """What is needed, besides trained weights, to rebuild a classifier and preprocess its input. Imports no torch."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -54,8 +54,7 @@ class ModelCard:
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}
         written = {name: value for name, value in asdict(self).items() if value != defaults[name]}
-        is_format_1 = all(defaults[name] is MISSING for name in written)
-        return json.dumps({"format": 1 if is_format_1 else FORMAT, **written}, indent=2)
+        return json.dumps({"format": FORMAT, **written}, indent=2)
 
     @classmethod
     def in_weights(cls, content: bytes) -> "ModelCard":

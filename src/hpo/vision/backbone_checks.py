@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from hpo.config.building import possible_values
 from hpo.config.document import Document
 from hpo.config.domains import Choice
@@ -17,6 +19,9 @@ from hpo.models.architectures import (
     random_weights_fault,
     weights_key,
 )
+from hpo.models.card import CARD_KEY, ModelCard
+from hpo.storage.files import read_header
+from hpo.storage.ledger import Ledger
 from hpo.vision.model_factory import ModelFactory
 
 
@@ -79,3 +84,29 @@ def require_pretrained(document: Document, settings: Settings, models: list[str]
         way_out = "Give it a `when` that leaves such trials out" if some_are_pretrained else "Add `pretrained: true`"
         fault = random_weights_fault({"model": from_scratch[0], "pretrained": False, name: True})
         raise document.error(("parameters", name), f"{fault}. {way_out}, or remove `{name}`.")
+
+
+def require_same_input(
+    document: Document, factory: ModelFactory, keys: list[tuple[str, str | None]], earlier: Ledger
+) -> None:
+    """Refuses to continue a sweep whose checkpoints gave a backbone other pixels or pooling than it would get now."""
+    for trial in earlier.trials:
+        key, weights = weights_key(trial.config), earlier.checkpoints.best_weights(trial, verify=False)
+        header = read_header(weights) if weights and key in keys else None
+        if header is None:
+            continue
+        before, now = ModelCard.from_json(header[CARD_KEY]), factory.card(trial.config)
+        if _pooling(before) != _pooling(now) or not np.allclose(
+            before.mean + before.std, now.mean + now.std, atol=1e-5
+        ):
+            raise document.error(
+                ("parameters", "model"),
+                f"Trial {trial.number} gave {trial.config['model']} other pixels or pooling than it would get now, so "
+                "new trials would not compare with it. Its processor has changed, or an earlier hpo did not run it as "
+                "published. Remove this model, or start a new sweep with --set name=NEW_NAME.",
+            )
+
+
+def _pooling(card: ModelCard) -> tuple[object, ...]:
+    """All but the normalisation's values that decides a backbone's features."""
+    return len(card.mean), card.bgr, card.classifier_pooling, (card.architecture or {}).get("model_type")

@@ -10,6 +10,7 @@ from hpo.core.hyperparameter import Config, Declarations, defaults_of
 from hpo.datasets.image_set import ImageSet
 from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
 from hpo.models.backbones import published
+from hpo.models.backbones.backbone import Backbone
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
 from hpo.models.card import DEFAULT_THRESHOLD, ModelAssets, ModelCard
 from hpo.models.sizes import size_of
@@ -27,9 +28,7 @@ class ModelFactory:
     thresholds: list[float] | None = None
     """Those of a multi-label model that has no validation split to choose its own on."""
     class_names: dict[str, str] | None = None
-    as_in_0_2: bool = False
-    """Whether backbones get the input and pooling of hpo 0.2, because the sweep has scores from it."""
-    _backbones: dict[tuple[str, str | None], published.Backbone] = field(default_factory=dict)
+    _backbones: dict[tuple[str, str | None], Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
 
@@ -50,32 +49,17 @@ class ModelFactory:
                 raise InputError(f"There is no model '{model}'. For one on the Hugging Face hub, write `hf/{model}`.")
         return declarations_of(model)
 
-    def backbone(self, model: str, weights: str | None = None) -> published.Backbone:
+    def backbone(self, model: str, weights: str | None = None) -> Backbone:
         if (model, weights) not in self._backbones:
-            self._backbones[model, weights] = published.describe(model, weights, self.folder, as_in_0_2=self.as_in_0_2)
+            self._backbones[model, weights] = published.describe(model, weights, self.folder)
         return self._backbones[model, weights]
-
-    def outdated_backbones(self) -> list[str]:
-        """The models described so far to which a new sweep would give other pixels or pooling, or that it refuses."""
-
-        def is_outdated(model: str, weights: str | None) -> bool:
-            try:
-                return not self._backbones[model, weights].has_features_of(
-                    published.describe(model, weights, self.folder)
-                )
-            except InputError:
-                return True
-
-        return sorted({model for model, weights in self._backbones if self.as_in_0_2 and is_outdated(model, weights)})
 
     def card(self, config: Config) -> ModelCard:
         images, model = self.images, config["model"]
         size = config.get("image_size", images.image_size)
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
-        card = replace(
-            card, decoded_size=None if size == images.image_size else images.image_size, levels=images.levels
-        )
-        card = replace(card, class_names=self.class_names)
+        decoded_size = None if size == images.image_size else images.image_size
+        card = replace(card, decoded_size=decoded_size, levels=images.levels, class_names=self.class_names)
         if images.multi_label:
             card = replace(card, thresholds=self.thresholds or [DEFAULT_THRESHOLD] * len(images.classes))
         if (code := self.assets.code.get(model)) and code.files:
@@ -86,7 +70,7 @@ class ModelFactory:
         if key or backbone.architecture:
             card = replace(card, mean=backbone.mean, std=backbone.std, architecture=backbone.architecture)
             card = replace(card, bgr=backbone.bgr, classifier_pooling=backbone.classifier_pooling)
-        # Other timm trials save all their tensors, as they always have, so their files can be used anywhere.
+        # Other timm trials save all their tensors, so their files can be used anywhere.
         if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
             card = replace(card, base_weights=self.assets.pretrained[key].sha256)
         return card

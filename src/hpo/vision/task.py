@@ -12,7 +12,6 @@ from hpo.config.building import possible_values
 from hpo.config.document import Document
 from hpo.config.settings import Settings
 from hpo.core.errors import InputError
-from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.datasets.detection.misreading import misreading_warnings, unused_group_warnings
@@ -30,13 +29,17 @@ from hpo.models.card import DEFAULT_THRESHOLD
 from hpo.storage.folder import SPLIT
 from hpo.storage.ledger import Ledger
 from hpo.training.hyperparameters import TRAINING
-from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_pretrained, require_usable
+from hpo.vision.backbone_checks import (
+    extreme_values,
+    pretrained_keys,
+    require_pretrained,
+    require_same_input,
+    require_usable,
+)
 from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
-_AS_IN_0_2 = "feeds_backbones_as_in_0_2"
-"""Likewise for the pixels and pooling of its backbones. Records of hpo 0.1 and 0.2 lack this detail."""
 _FRACTION_OF_OBJECT_STORE = 0.5
 _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
 """What training gets out of a fast device. The estimates should be too low rather than raise a false alarm."""
@@ -88,7 +91,6 @@ class VisionTask:
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
         factory.class_names = settings.data.class_names or None
-        factory.as_in_0_2 = earlier is not None and earlier.sweep.task.details.get(_AS_IN_0_2, True)
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
@@ -107,11 +109,8 @@ class VisionTask:
         may_default = not sizes or "when" in str(settings.parameters["image_size"])
         for model in filter(is_backbone, models):
             require_usable(document, settings, factory, model, sizes + [images.image_size] * may_default)
-        for model in factory.outdated_backbones():
-            warn(
-                f"This sweep began with an earlier hpo, which did not run {model} as it was published. It goes on in "
-                "that way, so that its scores compare. For the published model, use --set name=NEW_NAME."
-            )
+        if earlier:
+            require_same_input(document, factory, self._pretrained, earlier)
         if unused := self.parameters.conditional["model"].get(OTHER_MODELS):
             warn(f"--set has replaced the file's models, so no trial has {', '.join(unused)}.")
         require_pretrained(document, settings, models)
@@ -119,7 +118,6 @@ class VisionTask:
             "classes": images.classes,
             "training_images": len(images.splits["train"]),
             "sweep_file_folder": str(document.folder),
-            _AS_IN_0_2: factory.as_in_0_2,
         }
         about_scores = images.score_warnings
         if manifest and not settings.refit and "groups" not in settings.data.model_fields_set:
@@ -139,14 +137,11 @@ class VisionTask:
             if recorded != weights.sha256 and isinstance(file, Path) and has_digest(file, recorded):
                 pretrained[key] = replace(weights, sha256=recorded)
         digests = {_weights_input(*key): each.sha256 for key, each in pretrained.items()}
-        for key in self._pretrained:
-            backbone = self._factory.backbone(*key)
-            digests[_pixels_input(*key)] = digest(backbone.mean, backbone.std, backbone.bgr)
         self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})
 
     def inputs_of(self, config: Config) -> list[str]:
         key = weights_key(config)
-        return [_weights_input(*key), _pixels_input(*key)] if key else [_code_input(config["model"])]
+        return [_weights_input(*key) if key else _code_input(config["model"])]
 
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Copies of the pretrained weights make the sweep's models loadable wherever it goes."""
@@ -197,10 +192,6 @@ def _code_input(model: str) -> str:
 
 def _weights_input(model: str, weights: str | None) -> str:
     return f"pretrained weights of {model}" + (f" in {weights}" if weights else "")
-
-
-def _pixels_input(model: str, weights: str | None) -> str:
-    return f"normalisation settings of {model}" + (f" in {weights}" if weights else "")
 
 
 def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources, **options: Any) -> JobRunner:

@@ -40,16 +40,35 @@ class Embeddings(nn.Module):
         positions = torch.empty(1, 1 + (published_size // patch_size) ** 2, dim)
         self.position_embeddings = nn.Parameter(nn.init.normal_(positions, std=0.02))
         self.patches = PatchEmbedding(3, dim, patch_size)
+        self._frozen_grids: dict[tuple[int, ...], Tensor] = {}
 
     def forward(self, images: Tensor) -> Tensor:
         patch_size = self.patches.stride[0]
         side = images.shape[-1] // patch_size
         patches = self.patches(images[..., : side * patch_size, : side * patch_size])
-        grid = self.position_embeddings[:, 1:]
-        grid = rearrange(grid, "1 (row col) d -> 1 d row col", row=math.isqrt(grid.shape[1]))
-        grid = rearrange(F.interpolate(grid, (side, side), mode="bicubic"), "1 d row col -> 1 (row col) d")
+        grid = self._position_grid(side)
         class_token = self.cls_token + self.position_embeddings[:, :1]
         return torch.cat([class_token.expand(images.shape[0], -1, -1), patches + grid], dim=1)
+
+    def _position_grid(self, side: int) -> Tensor:
+        """The patches' position embeddings for a grid of this side. While they are frozen, they are resized once."""
+        positions = self.position_embeddings
+        if positions.requires_grad or torch.compiler.is_compiling():
+            return _resized_grid(positions, side)
+        key = side, positions.data_ptr(), positions._version  # Moving or loading the weights changes one of these.
+        if key not in self._frozen_grids:
+            self._frozen_grids = {key: _resized_grid(positions, side)}
+        return self._frozen_grids[key]
+
+
+def _resized_grid(positions: Tensor, side: int) -> Tensor:
+    grid = rearrange(positions[:, 1:], "1 (row col) d -> 1 d row col", row=math.isqrt(positions.shape[1] - 1))
+    return rearrange(F.interpolate(grid, (side, side), mode="bicubic"), "1 d row col -> 1 (row col) d")
+
+
+class ClassTokenNorm(nn.LayerNorm):
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens[:, 0])
 
 
 class LayerScale(nn.Module):
@@ -106,11 +125,11 @@ class DinoV2(nn.Module):
             )
             for index in range(depth)
         )
-        self.layernorm = nn.LayerNorm(dim, eps)
+        self.layernorm = ClassTokenNorm(dim, eps)
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.embeddings(images)
         for block in self.blocks:
             tokens = block(tokens)
-        features: Tensor = self.layernorm(tokens[:, 0])
+        features: Tensor = self.layernorm(tokens)
         return features

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,8 @@ from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.models.architectures import HF_PREFIX, is_plain_dinov2
 from hpo.models.backbones import dinov2, hub
+from hpo.models.backbones.backbone import Backbone
 from hpo.models.weights import serialise
-
-if TYPE_CHECKING:
-    from hpo.models.backbones.published import Backbone
 
 _INDEX_SUFFIX = ".index.json"
 _NORM_BEFORE_HEAD = re.compile(r"(^|\.pooler\.)(layer)?norm\.")
@@ -167,7 +165,7 @@ def _download_weights(repository: str, announce: Callable[[int], None]) -> Path:
     return path.parent
 
 
-def read_weights(backbone: "Backbone", announce: Callable[[int], None]) -> bytes:
+def read_weights(backbone: Backbone, announce: Callable[[int], None]) -> bytes:
     """The backbone's weights as fp32 safetensors, under the names in a `HubClassifier`'s state dict.
 
     `announce` is given the size in bytes of each file that has to be downloaded.
@@ -218,10 +216,10 @@ def build(
         model_class, settings, arguments = _configuration(
             config["model"], architecture, classifier_pooling=classifier_pooling
         )
-        if config["drop_path"]:
-            if not hasattr(settings, "drop_path_rate"):
-                raise InputError(f"{config['model']} has no stochastic depth. Remove `drop_path`.")
-            settings.drop_path_rate = config["drop_path"]
+        if isinstance(getattr(settings, "drop_path_rate", None), float):
+            settings.drop_path_rate = config["drop_path"]  # Also 0, in place of the published rate.
+        elif config["drop_path"]:
+            raise InputError(f"{config['model']} has no stochastic depth that hpo can set. Remove `drop_path`.")
         backbone = PooledFeatures(model_class(settings, **arguments).float()).eval()
         names = {f"model.{own}": published for own, published in _published_names(backbone.model).items()}
         with torch.no_grad():

@@ -2,18 +2,16 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.models.architectures import HF_PREFIX, TIMM_PREFIX
 from hpo.models.backbones import hf_families, hub
+from hpo.models.backbones.backbone import Backbone
 from hpo.models.backbones.catalogue import CATALOGUE, IMAGENET_MEAN, IMAGENET_STD
 from hpo.models.card import PretrainedWeights
 from hpo.storage.files import sha256_of
@@ -22,36 +20,15 @@ Note = Callable[[str], None]
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 
 
-@dataclass(frozen=True)
-class Backbone:
-    """One model with one set of pretrained weights, which need not have been downloaded yet."""
-
-    model: str
-    mean: list[float]
-    std: list[float]
-    local: Path | None = None
-    """The user's file or folder of weights."""
-    architecture: dict[str, Any] | None = None
-    """The config.json of an `hf/` model. This and the next two go into the fields of a `ModelCard`."""
-    bgr: bool = False
-    classifier_pooling: bool = False
-
-    def has_features_of(self, other: "Backbone") -> bool:
-        """Whether both give their weights the same pixels, and pool in the same way."""
-        is_close = all(map(partial(math.isclose, abs_tol=1e-5), self.mean + self.std, other.mean + other.std))
-        return is_close and replace(other, mean=self.mean, std=self.std) == self
-
-
-def describe(model: str, weights: str | None, folder: Path, *, as_in_0_2: bool = False) -> Backbone:
+def describe(model: str, weights: str | None, folder: Path) -> Backbone:
     """Finds a backbone's input and pooling, without downloading its weights.
 
     Args:
         weights: The parameter of that name.
         folder: The one from which relative paths start.
-        as_in_0_2: Gives the input and pooling on which the scores of a sweep of hpo 0.2 were measured.
     """
     if model.startswith(HF_PREFIX):
-        return _describe_hf(model, folder, as_in_0_2)
+        return _describe_hf(model, folder)
     if model in CATALOGUE and weights is None:
         return Backbone(model, IMAGENET_MEAN, IMAGENET_STD)
     from hpo.models.backbones import timm_models
@@ -64,7 +41,7 @@ def describe(model: str, weights: str | None, folder: Path, *, as_in_0_2: bool =
     saved: dict[str, Any] = {}  # The config.json that timm's `save_for_hf` writes beside the weights.
     if (local / hub.CONFIG).is_file():
         saved = _read_json(local / hub.CONFIG)
-    elif local.is_file() and not as_in_0_2:
+    elif local.is_file():
         with suppress(InputError):  # The file's folder may have no config.json, or one of something else.
             beside = _read_json(local.with_name(hub.CONFIG))
             saved = beside if beside.get("architecture") == model.removeprefix(TIMM_PREFIX).partition(".")[0] else {}
@@ -72,7 +49,7 @@ def describe(model: str, weights: str | None, folder: Path, *, as_in_0_2: bool =
     return Backbone(model, published.get("mean", mean), published.get("std", std), local)
 
 
-def _describe_hf(model: str, folder: Path, as_in_0_2: bool) -> Backbone:
+def _describe_hf(model: str, folder: Path) -> Backbone:
     name = model.removeprefix(HF_PREFIX)
     path = folder / Path(name).expanduser()
     local = path if path.is_dir() else None
@@ -84,13 +61,9 @@ def _describe_hf(model: str, folder: Path, as_in_0_2: bool) -> Backbone:
     if not local and model in CATALOGUE:
         return Backbone(model, IMAGENET_MEAN, IMAGENET_STD, architecture=architecture)
 
-    if not as_in_0_2:
-        architecture = hf_families.for_classification(model, architecture)
+    architecture = hf_families.for_classification(model, architecture)
     processor_folder = local or _download_processor(name)
     channels = architecture.get("num_channels", 3)
-    if as_in_0_2:
-        mean, std = _stated_normalisation(_read_json(processor_folder / _PREPROCESSOR))
-        return Backbone(model, mean[:channels], std[:channels], local, architecture)
     if not any((processor_folder / file).is_file() for file in (_PREPROCESSOR, _PROCESSOR)):
         raise InputError(f"{model} needs a {_PREPROCESSOR} or a {_PROCESSOR}, which says what pixels it expects.")
     from hpo.models.backbones import hf_models
@@ -108,15 +81,6 @@ def _download_processor(repository: str) -> Path:
         with suppress(hub.HubError):  # Few repositories have both files. In those, transformers prefers this one.
             hub.fetch(repository, _PROCESSOR)
     return path.parent
-
-
-def _stated_normalisation(preprocessor: dict[str, Any]) -> tuple[list[float], list[float]]:
-    """The mean and standard deviation in a preprocessor_config.json, whatever else its processor does."""
-    if not preprocessor.get("do_normalize", "image_mean" in preprocessor):
-        return [0.0] * 3, [1.0] * 3
-    stated = preprocessor.get("image_mean", IMAGENET_MEAN), preprocessor.get("image_std", IMAGENET_STD)
-    mean, std = (values if isinstance(values, list) else [values] * 3 for values in stated)
-    return mean, std
 
 
 def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:

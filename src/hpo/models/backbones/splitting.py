@@ -4,11 +4,10 @@ Networks do not say how their modules are connected. So a split is tried on an e
 parts together give the network's own output.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,6 @@ from torch import Tensor, nn
 from hpo.models.backbones.layers import backbone_layers, blocks, heads
 
 HEAD = "head"
-_CUTS_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,6 @@ class NetworkSplit:
     """Maps those features to logits."""
     shape: tuple[int, ...]
     """That of one image's features."""
-
-
-class _Reached(Exception):
-    """Ends a forward pass early. Its argument is the tensor at that point."""
 
 
 def split_at_head(network: nn.Module, example: Tensor, dropout: float = 0.0) -> NetworkSplit | None:
@@ -57,74 +51,34 @@ def split_at_head(network: nn.Module, example: Tensor, dropout: float = 0.0) -> 
 
 
 def split_after_frozen(network: nn.Module, example: Tensor, dropout: float) -> NetworkSplit | None:
-    """The longest first part that is frozen, and the rest. None if there is none that can be split off."""
+    """The frozen blocks, and the rest. None if there are none, or if the network cannot be split there.
+
+    A backbone that is frozen only in part can be split if it runs its blocks one after another, as our DINOv2 and
+    timm's ResNets and EfficientNets do.
+    """
     if not any(p.requires_grad for layer in backbone_layers(network) for p in layer.parameters(recurse=False)):
         return split_at_head(network, example, dropout)
-    frozen = list(takewhile(lambda block: not any(p.requires_grad for p in block.parameters()), blocks(network)))
-    if sum(1 for block in frozen for _ in block.parameters()) == 0:
+    chain = blocks(network)
+    if isinstance(chain[-1], nn.Dropout):  # Other networks apply it as a function, so `rest` does that for all.
+        chain.pop()
+    frozen = nn.Sequential(*takewhile(lambda block: not any(p.requires_grad for p in block.parameters()), chain))
+    if not list(frozen.parameters()):
         return None
-    outputs: dict[nn.Module, Any] = {}
-    hooks = [block.register_forward_hook(lambda module, _, out: outputs.update({module: out})) for block in frozen]
-    with torch.enable_grad(), evaluating(network):
-        logits = network(example).detach()
-    for hook in hooks:
-        hook.remove()
-
-    shapes = {block: out.shape[1:] for block, out in outputs.items() if isinstance(out, Tensor)}
-    names = {module: name for name, module in network.named_modules()}
-    for last in [block for block in reversed(shapes) if not outputs[block].requires_grad][:_CUTS_TRIED]:
-        skipped = dict(list(shapes.items())[: list(shapes).index(last)])
-        split = _split_after(network, last, skipped, example.shape[1:], names[last], shapes[last])
-        try:
-            with torch.no_grad(), evaluating(network):
-                if _agree(split.rest(split.frozen(example)), logits):
-                    return split
-        except RuntimeError:  # The code between two blocks could not work on the placeholders.
-            continue
-    return None
-
-
-def _split_after(
-    network: nn.Module,
-    last: nn.Module,
-    skipped: Mapping[nn.Module, torch.Size],
-    image_shape: torch.Size,
-    name: str,
-    shape: torch.Size,
-) -> NetworkSplit:
-    def stop(module: nn.Module, arguments: Any, output: Tensor) -> None:
-        raise _Reached(output)
-
-    def frozen(images: Tensor) -> Tensor:
-        try:
-            with last.register_forward_hook(stop):
-                network(images)
-        except _Reached as reached:
-            features: Tensor = reached.args[0]
-        return features
+    trained, head = nn.Sequential(*chain[len(frozen) :]), heads(network)[0]
 
     def rest(features: Tensor) -> Tensor:
-        """Runs the network's own `forward`, in which the frozen blocks return placeholders and the last `features`."""
-
-        def placeholder(of_shape: torch.Size) -> Tensor:
-            return features.new_zeros(()).expand(len(features), *of_shape)
-
-        with _returning({block: placeholder(each) for block, each in skipped.items()} | {last: features.clone()}):
-            logits: Tensor = network(placeholder(image_shape))
+        # The copy is for a first block that works in place.
+        logits: Tensor = head(F.dropout(trained(features.clone()), dropout, network.training))
         return logits
 
-    return NetworkSplit(name, frozen, rest, shape)
-
-
-@contextmanager
-def _returning(outputs: Mapping[nn.Module, Tensor]) -> Iterator[None]:
-    for module, output in outputs.items():
-        module.forward = lambda *_, output=output, **__: output
-    try:
-        yield
-    finally:
-        for module in outputs:
-            del module.forward
+    with torch.no_grad(), evaluating(network):
+        try:
+            features = frozen(example)
+            is_a_chain = _agree(rest(features), network(example))
+        except Exception:  # A block that needs more than the output of the one before may fail in any way.
+            is_a_chain = False
+    name = next(name for name, module in network.named_modules() if module is frozen[-1])
+    return NetworkSplit(name, frozen, rest, features.shape[1:]) if is_a_chain else None
 
 
 @contextmanager

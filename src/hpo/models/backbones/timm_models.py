@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,10 +11,8 @@ from hpo.core.errors import InputError, suggest
 from hpo.core.hyperparameter import Config
 from hpo.models.architectures import TIMM_PREFIX
 from hpo.models.backbones import hub
+from hpo.models.backbones.backbone import Backbone
 from hpo.models.weights import serialise
-
-if TYPE_CHECKING:
-    from hpo.models.backbones.published import Backbone
 
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 
@@ -55,7 +53,7 @@ def licence(model: str) -> str | None:
     return _pretrained_cfg(model).license or None
 
 
-def read_weights(backbone: "Backbone", announce: Callable[[int], None]) -> bytes:
+def read_weights(backbone: Backbone, announce: Callable[[int], None]) -> bytes:
     """The weights as safetensors, at the image size that they were published for, and without a head.
 
     `announce` is given the size in bytes of a file that has to be downloaded.

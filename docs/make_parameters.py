@@ -11,11 +11,18 @@ from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 PAGE = Path(__file__).with_name("parameters.md")
 OPENING = """\
-<!-- Written by docs/make_parameters.py. Change the declarations in src/hpo/vision and src/hpo/models, then run it. -->
+<!-- Written by docs/make_parameters.py. Change the declarations in src/hpo/training and src/hpo/models, then run it. -->
 # Parameters
 
 These names go under `parameters` in a [sweep file](sweep-file.md#parameters), each as a constant, a list or a range.
-One that is left out has its default. A trial has those of training, of its optimizer and of its model."""
+One that is left out has its default. A trial has those of training, of its optimizer and of its model.
+
+```yaml
+parameters:
+  model: resnet18
+  optimizer: [adamw, sgd]
+  dropout: {min: 0, max: 0.5}
+```"""
 
 
 def literal(value: Any) -> str:
@@ -23,7 +30,13 @@ def literal(value: Any) -> str:
 
 
 def values(declared: Hyperparameter) -> str:
-    return ", ".join(map(literal, declared.choices)) or declared.allowed
+    if declared.choices:
+        return ", ".join(map(literal, declared.choices))
+    if declared.low is None:
+        return declared.allowed
+    kind = "integer" if declared.kind is int else "number"
+    limits = f"≥{declared.low:g}" if declared.high is None else f"{declared.low:g}–{declared.high:g}"
+    return f"{kind} {limits}" + (f", or `{declared.keyword}`" if declared.keyword else "")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

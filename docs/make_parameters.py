@@ -11,7 +11,7 @@ from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 PAGE = Path(__file__).with_name("parameters.md")
 OPENING = """\
-<!-- Written by docs/make_parameters.py. Change the declarations in src/hpo/training and src/hpo/models, then run it. -->
+<!-- Written by docs/make_parameters.py. Change the declarations in hpo.training and hpo.models, then run it. -->
 # Parameters
 
 These names go under `parameters` in a [sweep file](sweep-file.md#parameters), each as a constant, a list or a range.
@@ -88,7 +88,7 @@ def page() -> str:
         "## `model: timm/NAME` and `model: hf/OWNER/NAME`",
         parameters(TIMM),
         "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. [Backbones](backbones.md) "
-        "explains these parameters. Those of a [builder](own-models.md#builders) are its arguments.",
+        "explains these parameters. Those of a [builder](own-models.md) are its arguments.",
     ]
     return "\n\n".join(blocks) + "\n"
 

@@ -59,7 +59,7 @@ print(json.dumps({
 
 
 def served(tracking_uri, files, log):
-    """The predictions of `mlflow models serve`, asked for as docs/predictions.md shows."""
+    """The predictions of `mlflow models serve`, asked for as docs/tutorial.md shows."""
     address = f"http://127.0.0.1:{(port := free_port())}"
     command = [
         "mlflow",

@@ -1,6 +1,7 @@
 """The services of docker-compose.yml, used from a laptop, while MLflow fails and Ray's nodes come and go.
 
-One sweep goes through all of it. The workers cannot see the head's folder or the laptop's.
+One sweep goes through all of it. The workers cannot see the head's folder or the laptop's. It needs PostgreSQL,
+iproute2 and root.
 """
 
 import base64

@@ -1,7 +1,8 @@
 """The boundary between a sweep and what it trains.
 
 The sweep knows trials, results, metrics and checkpoints. A task knows how to train. There are two:
-`hpo.vision` and `hpo.function`.
+`hpo.vision` and `hpo.function`. The boundary gives way where users see one whole: the sweep file's schema holds
+`data`, and results and tracking name image fields such as `test_accuracy`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -51,7 +51,10 @@ class PixelFile:
         return taken
 
     def read_into(self, images: Pixels, rows: Rows) -> None:
-        """Fills `images` with those at `rows`. Other threads run meanwhile."""
+        """Fills `images` with those at `rows`. Other threads run meanwhile.
+
+        Each image is one read. From a memory map, an uncached image would be a fault for each of its pages.
+        """
         descriptor, size = self._descriptor, math.prod(self.shape[1:])
         offsets = ((rows * self.versions + self._version) * size).tolist()
         if hasattr(os, "posix_fadvise"):  # Lets the disk fetch all of them at once. macOS lacks it.

@@ -38,7 +38,8 @@ class ModelCard:
     base_weights: str | None = None
     """The SHA-256 of the pretrained weights, if the file holds only the tensors that differ from them."""
     code_digest: str | None = None
-    """That of the user's builder and its imports, which are the `code_files`."""
+    """That of the user's builder and its imports, which are the `code_files`. The weights hold no code, so opening a
+    file runs none."""
     code_files: list[str] | None = None
     levels: tuple[float, float] | None = None
     """The values of an image of more than 8 bits that become black and white."""

@@ -148,7 +148,11 @@ class Sweep:
         return to_study(self.snapshot.record, [trial for trial in self.snapshot.trials if trial.replica_of is None])
 
     def to_json(self) -> dict[str, Any]:
-        """What `hpo status --json` prints, as plain dicts and lists."""
+        """What `hpo status --json` prints, as plain dicts and lists.
+
+        Example:
+            >>> sweep.to_json()["best"]["params"]
+        """
         replicas = [trial for trial in self.snapshot.trials if trial.replica_of is not None]
         return {
             **{
@@ -174,7 +178,11 @@ class Sweep:
         }
 
     def to_rows(self) -> list[dict[str, Any]]:
-        """The rows of `to_dataframe` and `hpo status --csv`."""
+        """The rows of `to_dataframe` and `hpo status --csv`, for use without pandas.
+
+        Example:
+            >>> [row["value"] for row in sweep.to_rows()]
+        """
         names = list(dict.fromkeys(name for trial in self.snapshot.trials for name in trial.params))
         front = {trial.number for trial in self.snapshot.ranking.front}
         return [

@@ -1,4 +1,7 @@
-"""Carries checkpoints and heartbeats from workers to the driver's machine, so that they need no disk in common."""
+"""Carries checkpoints and heartbeats from workers to the driver's machine, so that they need no disk in common.
+
+Heartbeats and mid-epoch snapshots stay out of the ledger, so that it grows with results and not with time.
+"""
 
 import queue
 import threading

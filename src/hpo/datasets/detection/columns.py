@@ -69,6 +69,7 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         return {yes: flagged, no: "train"} if counts[yes] <= counts[no] or is_named else {}
     if not (says_split and len(counts) > 1 and all(re.fullmatch(r"-?\d+", value) for value in counts)):
         return {}
+    # Numbers rise from train to test if the lowest is the most frequent. Otherwise only the user can say.
     numbers, order = sorted(counts, key=int), ("train", "val", "test")
     if len(numbers) <= len(order) and counts[numbers[0]] > max(counts[number] for number in numbers[1:]):
         return dict(zip(numbers, order, strict=False))

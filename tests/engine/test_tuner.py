@@ -100,6 +100,7 @@ def test_a_function_with_checkpoints_is_paused_on_its_own_gpu_and_one_without_is
     assert journal(tmp_path) == {trial.number: list(range(1, len(trial.history) + 1)) for trial in done.trials}
     assert {result["gpu"] for trial in done.trials for result in trial.history} <= {"0", "1"}
     assert {result["nice"] for trial in done.trials for result in trial.history} == {os.nice(0)}
+    assert {result["spins"] for trial in done.trials for result in trial.history} == {"2000"}
     assert all(trial.mlflow_run_id for trial in done.trials)
 
 

@@ -96,6 +96,7 @@ def resuming(config):
     while (epoch := epoch + 1) <= config.get("returns_after", config["epochs"]):
         note(config, epoch)
         metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "nice": os.nice(0)}
+        metrics["spins"] = os.environ.get("GOMP_SPINCOUNT")
         if epoch % config.get("every", 1):
             tune.report({"loss": loss(config, epoch), **metrics})
         else:

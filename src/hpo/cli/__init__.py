@@ -12,9 +12,11 @@ from types import FrameType
 from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, Interrupted
 from hpo.core.formatting import printable
+from hpo.host.cores import short_spin
 
 
 def main() -> None:
+    os.environ.update(short_spin())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores it.
             signal.signal(number, _interrupt)

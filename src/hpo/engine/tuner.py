@@ -22,6 +22,7 @@ from hpo.engine.crashes import explain_death
 from hpo.engine.interface import Dispatcher
 from hpo.engine.nodes import RayCluster
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
+from hpo.host.cores import short_spin
 from hpo.host.memory import count_oom_kills
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import CheckpointActor, Heartbeats
@@ -62,7 +63,7 @@ def run_jobs(
         ),
     )
     try:
-        with actors_kept_off(cluster.excluded), actors_started_with(_OWN_PRIORITY):
+        with actors_kept_off(cluster.excluded), actors_started_with(_OWN_PRIORITY | short_spin()):
             tuner.fit()
     except NoMoreJobs:
         pass

@@ -1,4 +1,4 @@
-"""Counts the CPU cores that this process may use, which on a shared machine are fewer than it has."""
+"""The CPU cores that this process may use. On a shared machine, they are fewer than it has, and others want them."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def short_spin() -> dict[str, str]:
+    """The environment in which torch's waiting threads soon sleep. It counts only if set before torch is imported.
+
+    By default they spin 300,000 times. Beside one other busy process, that keeps the thread that they wait for off its
+    core, and training is many times slower. A user's own choice stands.
+    """
+    return {} if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & set(os.environ) else {"GOMP_SPINCOUNT": "2000"}
 
 
 def usable_cores() -> int:

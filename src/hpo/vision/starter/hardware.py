@@ -1,13 +1,17 @@
-"""This machine's cores and GPUs, and roughly how fast they run a network. It is found without importing torch."""
+"""This machine's cores and GPUs, and roughly how fast they run a network. Only a GPU needs torch for that."""
 
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-_GPU_FLOPS_PER_SECOND = 1e13
-"""What a modest GPU gets in 16 bits. A faster one ends its first trials sooner, and tries more."""
+_GPU_EFFICIENCY = 0.2
+"""A network's FLOPs per second on a GPU, over those of one large matrix product."""
+_MODEST_GPU_FLOPS_PER_SECOND = 5e13
+"""Stands in for a GPU that cannot be timed. If it cannot train either, the workers say why."""
 _NETWORK_EFFICIENCY = 0.55
 """A network's FLOPs per second and core, over those of one large matrix product on one core."""
 _CORES_FOR_A_TRIAL = 6
@@ -36,10 +40,19 @@ def detect_hardware() -> Hardware:
     cores = int(node["CPU"])
     if has_default_gpu([node]):
         workers = min(int(node["GPU"]), cores)
-        return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_FLOPS_PER_SECOND)
+        return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_EFFICIENCY * _gpu_flops_per_second())
     workers = max(1, cores // _CORES_FOR_A_TRIAL)
     speed = _NETWORK_EFFICIENCY * (cores // workers) * _core_flops_per_second()
     return Hardware(workers, cores // workers, has_gpu=False, flops_per_second=speed)
+
+
+def _gpu_flops_per_second() -> float:
+    """Timed in a process of its own, so that this one holds none of the GPU's memory during the sweep."""
+    try:
+        command = [sys.executable, "-P", "-m", "hpo.devices.timing"]
+        return float(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
+    except (subprocess.SubprocessError, ValueError):
+        return _MODEST_GPU_FLOPS_PER_SECOND
 
 
 def _core_flops_per_second() -> float:

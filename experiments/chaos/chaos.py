@@ -81,16 +81,20 @@ def altered_trials(file: Path, folder: Path) -> list[str]:
     """Trains each image trial again without a stop, and names those whose losses differ in any bit."""
     from hpo.devices.setup import set_up_device
     from hpo.training.batch_loader import BatchLoader
-    from hpo.training.trainer import Trainer
+    from hpo.training.learner import create_learner, train_epoch, validate
+    from hpo.training.model import Model
 
     plan = make_plan(*read_sweep(file, ()), ProgressReporter())
     factory, altered = plan.task._factory, []
     loader = BatchLoader(factory.images, set_up_device(cpus=1, gpus=0))
     for trial in Ledger(folder).trials:
         config = plan.space.complete(trial.config) | {"step_seconds": 0, "ballast": 0}
-        trainer = Trainer(factory.card(config), factory.assets, loader, trial.seed)
-        pairs = [(result.metrics, trainer.run_epoch(result.epoch).metrics) for result in trial.history]
-        if any(kept[name] != again[name] for kept, again in pairs for name in ("train_loss", "val_loss")):
+        learner, losses = create_learner(Model(factory.card(config), factory.assets, loader, trial.seed)), []
+        for _ in trial.history:
+            train_loss = train_epoch(learner)
+            with learner.predicting():
+                losses.append((train_loss, validate(learner).metrics["val_loss"]))
+        if losses != [(result.metrics["train_loss"], result.metrics["val_loss"]) for result in trial.history]:
             altered.append(f"trial {trial.number} differs from an uninterrupted run")
     return altered
 

@@ -47,16 +47,16 @@ def train(images):
     from hpo.models.card import ModelAssets, ModelCard
     from hpo.training.batch_loader import BatchLoader
     from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
-    from hpo.training.trainer import Trainer
+    from hpo.training.learner import create_learner, train_epoch, validate
+    from hpo.training.model import Model
 
     torch.set_num_threads(1)
     config = defaults_of({**TRAINING, **OPTIMIZERS["adamw"], **declarations_of("vit")}) | NETWORK
     card = ModelCard(config, images.classes, images.image_size, images.channels, images.mean, images.std)
-    return (
-        Trainer(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0)
-        .run_epoch(1)
-        .metrics["val_accuracy"]
-    )
+    learner = create_learner(Model(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0))
+    train_epoch(learner)
+    with learner.predicting():
+        return validate(learner).metrics["val_accuracy"]
 
 
 def with_peak(work, *arguments):

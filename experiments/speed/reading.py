@@ -31,7 +31,7 @@ def read_ahead(path: Path, batches: list[torch.Tensor], device: torch.device) ->
     images = ImageSet("noise", PixelFile(path, SHAPE), np.zeros(SHAPE[0], np.int64), {}, [], [], [], "")
     loader = BatchLoader(images, device, memory_fraction=0)
     loader.expect(batches)
-    return (loader.batch(rows)[0] for rows in batches)
+    return (loader.batch(rows) for rows in batches)
 
 
 def memory_map(path: Path, batches: list[torch.Tensor], device: torch.device) -> Iterator[torch.Tensor]:

@@ -7,6 +7,8 @@ from hpo.cli.commands import doctor
 from hpo.core.errors import DeviceError
 from hpo.vision import doctor as measuring
 from tests.support.devices import nvidia_smi, without_a_gpu
+from tests.support.graphs import simulate_cuda_graphs
+from tests.support.training import SMALLEST, sample
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +26,12 @@ def test_it_shows_the_machine_measures_the_cpu_and_says_how_to_mend_the_gpu(tmp_
         doctor()
     said = capsys.readouterr().out
     assert all(fact in said for fact in (torch.__version__, "NVIDIA 535.104.05", "Tesla V100, 16384 MiB"))
-    assert re.findall(r"(?m)^cpu +(\w+) +\w+ +[12]\.\d+ +0\.\d+% +[1-9][\d,]*$", said) == ["vit", "resnet"]
+    assert re.findall(r"(?m)^cpu +(\w+) +\w+ +eager +[12]\.\d+ +0\.\d+% +[1-9][\d,]*$", said) == ["vit", "resnet"]
 
 
 def test_a_device_whose_weights_do_not_learn_disagrees_with_the_cpu(monkeypatch):
     def break_the_device(device):
-        monkeypatch.setattr(measuring.Trainer, "_update", lambda *_: None)
+        monkeypatch.setattr("hpo.training.optimizer.Optimizer.step", lambda *_: None)
 
     monkeypatch.setattr(measuring, "find_fault", break_the_device)  # It is called after the reference has trained.
     (found,) = measuring.diagnose([torch.device("cpu")])
@@ -37,7 +39,23 @@ def test_a_device_whose_weights_do_not_learn_disagrees_with_the_cpu(monkeypatch)
     assert all(each.difference > measuring.TOLERANCE for each in found.measurements)
 
 
+@pytest.mark.parametrize("fault", [None, "Captured steps do not agree", "The capture failed"])
+def test_captured_steps_are_compared_with_eager_ones(fault, monkeypatch):
+    simulate_cuda_graphs(monkeypatch)
+    monkeypatch.setattr(measuring, "_MODELS", {"resnet": SMALLEST["resnet"]})
+    images, cpu = sample(512), torch.device("cpu")
+    eager = [measuring._measure("resnet", images, cpu, 1)]
+    if fault:
+        broken = "replay" if "agree" in fault else "capture_begin"
+        monkeypatch.setattr(torch.cuda.CUDAGraph, broken, lambda self: None)
+    captured, found = measuring.check_cuda_graphs(images, cpu, eager)
+    if fault:
+        assert fault in found and found.endswith("Leave `cuda_graphs` off on cpu.")
+    else:
+        assert ([each.difference for each in captured], found) == ([0], None)
+
+
 @pytest.mark.gpu
 def test_every_real_gpu_agrees_with_the_cpu(capsys):
     doctor()
-    assert "cuda:0" in capsys.readouterr().out
+    assert re.search(r"(?m)^cuda:0 .* captured ", capsys.readouterr().out)

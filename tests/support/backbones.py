@@ -7,6 +7,8 @@ import torch
 
 from hpo.datasets.cache import cache_folder
 from hpo.models.backbones import hub, published
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.model import Model
 from hpo.vision.model_factory import ModelFactory, read_builders
 from tests.support.builders import NO_VIT
 from tests.support.processes import lacking
@@ -50,6 +52,12 @@ def factory_and_config(model, images=None, **settings):
     factory = ModelFactory(images or sample(), read_builders([], cache_folder()))
     factory.fetch_pretrained([(model, settings.get("weights"))], lambda message: None)
     return factory, card(model, **settings).config
+
+
+def built_backbone(kind="dinov2", loader=None, **settings):
+    """`kind` is one of `HF_KINDS`, or else a model's full name."""
+    factory, config = factory_and_config(hf_model(kind) if kind in HF_KINDS else kind, **settings)
+    return Model(factory.card(config), factory.assets, loader or BatchLoader(sample(), torch.device("cpu")), 0)
 
 
 def backbone_sweep(parameters=None, **sections):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+import pytest
 import torch
 
 from hpo.config.datasets import SAMPLE
@@ -11,11 +12,14 @@ from hpo.datasets.loading import load
 from hpo.datasets.source import Source
 from hpo.models.architectures import declarations_of, is_builder
 from hpo.models.card import ModelAssets, ModelCard
+from hpo.models.weights import deserialise, serialise
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
-from hpo.training.trainer import Trainer
+from hpo.training.learner import create_learner, train_epoch, validate
+from hpo.training.model import Model
 from hpo.user_code.source_code import SourceCode
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALLEST = {
     "vit": {"dim": 16, "depth": 2, "heads": 2, "mlp_ratio": 2.0},
     "resnet": {"width": 4, "layers": [1, 1]},
@@ -39,13 +43,42 @@ def card(model="vit", *, image_size=28, channels=1, classes=10, **settings):
     return ModelCard(config, list(map(str, range(classes))), image_size, channels, [0.3] * channels, [0.35] * channels)
 
 
-def trainer(model="vit", *, device="cpu", images=None, source=None, seed=0, **settings):
+def built(model="vit", *, device="cpu", images=None, source=None, seed=0, **settings):
     """`source` is the text of `nets.py`, for a model such as `nets.py:build`."""
     assets = ModelAssets(
         {model: SourceCode({"nets.py": source.encode()} if source else {})} if is_builder(model) else {}
     )
-    return Trainer(card(model, **settings), assets, BatchLoader(images or sample(), torch.device(device)), seed)
+    return Model(card(model, **settings), assets, BatchLoader(images or sample(), torch.device(device)), seed)
 
 
-def losses(trained, epochs):
-    return [(result.metrics["train_loss"], result.metrics["val_loss"]) for result in map(trained.run_epoch, epochs)]
+def learner_of(model="vit", **settings):
+    return create_learner(built(model, **settings))
+
+
+def scored(learner):
+    """The metrics of a result at this step."""
+    train_loss = learner.fit()
+    with learner.predicting():
+        return {"train_loss": train_loss, **validate(learner).metrics}
+
+
+def after_steps(learner, steps):
+    list(learner.set_up())
+    for _ in range(steps):
+        learner.advance()
+    return scored(learner)
+
+
+def after_epoch(learner):
+    train_epoch(learner)
+    return scored(learner)
+
+
+def losses(learner, epochs):
+    """The training and the validation loss of each of the next so many epochs."""
+    return [(metrics["train_loss"], metrics["val_loss"]) for metrics in map(after_epoch, [learner] * epochs)]
+
+
+def saved_state(learner):
+    """The learner's state as it comes back from a checkpoint."""
+    return deserialise(serialise(learner.state()))

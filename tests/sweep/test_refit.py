@@ -6,7 +6,7 @@ import hpo
 from hpo.core.errors import InputError
 from hpo.storage.ledger import Ledger
 from hpo.sweep.refit import refit
-from hpo.training.trainer import Trainer
+from hpo.training.gradient_descent import GradientDescent
 from tests.support.backbones import backbone_sweep
 from tests.support.builders import builder_sweep
 from tests.support.sweeps import (
@@ -61,15 +61,15 @@ def test_the_winners_settings_are_trained_on_every_image_and_the_last_weights_ex
 def test_a_killed_refit_resumes_to_the_same_weights(sweep, tmp_path, monkeypatch):
     _, whole = refitted(sweep, tmp_path / "whole")
     shutil.rmtree(whole.folder)
-    steps, train_step = [], Trainer.train_step
+    steps, advance = [], GradientDescent.advance
 
-    def killed_once(trainer):
-        steps.append(trainer.step)
+    def killed_once(learner):
+        steps.append(learner.step)
         if len(steps) == 20:
             raise Killed
-        train_step(trainer)
+        advance(learner)
 
-    monkeypatch.setattr(Trainer, "train_step", killed_once)
+    monkeypatch.setattr(GradientDescent, "advance", killed_once)
     with pytest.raises(Killed):
         refitted(sweep, tmp_path / "resumed")
     refitted(sweep, tmp_path / "resumed")

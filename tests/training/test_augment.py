@@ -5,7 +5,15 @@ import torch.nn.functional as F
 from PIL import Image
 
 from hpo.core.hyperparameter import defaults_of
-from hpo.training.augment import augment, changes_images, flip_turn_and_jitter, mix, random_resized_crop, resized
+from hpo.training.augment import (
+    augment,
+    changes_images,
+    draw_mix,
+    flip_turn_and_jitter,
+    mix,
+    random_resized_crop,
+    resized,
+)
 from hpo.training.hyperparameters import TRAINING
 from tests.support.sweeps import garments
 
@@ -30,8 +38,10 @@ def test_strong_augmentation_stays_in_range_and_leaves_its_input_alone():
 def test_a_labels_weight_equals_its_images_fraction_of_the_pixels(alphas):
     for seed in range(5):
         torch.manual_seed(seed)
-        images, own = mix(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).repeat(1, 3, 16, 16), **alphas)
-        assert images.mean(dim=(1, 2, 3)).tolist() == pytest.approx([1 - own, own], abs=1e-6)
+        images, own = mix(
+            torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).repeat(1, 3, 16, 16), *torch.tensor(draw_mix(16, **alphas))
+        )
+        assert images.mean(dim=(1, 2, 3)).tolist() == pytest.approx([1 - float(own), float(own)], abs=1e-6)
 
 
 @pytest.mark.parametrize(

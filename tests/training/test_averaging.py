@@ -4,7 +4,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 from hpo.training.averaging import WeightAverage
-from tests.support.training import sample, trainer
+from tests.support.training import after_epoch, learner_of, sample
 
 
 def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils():
@@ -14,7 +14,7 @@ def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils():
     for step in range(1, 20):
         for weight in network.parameters():
             weight.data.add_(torch.randn_like(weight))
-        ours.update(step)
+        ours.update(torch.tensor(ours.decay(step - 1)))
         reference.update_parameters(network)
     update_bn(batches, reference)
 
@@ -26,7 +26,7 @@ def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils():
 
 def test_a_fixed_length_trial_may_average_which_changes_its_score_but_not_its_training():
     settings = {"images": sample(500), "schedule": "constant", "optimizer": "muon", "lr": 0.02, "batch_size": 8}
-    trainers = (trainer(weight_averaging=choice, **settings) for choice in (None, True))
-    plain, averaged = ([each.run_epoch(epoch) for epoch in (1, 2, 3)][-1].metrics for each in trainers)
+    learners = (learner_of(weight_averaging=choice, **settings) for choice in (None, True))
+    plain, averaged = ([after_epoch(each) for _ in range(3)][-1] for each in learners)
     assert averaged["train_loss"] == plain["train_loss"]
     assert averaged["val_loss"] < plain["val_loss"]

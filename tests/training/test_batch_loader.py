@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from hpo.datasets.image_set import PixelFile, Uncropped
-from hpo.models.card import ModelAssets
 from hpo.training.batch_loader import BatchLoader
-from hpo.training.trainer import Trainer
-from tests.support.training import card, losses, sample
+from tests.support.training import learner_of, losses, sample
 
 CPU = torch.device("cpu")
 
@@ -52,7 +50,7 @@ def test_batches_are_the_rows_asked_for_whatever_was_expected(device, memory_fra
         for expected, asked in [(batches, batches[:2]), (batches[5:], [*batches[:7], batches[0], *batches[7:]])]:
             loader.expect(expected)
             loader.expect(expected, uncropped=True)
-            served = [(*loader.batch(rows), *loader.uncropped_batch(rows)) for rows in asked]
+            served = [(loader.batch(rows), loader.labels_of(rows), *loader.uncropped_batch(rows)) for rows in asked]
             for rows, found in zip(map(torch.Tensor.numpy, asked), served, strict=True):
                 wanted = pixels[rows], images.labels[rows], 255 - pixels[rows], ratios[rows]
                 assert all(map(np.array_equal, (each.cpu() for each in found), wanted))
@@ -60,10 +58,8 @@ def test_batches_are_the_rows_asked_for_whatever_was_expected(device, memory_fra
 
 @pytest.mark.parametrize("crop_scale", [1, 0.5])
 def test_a_trial_reads_each_batch_once_in_the_background_and_trains_as_from_memory(crop_scale, sets, reads):
-    settings = card("resnet", crop_scale=crop_scale, augmentation="crop_flip", weight_averaging=True)
-    from_memory, from_file = (
-        losses(Trainer(settings, ModelAssets(), BatchLoader(each, CPU), 0), (1, 2)) for each in sets
-    )
+    settings = {"crop_scale": crop_scale, "augmentation": "crop_flip", "weight_averaging": True}
+    from_memory, from_file = (losses(learner_of("resnet", images=each, **settings), 2) for each in sets)
     assert from_file == from_memory
     assert [is_in_background for _, is_in_background in reads] == [True] * 2 * (5 + 1 + 4), "train, BatchNorm, val"
 

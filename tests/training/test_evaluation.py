@@ -1,10 +1,10 @@
-import torch
-
-from tests.support.training import trainer
+from hpo.training.evaluation import evaluate
+from hpo.training.inputs import Pixels
+from tests.support.training import built
 
 
 def test_the_details_agree_with_the_accuracy():
-    result = trainer().evaluate("test", torch.float32, detailed=True)
+    result = evaluate(model := built(), Pixels(model), "test", detailed=True)
     assert sum(count for label, predicted, count in result.details["confusion"] if label == predicted) == round(
         result.metrics["accuracy"] * result.samples
     )

@@ -7,8 +7,8 @@ from hpo.core.errors import InputError
 from hpo.core.job import Phase
 from hpo.storage.transfer import CheckpointActor
 from hpo.sweep.plan import read_sweep
+from hpo.training import evaluation
 from hpo.training.compilation import Compiler
-from hpo.training.trainer import Trainer
 from tests.support.sweeps import Notes, curves, function_sweep, run_here, small_sweep
 
 
@@ -40,19 +40,24 @@ def test_a_sweep_that_cannot_compile_warns_once_and_trains_eagerly(budget, reaso
     assert done.best.test_accuracy is not None
 
 
-@pytest.mark.parametrize("setting", [{"compile": True}, {"checkpoint_interval": "1m"}])
+@pytest.mark.parametrize("setting", [{"compile": True}, {"cuda_graphs": True}, {"checkpoint_interval": "1m"}])
 def test_a_function_sweep_refuses_the_settings_of_image_training(setting, tmp_path):
     with pytest.raises(InputError, match=rf"{next(iter(setting))}.*This is for image sweeps.*in your function"):
         read_sweep(function_sweep(tmp_path, "train", **setting), ())
 
 
-def test_the_test_alone_runs_without_tf32(tmp_path, monkeypatch):
-    seen, evaluate = {}, Trainer.evaluate
+def test_cuda_graphs_on_a_cpu_are_named_once_as_having_no_effect(tmp_path):
+    run_here(small_sweep(cuda_graphs=True, budget={"trials": 2}), tmp_path, notes=(notes := Notes()))
+    assert sum(line.startswith("warning: `cuda_graphs` has no effect") for line in notes.lines) == 1
 
-    def recorded(self, split, *arguments, **options):
-        seen[split] = torch.backends.cudnn.conv.fp32_precision
-        return evaluate(self, split, *arguments, **options)
 
-    monkeypatch.setattr(Trainer, "evaluate", recorded)
-    run_here(small_sweep(budget={"trials": 1}), tmp_path)
-    assert seen == {"val": "tf32", "test": "ieee"}
+def test_the_test_alone_runs_in_fp32_without_tf32(tmp_path, monkeypatch):
+    seen, predict = [], evaluation.predict
+
+    def recorded(model, inputs, rows, dtype):
+        seen.append((dtype, torch.backends.cudnn.conv.fp32_precision))
+        return predict(model, inputs, rows, dtype)
+
+    monkeypatch.setattr(evaluation, "predict", recorded)
+    run_here(small_sweep({"precision": "bf16", "epochs": 1}, budget={"trials": 1}), tmp_path)
+    assert seen == [(torch.bfloat16, "tf32"), (torch.float32, "ieee")]

@@ -18,16 +18,16 @@ from hpo.vision.doctor import diagnose, find_devices
 def print_diagnosis() -> None:
     """Raises a DeviceError, after all that could be measured, if training fails on any device."""
     echo(*(f"{name:8}{value}" for name, value in _facts()), "")
-    rows = table(
-        "device", "model", "precision", "loss", "off the CPU's", "images/s", text=("device", "model", "precision")
-    )
+    words = ("device", "model", "precision", "steps")
+    rows = table(*words, "loss", "difference", "images/s", text=words)
     faults = []
     with console().status("Training on each device"):
         for found in diagnose(find_devices()):
             faults += [found.fault] if found.fault else []
             for each in found.measurements:
                 numbers = f"{each.loss:.4f}", f"{each.difference:.2%}", f"{each.images_per_second:,.0f}"
-                rows.add_row(found.device, each.model, each.precision, *numbers)
+                steps = "captured" if each.cuda_graphs else "eager"
+                rows.add_row(found.device, each.model, each.precision, steps, *numbers)
     console().print(rows)
     if faults:
         raise DeviceError("\n".join(faults))

@@ -302,6 +302,7 @@ class Settings(Section):
     keep_checkpoints: Count = 3
     checkpoint_interval: Annotated[float, BeforeValidator(parse_seconds), Field(ge=0)] = 0
     compile: bool = False
+    cuda_graphs: bool = False
     accept_code: str | None = Field(default=None, exclude=True)
     """The version of the user's code with which a sweep may continue, though earlier code produced its scores."""
     parameters: dict[str, Any]
@@ -369,7 +370,12 @@ def _require_consistent(document: Document, settings: Settings) -> None:
         raise document.error(("data",), message)
     if settings.data is not None and settings.train is not None:
         raise document.error(("data",), "A `train` function loads its own data. Remove `data`, or remove `train`.")
-    for key, own_way in (("compile", "Call torch.compile"), ("checkpoint_interval", "Report a checkpoint less often")):
+    own_ways = {
+        "compile": "Call torch.compile",
+        "cuda_graphs": "Use torch.cuda.graph",
+        "checkpoint_interval": "Report a checkpoint less often",
+    }
+    for key, own_way in own_ways.items():
         if settings.train is not None and getattr(settings, key):
             raise document.error((key,), f"This is for image sweeps. {own_way} in your function, and remove this line.")
     search = settings.search

@@ -1,5 +1,7 @@
 """Builds the network that a model card describes (built-in, a backbone or a user's own), and normalises its input."""
 
+from collections.abc import Mapping
+
 import torch
 from einops import rearrange
 from torch import Tensor, nn
@@ -14,9 +16,12 @@ from hpo.models.registry import build
 from hpo.models.weights import deserialise
 
 
-def build_network(card: ModelCard, assets: ModelAssets) -> nn.Module:
-    """A new network for `card`: randomly initialised, apart from any pretrained backbone in `assets`."""
-    return _construct(card, assets).to(memory_format=_memory_format(card))
+def build_network(card: ModelCard, assets: ModelAssets, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+    """A new network for `card`: randomly initialised, apart from any pretrained backbone in `assets`.
+
+    `weights` are that backbone's, if the caller has read them already. The network may keep and change them.
+    """
+    return _construct(card, assets, weights).to(memory_format=_memory_format(card))
 
 
 def _memory_format(card: ModelCard) -> torch.memory_format:
@@ -24,7 +29,7 @@ def _memory_format(card: ModelCard) -> torch.memory_format:
     return torch.preserve_format if is_builder(card.config["model"]) else torch.channels_last
 
 
-def _construct(card: ModelCard, assets: ModelAssets) -> nn.Module:
+def _construct(card: ModelCard, assets: ModelAssets, weights: Mapping[str, Tensor] | None) -> nn.Module:
     config, model = card.config, card.config["model"]
     shape = {"image_size": card.image_size, "channels": len(card.mean), "num_classes": len(card.classes)}
     if is_builder(model):
@@ -33,7 +38,8 @@ def _construct(card: ModelCard, assets: ModelAssets) -> nn.Module:
         return build(model, **shape, **{name: config[name] for name in declarations_of(model) if name in config})
     config = defaults_of(declarations_of(model)) | dict(config)  # A stored card may be older than a hyperparameter.
     pretrained = pretrained_weights(card, assets)
-    weights = deserialise(pretrained.content) if pretrained else None
+    if pretrained and weights is None:
+        weights = deserialise(pretrained.content)
     if card.architecture is None:
         network = timm_models.build(config, weights=weights, **shape)
     else:

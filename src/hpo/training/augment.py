@@ -30,7 +30,7 @@ def random_resized_crop(pixels: Tensor, aspect_ratios: Tensor, size: int, smalle
     pixels = resized(pixels, min(pixels.shape[1], round(1.5 * size)))
     images = rearrange(pixels, "b h w c -> b c h w").float()
     area = _uniform(images, smallest_area, 1)
-    ratio = _CROP_ASPECT_RATIO ** _uniform(images, -1, 1) / aspect_ratios
+    ratio = (math.log(_CROP_ASPECT_RATIO) * _uniform(images, -1, 1)).exp() / aspect_ratios
     width, height = (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1)
     x, y, zero = (1 - width) * _uniform(images, -1, 1), (1 - height) * _uniform(images, -1, 1), torch.zeros_like(area)
     matrices = torch.stack([width, zero, x, zero, height, y], dim=1).view(-1, 2, 3)
@@ -122,24 +122,26 @@ def _random_erase(images: Tensor) -> Tensor:
     return images.masked_fill_(is_erased, 127.5)
 
 
-def mix(images: Tensor, *, mixup: float, cutmix: float) -> tuple[Tensor, float]:
-    """Applies mixup or CutMix, pairing each image with the previous one in the batch.
+def draw_mix(size: int, *, mixup: float, cutmix: float) -> list[float]:
+    """Draws one batch's mixup or CutMix on the host, as the numbers that `mix` takes.
 
-    Returns the mixed images and the weight of each image's own label (the papers' lambda). `mixup` and `cutmix` are
-    the Beta distributions' alphas; if both are set, each batch gets one method at random. Random numbers are drawn
-    on the CPU, to avoid synchronising with a GPU.
+    `mixup` and `cutmix` are the Beta distributions' alphas. If both are set, each batch gets one method at random.
     """
-    if not (mixup or cutmix):
-        return images, 1.0
     use_cutmix = cutmix > 0 and (mixup == 0 or torch.rand(()).item() < 0.5)
     alpha = torch.tensor(cutmix if use_cutmix else mixup)
     own_weight = float(torch.distributions.Beta(alpha, alpha).sample())
-    partners = images.roll(1, dims=0)
     if not use_cutmix:
-        return partners.lerp(images, own_weight), own_weight
-    size = images.shape[-1]
+        return [own_weight, 0, 0, 0]
     side = round(size * math.sqrt(1 - own_weight))
-    top, left = torch.randint(size - side + 1, (2,)).tolist()
-    box = (..., slice(top, top + side), slice(left, left + side))
-    images[box] = partners[box]
-    return images, 1 - (side / size) ** 2
+    return [1.0, *torch.randint(size - side + 1, (2,)).tolist(), side]
+
+
+def mix(images: Tensor, blend: Tensor, top: Tensor, left: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+    """Mixes each image with the previous one, which fills a square, and has a share of 1 - `blend` outside it.
+
+    Returns the mixed images and the weight of each image's own label (the papers' lambda).
+    """
+    places = torch.arange(images.shape[-1], device=images.device)
+    in_rows, in_columns = ((places >= start) & (places < start + side) for start in (top, left))
+    own_share = blend * ~(in_rows[:, None] & in_columns)
+    return images.roll(1, dims=0).lerp(images, own_share), own_share.mean()

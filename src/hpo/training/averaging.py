@@ -4,13 +4,11 @@
 resets the frozen BatchNorm layers of a pretrained backbone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-
-from hpo.training.foreach import foreach
 
 _BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -23,13 +21,17 @@ class WeightAverage:
         self._trained = {name: weight.detach() for name, weight in network.named_parameters() if weight.requires_grad}
         self.weights = {name: weight.clone() for name, weight in self._trained.items()}
 
-    def update(self, step: int) -> None:
-        """Takes in the network's weights after step `step`, counted from 1."""
-        foreach("lerp_", list(self.weights.values()), list(self._trained.values()), 9 / (step + 8))
+    @staticmethod
+    def decay(step: int) -> float:
+        """The share of the average that outlasts step `step`, counted from 0."""
+        return step / (step + 9)
 
-    def load(self, saved: Mapping[str, Tensor]) -> None:
-        for name, weight in self.weights.items():
-            weight.copy_(saved[name])
+    def update(self, decay: Tensor) -> None:
+        """Takes in the network's weights. torch's `lerp` of lists would read `decay` on the host."""
+        averaged, trained = list(self.weights.values()), list(self._trained.values())
+        torch._foreach_sub_(averaged, trained)
+        torch._foreach_mul_(averaged, decay)
+        torch._foreach_add_(averaged, trained)
 
     @contextmanager
     def applied(self, forward_pass: Callable[[], None]) -> Iterator[None]:
@@ -41,7 +43,7 @@ class WeightAverage:
         changed = [*self._trained.values(), *self._network.buffers()]
         originals = [tensor.clone() for tensor in changed]
         try:
-            foreach("copy_", list(self._trained.values()), list(self.weights.values()))
+            torch._foreach_copy_(list(self._trained.values()), list(self.weights.values()))
             self._estimate_batch_norm(forward_pass)
             yield
         finally:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hpo.datasets.image_set import ImageSet, PixelFile, Pixels
+from hpo.training.device_cache import DeviceCache
 from hpo.training.read_ahead import ReadAhead
 
 _MAX_GPU_MEMORY_FRACTION = 0.25
-"""A dataset is kept on the GPU if it needs at most this fraction of the memory available to the trial."""
+"""The part of a trial's GPU memory that may hold the dataset, and then backbones and their features."""
 _UPLOAD_CHUNK_BYTES = 2**28
 
 
@@ -32,23 +33,21 @@ class BatchLoader:
             self._spare_gpu_bytes = _MAX_GPU_MEMORY_FRACTION * min(free, total * memory_fraction)
         self._pixels = self._open(images.pixels)
         self._uncropped = self._open(images.uncropped.pixels) if images.uncropped else self._pixels
+        self.cache = DeviceCache(self._spare_gpu_bytes)
 
     def rows(self, split: str, *, shuffle: bool = False) -> Tensor:
         """The row indices of a split, to be cut into batches and passed to `batch`."""
         rows = torch.tensor(self.images.splits[split])
         return rows[torch.randperm(len(rows))] if shuffle else rows
 
-    def as_rows(self, indices: list[int]) -> Tensor:
-        return torch.tensor(indices)
-
     def expect(self, batches: Iterable[Tensor], *, uncropped: bool = False) -> None:
         """Names the rows of the next calls of `batch`, or of `uncropped_batch`, so that they can be read ahead."""
         if isinstance(source := self._uncropped if uncropped else self._pixels, ReadAhead):
             source.expect(batches)
 
-    def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The images at `rows` as uint8 (batch, height, width, channel), and their labels."""
-        return self._take(self._pixels, rows), self.labels_of(rows)
+    def batch(self, rows: Tensor) -> Tensor:
+        """The images at `rows` as uint8 (batch, height, width, channel)."""
+        return self._take(self._pixels, rows)
 
     def uncropped_batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The whole pictures at `rows`, each squashed to a square, and their true widths over their heights."""

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from hpo.core.trial import SAMPLE_SIZES, Evaluation, Result
 from hpo.datasets.decoding import from_array
 from hpo.datasets.image_set import Labels
-from hpo.devices.setup import autocast
 from hpo.inference.scores import Probabilities, choose_thresholds, cross_validated_predictions, predictions_of, score
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
+from hpo.models.network import measure
 from hpo.training.batch_loader import BatchLoader
+from hpo.training.inputs import Inputs, predict
+from hpo.training.model import Model
 
 _MISTAKES_KEPT = 24
 _THUMBNAIL_SIDE = 96
@@ -36,23 +38,22 @@ def evaluation_order(loader: BatchLoader, split: str, *, shuffle: bool) -> Tenso
     rows = loader.rows(split)
     if not shuffle:
         return rows
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(rows.device)]
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
-@torch.no_grad()
 def evaluate(
-    predict: Callable[[Tensor], Tensor],
-    loader: BatchLoader,
+    model: Model,
+    inputs: Inputs,
     split: str,
     *,
-    batch_size: int,
-    dtype: torch.dtype,
     detailed: bool = False,
     is_enough: IsEnough | None = None,
     shuffle: bool = False,
-    thresholds: Sequence[float] | None = None,
 ) -> Evaluation:
-    """Scores `predict`, which maps rows of the dataset to logits, on one split.
+    """Scores the model on one split.
+
+    A multi-label model is tested with the thresholds in its card. A validation chooses them anew, and scores each
+    image by thresholds that were chosen without it.
 
     Args:
         detailed: Adds `mistakes` to the details: the most confident errors, each with its label, prediction,
@@ -61,10 +62,10 @@ def evaluate(
         is_enough: Asked after each batch. If it returns True, only the images so far are scored.
         shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
             For the validation split, the details then have `samples`: the metrics at each of `SAMPLE_SIZES`.
-        thresholds: Those of a multi-label model. Without them, they are chosen on these images, and each image is
-            scored by thresholds that were chosen without it.
     """
+    loader, is_test = model.loader, split != "val"
     rows, done = evaluation_order(loader, split, shuffle=shuffle), 0
+    thresholds = model.card.thresholds if is_test else None
     is_multi_label, parts = loader.images.multi_label, list[tuple[Tensor, ...]]()
 
     def columns() -> list[Any]:
@@ -83,15 +84,15 @@ def evaluate(
             return score(probabilities[:images], labels[:images], loss, used, given)
 
         evaluation = replace(score_first(len(labels)), cut_short=len(labels) < len(rows))
-        if not (shuffle and split == "val"):
+        if is_test or not shuffle:
             return evaluation
         samples = [score_first(images).metrics for images in SAMPLE_SIZES if images <= len(labels)]
         return replace(evaluation, details={**evaluation.details, "samples": samples})
 
-    for batch in rows.split(batch_size):
+    model.network.eval()
+    # The test is run in fp32, as `predict` and an exported model are, so that they reproduce its score.
+    for batch, logits in predict(model, inputs, rows, torch.float32 if is_test else model.dtype):
         labels = loader.labels_of(batch)
-        with autocast(loader.device, dtype):
-            logits = predict(batch).float()
         parts.append((image_losses(logits, labels), probabilities_of(logits, multi_label=is_multi_label), labels))
         done += len(batch)
         if is_enough is not None and is_enough(done, score_so_far):
@@ -149,8 +150,6 @@ def _thumbnail(loader: BatchLoader, row: int) -> str:
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:
     if name == "latency_ms":
         return _latency_ms(network, card, device)
-    from hpo.models.network import measure
-
     # As a constraint counts it, so that the two agree.
     return measure(card, replace(assets, pretrained={}), name)
 

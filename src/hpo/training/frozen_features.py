@@ -3,19 +3,21 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 from statistics import median_low
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpo.core.hashing import digest
 from hpo.datasets.feature_cache import FeatureCache
 from hpo.devices.setup import autocast
 from hpo.models.backbones.splitting import HEAD, NetworkSplit, evaluating
-from hpo.models.card import ModelCard
-from hpo.training.batch_loader import BatchLoader
+from hpo.training.evaluation import evaluation_order
+from hpo.training.inputs import plain_images
+from hpo.training.model import Model
 
 CPU_BATCH_SIZE = 16
 """A CPU is no faster on larger batches, and a job can stop only between two."""
@@ -25,83 +27,115 @@ _LONGEST_WAIT_SECONDS = 30
 
 
 class FrozenFeatures:
-    """The features that `split.frozen` gives for the unaugmented images.
+    """`Inputs` for the rest of a network: the features that `split.frozen` gives for the unaugmented images.
 
-    Args:
-        inputs: Maps rows to the network's input.
-        dtype: That of the arithmetic. The input of the head is stored in fp32, and larger feature maps in bf16.
+    The input of the head is stored in fp32, and larger feature maps in bf16. A GPU that has the room also keeps them.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        split: NetworkSplit,
-        card: ModelCard,
-        weights_digest: str,
-        loader: BatchLoader,
-        inputs: Callable[[Tensor], Tensor],
-        dtype: torch.dtype,
-    ) -> None:
-        self.split, self._network, self._loader, self._inputs, self._dtype = split, network, loader, inputs, dtype
-        self._stored_dtype = torch.float32 if split.name == HEAD else torch.bfloat16
-        model = (card.config["model"], card.architecture, weights_digest, split.name, tuple(split.shape), dtype)
-        key = digest(loader.images.pixels_digest, card.image_size, card.mean, card.std, model)
-        self._cache = FeatureCache(key, len(loader.labels), math.prod(split.shape) * self._stored_dtype.itemsize)
-        self._seconds_per_image = {each: deque[float](maxlen=_TIMED_BATCHES) for each in (dtype, torch.float32)}
-        self.seconds = 0.0
-        """The time that has gone into computing features, and into waiting for them."""
+    def __init__(self, model: Model, split: NetworkSplit) -> None:
+        assert model.pretrained is not None
+        self._model, self._split, self.forward = model, split, split.rest
+        card, loader, count = model.card, model.loader, len(model.loader.labels)
+        self._dtype = dtype = torch.float32 if split.name == HEAD else torch.bfloat16
+        part = (card.config["model"], card.architecture, model.pretrained.sha256, split.name, tuple(split.shape))
+        key = digest(loader.images.pixels_digest, card.image_size, card.mean, card.std, (*part, model.dtype))
+        row_bytes = math.prod(split.shape) * dtype.itemsize
+        self._cache = FeatureCache(key, count, row_bytes)
+        self._resident = loader.cache.get(
+            key,
+            count * row_bytes,
+            lambda: (torch.empty(count, *split.shape, dtype=dtype, device=model.device), np.zeros(count, bool)),
+        )
+        """All the rows on the device, and which of them have been filled in."""
+        self._val_rows = evaluation_order(loader, "val", shuffle=True)
+        self._cached_val_images = 0
+        self._expected: Sequence[Tensor] = ()
+        self._seconds_per_image = {each: deque[float](maxlen=_TIMED_BATCHES) for each in (model.dtype, torch.float32)}
+        self.frozen_seconds = 0.0
 
-    def get(self, rows: Tensor, batch_size: int, upcoming: Sequence[int], heartbeat: Callable[[], None]) -> Tensor:
-        """The features of `rows`, on the training device.
+    @property
+    def batch_size(self) -> int:
+        """The number of images whose features are computed at once."""
+        limit = self._model.inference_batch.size
+        return min(limit, CPU_BATCH_SIZE) if self._model.device.type == "cpu" else limit
 
-        While another worker computes some of them, this one computes rows of `upcoming`. Trials that need the same
+    def expect(self, batches: Sequence[Tensor]) -> None:
+        self._expected = batches
+        self._model.loader.expect(torch.cat(list(batches)).split(self.batch_size))
+
+    def take(self, rows: Tensor) -> tuple[Tensor]:
+        to_device = self._model.loader.to_device
+        if self._resident is None:
+            return (to_device(self._read(rows.tolist())),)
+        features, is_filled = self._resident
+        if not is_filled[rows.numpy()].all():
+            # A training batch may be small, so the rows that come next are fetched with it.
+            wanted = torch.cat([rows, *self._expected]).numpy()
+            missing = wanted[~is_filled[wanted]][: len(rows) + self.batch_size].tolist()
+            missing = list(dict.fromkeys(missing))[: max(len(rows), self.batch_size)]
+            features.index_copy_(0, to_device(torch.tensor(missing)), to_device(self._read(missing)))
+            is_filled[missing] = True
+        return (features.index_select(0, to_device(rows)),)
+
+    def prepare(self, *taken: Tensor) -> Tensor:
+        return taken[0].float()
+
+    def count_cached(self, rows: Tensor) -> int:
+        """How many of `rows` are in the cache, up to the first that is not."""
+        return sum(1 for _ in takewhile(self._cache.has, map(int, rows.numpy())))
+
+    def estimate_frozen_seconds(self, split: str, images: float) -> float:
+        dtype = torch.float32  # The test runs the whole network, as an exported model does.
+        if split == "val":
+            self._cached_val_images += self.count_cached(self._val_rows[self._cached_val_images :])
+            images, dtype = max(0, images - self._cached_val_images), self._model.dtype
+        if not self._seconds_per_image[dtype]:
+            self._run(self._model.loader.rows("train")[:_TIMED_IMAGES], dtype)
+        return images * median_low(self._seconds_per_image[dtype])
+
+    def _read(self, rows: list[int]) -> Tensor:
+        """The features of `rows` on the host, from the cache or newly computed.
+
+        While another worker computes some of them, this one computes rows that it expects. Trials that need the same
         features thus divide the work.
         """
-        wanted = rows.tolist()
-        batch_size = min(batch_size, CPU_BATCH_SIZE) if self._loader.device.type == "cpu" else batch_size
-        found = {row: values for row in wanted if (values := self._cache.read(row))}
+        found = {row: values for row in rows if (values := self._cache.read(row))}
         began, waited = time.perf_counter(), 0.0
-        while missing := [row for row in wanted if row not in found]:
-            with self._cache.claim(missing, batch_size) as claimed:
+        while missing := [row for row in rows if row not in found]:
+            with self._cache.claim(missing, self.batch_size) as claimed:
                 found |= {row: values for row in claimed if (values := self._cache.read(row))}
                 if claimed or waited > _LONGEST_WAIT_SECONDS:
-                    found |= self._compute([row for row in claimed or missing[:batch_size] if row not in found])
-                elif not self._compute_ahead(upcoming, batch_size):
+                    found |= self._compute([row for row in claimed or missing if row not in found])
+                elif not self._compute_ahead():
                     time.sleep(0.05)
                     waited += 0.05
-            heartbeat()
-        self.seconds += time.perf_counter() - began
-        stored = torch.frombuffer(bytearray().join(found[row] for row in wanted), dtype=self._stored_dtype)
-        return self._loader.to_device(stored.view(len(wanted), *self.split.shape)).float()
+            self._model.heartbeat()
+        self.frozen_seconds += time.perf_counter() - began
+        stored = torch.frombuffer(bytearray().join(found[row] for row in rows), dtype=self._dtype)
+        return stored.view(len(rows), *self._split.shape)
 
-    def count_cached(self, rows: Sequence[int]) -> int:
-        """How many of `rows` are in the cache, up to the first that is not."""
-        return sum(1 for _ in takewhile(self._cache.has, rows))
-
-    def seconds_per_image(self, dtype: torch.dtype) -> float:
-        """The time that the frozen part takes. If no features have been computed in `dtype`, a few are timed."""
-        if not self._seconds_per_image[dtype]:
-            self._run(self._loader.rows("train")[:_TIMED_IMAGES], dtype)
-        return median_low(self._seconds_per_image[dtype])
-
-    def _compute_ahead(self, upcoming: Sequence[int], batch_size: int) -> bool:
-        with self._cache.claim((row for row in upcoming if not self._cache.has(row)), batch_size) as claimed:
+    def _compute_ahead(self) -> bool:
+        missing = (row for rows in self._expected for row in rows.tolist() if not self._cache.has(row))
+        with self._cache.claim(missing, self.batch_size) as claimed:
             return bool(self._compute([row for row in claimed if not self._cache.has(row)]))
 
     def _compute(self, rows: list[int]) -> dict[int, bytes]:
+        """Computes and stores the features of one batch, from the start of `rows`."""
         if not rows:
             return {}
-        features = self._run(self._loader.as_rows(rows), self._dtype)
-        as_bytes = features.to(self._stored_dtype).contiguous().flatten(1).view(torch.uint8).numpy()
-        computed = {row: values.tobytes() for row, values in zip(rows, as_bytes, strict=True)}
+        model = self._model
+        features = model.inference_batch.retry(lambda: self._run(torch.tensor(rows[: self.batch_size]), model.dtype))
+        as_bytes = features.contiguous().flatten(1).view(torch.uint8).numpy()
+        computed = {row: values.tobytes() for row, values in zip(rows, as_bytes, strict=False)}
         for row, values in computed.items():
             self._cache.write(row, values)
         return computed
 
     def _run(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         began = time.perf_counter()
-        with torch.no_grad(), evaluating(self._network), autocast(self._loader.device, dtype):
-            features = self.split.frozen(self._inputs(rows)).cpu()
+        images = plain_images(self._model, rows)
+        with torch.no_grad(), evaluating(self._model.network), autocast(self._model.device, dtype):
+            features = self._split.frozen(images).to(self._dtype).cpu()
         timed = self._seconds_per_image[dtype]
         if len(rows) >= _TIMED_IMAGES or not timed:
             timed.append((time.perf_counter() - began) / len(rows))

@@ -17,18 +17,18 @@ class LaggedScalar:
 
     def __init__(self) -> None:
         self._steps = 0
+        self._value: float | None = None
         self._queued: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     def read(self, scalar: Tensor) -> float | None:
         """Takes the number after a step. Returns its value at this or a recent step, if one is to be had."""
         self._steps += 1
-        if not scalar.is_cuda:
-            return float(scalar) if scalar.is_cpu or self._steps % _STEPS_PER_BLOCKING_READ == 0 else None
-        copy, copied = scalar.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record()
-        self._queued.append((copy, copied))
-        if len(self._queued) <= _CUDA_LAG_STEPS:
-            return None
-        copy, copied = self._queued.popleft()
-        copied.synchronize()
-        return float(copy)
+        if scalar.is_cuda:
+            self._queued.append((scalar.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()))
+            if len(self._queued) > _CUDA_LAG_STEPS:
+                copy, copied = self._queued.popleft()
+                copied.synchronize()
+                self._value = float(copy)
+        elif scalar.is_cpu or self._steps % _STEPS_PER_BLOCKING_READ == 0:
+            self._value = float(scalar)
+        return self._value

@@ -2,6 +2,8 @@
 
 This module calls torch.optim's functions, not its classes. The first use of a class imports `torch._dynamo`, which
 took 3.3 to 4.3 s on a 2 GHz Xeon and would delay every worker's first result.
+
+The learning rate and fp16's overflow flag are tensors on the device, and no update reads their values on the host.
 """
 
 import math
@@ -21,16 +23,12 @@ from hpo.core.trial import AUTO
 from hpo.devices.setup import has_bf16
 from hpo.models.architectures import is_backbone
 from hpo.models.backbones.layers import distances_from_head
-from hpo.training.foreach import foreach
 from hpo.training.hyperparameters import AUTO_WARMUP_STEPS
 
 Tensors = list[Tensor]
-ParamGroup = Mapping[str, Any]
-Update = Callable[[Tensors, Tensors, list[Tensors], ParamGroup], None]
-"""Updates in place. Takes weights, gradients, a list of tensors for each part of the state, and the settings.
-
-It allocates all that it needs before it changes anything, so a call that runs out of memory can be repeated.
-"""
+Settings = Mapping[str, Any]
+Update = Callable[[Tensors, Tensors, list[Tensors], Settings], None]
+"""Updates in place. Takes weights, gradients, a list of tensors for each part of the state, and the settings."""
 _RMSPROP_DECAY = 0.99
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -43,7 +41,7 @@ _LR_SCHEDULES: dict[str, Callable[[float], float]] = {
 """Each schedule's factor on the learning rate, given the progress since warm-up, from 0 to 1."""
 
 
-def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup, *, decoupled: bool) -> None:
+def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: Settings, *, decoupled: bool) -> None:
     means, squares, steps = state
     adam(
         weights,
@@ -52,66 +50,52 @@ def _adam(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: 
         exp_avg_sqs=squares,
         max_exp_avg_sqs=[],
         state_steps=steps,
-        fused=True,
         decoupled_weight_decay=decoupled,
         amsgrad=False,
         beta1=settings.get("beta1", 0.9),  # A Muon config has no betas, but gives some weights to AdamW.
         beta2=settings.get("beta2", 0.999),
         eps=1e-8,
-        found_inf=settings["found_inf"],
-        **_common_options(settings),
+        **_fused_options(settings),
     )
 
 
-def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
-    momentum, found_inf = settings["momentum"], settings["found_inf"]
-    options = {"momentum": momentum, "nesterov": momentum > 0, "dampening": 0}
-    kernel = {"foreach": True} if found_inf is None else {"fused": True, "found_inf": found_inf}
-    sgd(weights, gradients, list(state[0]), **options, **kernel, **_common_options(settings))
+def _sgd(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: Settings) -> None:
+    options = {"momentum": settings["momentum"], "nesterov": settings["momentum"] > 0, "dampening": 0}
+    sgd(weights, gradients, list(state[0]), **options, **_fused_options(settings))
 
 
-def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
-    """The arithmetic of torch's RMSprop, which itself changes the state before it allocates the denominators."""
+def _fused_options(settings: Settings) -> dict[str, Any]:
+    return {"fused": True, "maximize": False} | {name: settings[name] for name in ("lr", "weight_decay", "found_inf")}
+
+
+def _rmsprop(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: Settings) -> None:
+    """The arithmetic of torch's RMSprop, which takes a tensor for the learning rate only on some devices."""
     velocities, squares = state
-    lr, momentum = settings["lr"], settings["momentum"]
     if settings["weight_decay"]:
-        gradients = list(foreach("add", gradients, weights, alpha=settings["weight_decay"]))
-    denominators = foreach("mul", squares, _RMSPROP_DECAY)
-    foreach("addcmul_", denominators, gradients, gradients, value=1 - _RMSPROP_DECAY)
-    foreach("copy_", squares, denominators)
-    foreach("sqrt_", denominators)
-    foreach("add_", denominators, 1e-8)
-    if momentum:
-        foreach("mul_", velocities, momentum)
-        foreach("addcdiv_", velocities, gradients, denominators)
-        foreach("add_", weights, velocities, alpha=-lr)
-    else:
-        foreach("addcdiv_", weights, gradients, denominators, value=-lr)
+        torch._foreach_add_(gradients, weights, alpha=settings["weight_decay"])
+    torch._foreach_mul_(squares, _RMSPROP_DECAY)
+    torch._foreach_addcmul_(squares, gradients, gradients, value=1 - _RMSPROP_DECAY)
+    denominators = torch._foreach_sqrt(squares)
+    torch._foreach_add_(denominators, 1e-8)
+    torch._foreach_mul_(velocities, settings["momentum"])
+    torch._foreach_addcdiv_(velocities, gradients, denominators)
+    torch._foreach_sub_(weights, torch._foreach_mul(velocities, settings["lr"]))
 
 
-def _common_options(settings: ParamGroup) -> dict[str, Any]:
-    return {"lr": settings["lr"], "weight_decay": settings["weight_decay"], "maximize": False}
-
-
-def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup) -> None:
+def _muon(weights: Tensors, gradients: Tensors, state: list[Tensors], settings: Settings) -> None:
     """Muon (Jordan et al., 2024), extended to convolution kernels by flattening each to a matrix.
 
     Updates are scaled to the typical RMS of AdamW's, so the same `lr` suits both optimizers.
     """
-    lr, momentum = settings["lr"], settings["momentum"]
-    directions = foreach("lerp", gradients, foreach("lerp", state[0], gradients, 1 - momentum), momentum)
-    by_shape, steps = defaultdict(list), []
-    for weight, direction in zip(weights, directions, strict=True):
-        by_shape[weight.shape].append((weight, direction))
-    for shape, pairs in by_shape.items():  # Matrices of one shape are orthogonalised together.
-        same_shape_weights, same_shape_directions = zip(*pairs, strict=True)
-        updates = _orthogonalise(torch.stack(same_shape_directions).flatten(2))
-        scale = 0.2 * math.sqrt(max(updates.shape[1:]))
-        steps.append((same_shape_weights, updates.float().reshape(-1, *shape).unbind(), scale))
-    foreach("lerp_", state[0], gradients, 1 - momentum)
-    foreach("mul_", weights, 1 - lr * settings["weight_decay"])
-    for same_shape_weights, same_shape_updates, scale in steps:
-        foreach("add_", same_shape_weights, same_shape_updates, alpha=-lr * scale)
+    (means,), lr, momentum = state, settings["lr"], settings["momentum"]
+    torch._foreach_lerp_(means, gradients, 1 - momentum)
+    torch._foreach_lerp_(gradients, means, momentum)
+    torch._foreach_mul_(weights, 1 - lr * settings["weight_decay"])
+    for shape in dict.fromkeys(weight.shape for weight in weights):  # Those of one shape are orthogonalised together.
+        indices = [index for index, weight in enumerate(weights) if weight.shape == shape]
+        updates = _orthogonalise(torch.stack([gradients[index] for index in indices]).flatten(2))
+        updates = updates.float().mul_(lr * (0.2 * math.sqrt(max(updates.shape[1:]))))
+        torch._foreach_sub_([weights[index] for index in indices], updates.reshape(-1, *shape).unbind())
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
@@ -128,7 +112,7 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _undone_on_overflow(
-    update: Update, weights: Tensors, gradients: Tensors, state: list[Tensors], settings: ParamGroup
+    update: Update, weights: Tensors, gradients: Tensors, state: list[Tensors], settings: Settings
 ) -> None:
     """Runs an update whose kernels know nothing of `found_inf`, and lets the device take it back if that is set."""
     if settings["found_inf"] is None:
@@ -160,16 +144,7 @@ RULES = {
 
 
 class Optimizer:
-    """The optimizer that `config["optimizer"]` names, with an interface close to `torch.optim.Optimizer`'s.
-
-    Weights are grouped by update rule, learning rate, weight decay and dtype. torch's functions would finish the
-    weights of one dtype before they allocate for the next.
-    """
-
-    _step_supports_amp_scaling = True
-    """Asks torch's GradScaler to set `found_inf` and always call `step`. If it ignores this, it waits for the device
-    to learn whether fp16 has overflowed, and skips `step` itself."""
-    found_inf: Tensor | None = None
+    """The optimizer that `config["optimizer"]` names. Weights are grouped by rule, learning rate and weight decay."""
 
     def __init__(self, network: nn.Module, config: Config) -> None:
         self._names: dict[Tensor, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
@@ -183,40 +158,33 @@ class Optimizer:
             peak = config["lr"] if config["backbone_lr"] is None else config["backbone_lr"]
             backbone_lrs = {w: peak * config["layer_decay"] ** far for w, far in distances_from_head(network).items()}
 
-        self.updates_singly = False
-        """Whether to update one weight at a time, which is slower and needs less temporary memory."""
-        groups = defaultdict(list)
+        self._config = config
+        self.groups: dict[tuple[str, float, float], Tensors] = defaultdict(list)
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         for weight in self._names:
             rule = "adamw" if config["optimizer"] == "muon" and weight not in hidden else config["optimizer"]
             # Biases and norms get no weight decay, nor do position embeddings and class tokens (first axis of 1).
             decay = config["weight_decay"] if weight.ndim > 1 and len(weight) > 1 else 0.0
-            lr = backbone_lrs.get(weight, config["lr"])
-            groups[rule, lr, decay, weight.dtype].append(weight)
+            lr: Any = backbone_lrs.get(weight, config["lr"])
+            self.groups[rule, lr, decay].append(weight)
             self._state[weight] = {
                 name: torch.zeros((), device=weight.device) if name == "step" else torch.zeros_like(weight)
                 for name in RULES[rule].state
             }
-        self.param_groups: list[dict[str, Any]] = [  # Named as torch's GradScaler expects.
-            {**config, "params": weights, "rule": RULES[rule], "lr": lr, "weight_decay": decay}
-            for (rule, lr, decay, _), weights in groups.items()
-        ]
 
     @torch.no_grad()
-    def step(self, lr_factor: float) -> None:
+    def step(self, lr_factor: Tensor, found_inf: Tensor | None = None) -> None:
         """Updates the weights that have a gradient, at each group's peak learning rate times `lr_factor`.
 
-        A gradient is dropped once it is used, so a step that ran out of memory goes on when it is called again.
+        The gradients are overwritten. If `found_inf` is other than 0, nothing else changes.
         """
-        for group in self.param_groups:
-            settings = {**group, "lr": group["lr"] * lr_factor, "found_inf": self.found_inf}
-            waiting = [weight for weight in group["params"] if weight.grad is not None]
-            for weights in filter(None, [[weight] for weight in waiting] if self.updates_singly else [waiting]):
-                state = [[self._state[weight][name] for weight in weights] for name in group["rule"].state]
-                gradients = [weight.grad for weight in weights]
-                group["rule"].apply(weights, gradients, state, settings)
-                for weight in weights:
-                    weight.grad = None
+        for (rule, lr, decay), group in self.groups.items():
+            weights = [weight for weight in group if weight.grad is not None]
+            if weights:
+                gradients = [weight.grad for weight in weights if weight.grad is not None]
+                state = [[self._state[weight][name] for weight in weights] for name in RULES[rule].state]
+                settings = {**self._config, "lr": lr * lr_factor, "weight_decay": decay, "found_inf": found_inf}
+                RULES[rule].apply(weights, gradients, state, settings)
 
     def zero_grad(self) -> None:
         for weight in self._names:
@@ -229,11 +197,6 @@ class Optimizer:
             for weight, state in self._state.items()
             for name, tensor in state.items()
         }
-
-    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        # Fused kernels ignore strides, so each tensor must keep its weight's memory layout. `copy_` ensures that.
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(saved[name])
 
 
 def lr_factor(config: Config, step: int, steps_per_epoch: int) -> float:

@@ -1,68 +1,43 @@
-"""One training job: takes steps until a limit is reached, and validates and saves on the way."""
+"""One training job: advances a learner, and validates and saves it whenever the planner says so."""
 
 import logging
 import math
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import median_low
 
 import safetensors.torch
 import torch
 
-from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_seconds
-from hpo.core.job import CheckpointIO, Deadline, Heartbeat, Job, Phase, Progress
-from hpo.core.trial import AUTO, Evaluation, Timings
+from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
+from hpo.core.trial import MICRO_BATCH_SIZE, Evaluation, Timings
 from hpo.models.card import CARD_KEY
 from hpo.training.checkpoint_writer import CheckpointWriter
 from hpo.training.evaluation import IsEnough, validation_result
-from hpo.training.trainer import Trainer
+from hpo.training.learner import Learner, epochs_done, require_finite, validate
+from hpo.training.planner import Planner, Policy, Workload
 
 logger = logging.getLogger(__name__)
-
-_FEWEST_STEPS, _LONGEST_EXTENSION = 8, 4
-"""A trial's first job outlasts `until_seconds`, by up to this factor, to take this many steps. Fewer tell nothing."""
-_LONGEST_SECONDS_BETWEEN_RESULTS, _TRAINING_PER_VALIDATION = 300, 20
-"""Between rungs, an `auto` trial is validated at least every five minutes, unless that takes over 5% of its time."""
-_FEWEST_VALIDATED_IMAGES, _TRAINED_PER_VALIDATED_IMAGE = 500, 8
-"""The validation sample of an `auto` trial grows with its training, so that short rungs stay cheap."""
-_CHEAP_VALIDATION_OF_BUDGET = 1 / 100
-_TIMED_STEPS = 15
-_FEWEST_TIMED_STEPS = 4
-"""A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
-_EVALUATION_COST, _FP32_COST = 0.4, 2
-"""The time to evaluate an image over the time to train on it, and a CPU's time in fp32 over that in 16 bits."""
-_SAVED_COPIES_OF_WEIGHTS, _SAVED_BYTES_PER_SECOND = 5, 1e8
-"""A result saves the best weights, the trained and the averaged ones, and the optimizer's two moments."""
-_FROZEN_TEST_MARGIN = 1.1
-"""Testing a large backbone can take far longer than the allowance, so a small error in its estimate would matter."""
-_TOLERATED_OVERRUN_OF_ALLOWANCE = 0.1
 
 
 class TrainingJob:
     def __init__(
-        self,
-        job: Job,
-        trainer: Trainer,
-        checkpoints: CheckpointIO,
-        progress: Progress,
-        checkpoint_interval: float,
+        self, job: Job, learner: Learner, checkpoints: CheckpointIO, progress: Progress, checkpoint_interval: float
     ) -> None:
         """`progress` has the job's history, with the measurements and the device that each save is to record."""
-        self._job, self._trainer, self._checkpoints = job, trainer, checkpoints
-        self._progress = progress
-        self._writer = CheckpointWriter(checkpoints, trainer.state, checkpoint_interval)
-        self._metric = job.objectives[0]
-        self._is_auto = job.config["epochs"] == AUTO
-        self._split_sizes = {name: len(rows) for name, rows in trainer.loader.images.splits.items()}
-        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
-        """Without the time for filling the feature cache, as is the next attribute."""
-        self._seconds_per_validated_image: float | None = None
-        self._last_frozen_seconds = 0.0
-        trained_bytes = sum(weight.nbytes for weight in trainer.network.parameters() if weight.requires_grad)
-        self._saving_seconds = _SAVED_COPIES_OF_WEIGHTS * trained_bytes / _SAVED_BYTES_PER_SECOND
-        self._seconds_at_last_result = sum(result.training_seconds for result in job.history)
+        self._job, self._learner, self._checkpoints, self._progress = job, learner, checkpoints, progress
+        self._writer = CheckpointWriter(checkpoints, self._state, checkpoint_interval)
+        model = learner.model
+        model.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
+        work = Workload(
+            {name: len(rows) for name, rows in model.loader.images.splits.items()},
+            learner.steps_per_epoch,
+            learner.milestones,
+            trained_bytes=sum(weight.nbytes for weight in model.network.parameters() if weight.requires_grad),
+            is_fp32=model.dtype == torch.float32,
+            frozen=learner.inputs,
+        )
+        self._planner = Planner(job, work, Policy())
 
     def run(self) -> Timings | None:
         """Returns None once it has saved a result, or else the timings that show why there was no time for one."""
@@ -72,164 +47,96 @@ class TrainingJob:
             self._writer.write()
 
     def _train(self) -> Timings | None:
-        trainer, checkpoints = self._trainer, self._checkpoints
-        trainer.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
+        learner, planner = self._learner, self._planner
         self._restore()
-        for _ in trainer.set_up():
-            trainer.heartbeat()
-            if (deadline := self._deadline_to_give_up_at()) and time.time() >= deadline.results_at:
-                return Timings(step=deadline.at - time.time() + deadline.allowance)
+        for _ in learner.set_up():
+            learner.model.heartbeat()
+            if timings := planner.timings_if_too_late_to_start():
+                return timings
+        began = time.perf_counter()
         while True:
-            if trainer.step % trainer.steps_per_epoch == 0:
-                self._log(trainer.epoch + 1, "begun")
-            began, frozen_seconds = time.perf_counter(), trainer.frozen_seconds
-            trainer.train_step()
-            self._last_frozen_seconds = trainer.frozen_seconds - frozen_seconds
-            self._step_seconds.append(time.perf_counter() - began - self._last_frozen_seconds)
-            checkpoints.heartbeat(self._heartbeat)
-            ends = self._has_reached_a_limit()
-            if ends and self._is_too_late_for_a_first_result():
-                return self._timings()
-            if ends or self._is_result_due():
+            if learner.step % learner.steps_per_epoch == 0:
+                self._log(epochs_done(learner) + 1, "begun")
+            frozen_seconds = learner.inputs.frozen_seconds
+            learner.advance()
+            require_finite(learner, learner.recent_loss or 0)
+            ended = time.perf_counter()
+            planner.record_step(learner.step, ended - began, learner.inputs.frozen_seconds - frozen_seconds)
+            began = ended
+            learner.model.heartbeat()
+            must_stop = planner.must_stop()
+            if must_stop and planner.is_too_late_for_a_first_result():
+                return planner.timings()
+            if must_stop or planner.is_result_due():
                 self._save_result()
-                if ends or self._progress.done or self._has_reached_a_limit():
+                if must_stop or planner.is_trial_done() or planner.must_stop():
                     return None
-            self._writer.write_if_due()
+                self._writer.write_if_due()
+                began = time.perf_counter()
+            else:
+                self._writer.write_if_due()
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        return self._learner.state() | {"progress/seconds": torch.tensor(self._planner.seconds)}
 
     def _restore(self) -> None:
         last = self._job.history[-1] if self._job.history else None
-        state = self._checkpoints.read_snapshot()
+        content = self._checkpoints.read_snapshot()
         if last is not None and last.state is not None:
-            self._trainer.step = round(last.epoch * self._trainer.steps_per_epoch)
-            state = state or self._checkpoints.read(last.state.name)
-        if state is not None:
-            self._trainer.restore(safetensors.torch.load(state))
-
-    def _has_reached_a_limit(self) -> bool:
-        job, trainer = self._job, self._trainer
-        assert job.until_epoch is not None
-        if trainer.epoch >= job.until_epoch or (job.pause_at is not None and time.time() >= job.pause_at):
-            return True
-        if self._has_passed_once():
-            return True
-        if job.until_seconds is not None:
-            extension = _LONGEST_EXTENSION if trainer.step < _FEWEST_STEPS else 1
-            if self._seconds_at_last_result + trainer.seconds >= extension * job.until_seconds:
-                return True
-        if job.deadline is None:
-            return False
-        if trainer.frozen_seconds and not self._progress.history and len(self._step_seconds) < _FEWEST_TIMED_STEPS:
-            return time.time() >= job.deadline.results_at
-        # One more step must leave time to validate, and then to test whichever trial wins.
-        timings = self._timings()
-        return timings.step >= _spare_seconds(job.deadline, timings)
-
-    def _has_passed_once(self) -> bool:
-        return self._trainer.single_pass and self._trainer.epoch >= 1
-
-    def _deadline_to_give_up_at(self) -> Deadline | None:
-        """None while the sweep has no score, since any result is then better than none."""
-        return None if self._job.result_to_beat is None else self._job.deadline
-
-    def _is_too_late_for_a_first_result(self) -> bool:
-        """Whether validating this trial would take the time that is needed to test the sweep's winner."""
-        if self._progress.history or (deadline := self._deadline_to_give_up_at()) is None:
-            return False
-        return -_spare_seconds(deadline, self._timings()) > _TOLERATED_OVERRUN_OF_ALLOWANCE * deadline.allowance
-
-    def _is_result_due(self) -> bool:
-        if not self._is_auto:
-            return self._trainer.step % self._trainer.steps_per_epoch == 0
-        if self._trainer.single_pass:
-            return self._trainer.wants_a_result
-        earlier, seconds = self._seconds_at_last_result, self._trainer.seconds
-        is_wanted = earlier + seconds >= next_result_seconds(earlier) or seconds >= _LONGEST_SECONDS_BETWEEN_RESULTS
-        is_at_a_rung = earlier + seconds >= next_rung_seconds(earlier)
-        return is_wanted and (is_at_a_rung or seconds >= _TRAINING_PER_VALIDATION * self._timings().validation)
+            self._learner.step = round(last.epoch * self._learner.steps_per_epoch)
+            content = content or self._checkpoints.read(last.state.name)
+        if content is not None:
+            state = safetensors.torch.load(content)
+            self._learner.restore(state)
+            self._planner.seconds = float(state.get("progress/seconds", 0))
 
     def _save_result(self) -> None:
-        trainer, history = self._trainer, self._progress.history
-        weights, frozen_seconds = None, trainer.frozen_seconds
-        with trainer.validation() as validate:
-            result = validate(self._is_enough_validation(), self._job.deadline is not None, self._metric.name)
-            if self._metric.best_result([*history, result]) is result:
-                weights = self._writer.copy_weights(trainer.weights(), {CARD_KEY: trainer.card.to_json()})
+        learner, model, planner, metric = self._learner, self._learner.model, self._planner, self._job.objectives[0]
+        began, frozen_seconds, weights = time.perf_counter(), learner.inputs.frozen_seconds, None
+        train_loss = require_finite(learner, learner.fit())
+        fitted = time.perf_counter()
+        training_seconds = planner.seconds + fitted - began
+        speed = {"images_per_second": learner.images / training_seconds}
+        with learner.predicting():
+            result = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
+            if model.micro_batch.size < model.config["batch_size"]:
+                speed[MICRO_BATCH_SIZE] = model.micro_batch.size
+            seconds = time.perf_counter() - fitted
+            metrics = {"train_loss": train_loss, **result.metrics, **speed}
+            result = replace(result, metrics=metrics, seconds=training_seconds + seconds, validation_seconds=seconds)
+            if metric.best_result([*planner.history, result]) is result:
+                weights = self._writer.copy_weights(model.weights(), {CARD_KEY: model.card.to_json()})
         self._log(result.epoch, "trained")
-        validated = result.metrics.get("val_images", self._split_sizes["val"])
-        frozen_seconds = trainer.frozen_seconds - frozen_seconds
-        self._seconds_per_validated_image = (result.validation_seconds - frozen_seconds) / max(1, validated)
-        history = (*history, result)
-        done = self._has_passed_once() or (self._is_auto and has_plateaued(history, self._metric))
-        self._progress = replace(self._progress, history=history, done=done, timings=self._timings())
-        self._seconds_at_last_result = sum(each.training_seconds for each in history)
-        self._writer.add_result(self._progress, weights)
+        planner.record_result(result, fitted - began, learner.inputs.frozen_seconds - frozen_seconds)
+        progress = replace(self._progress, history=planner.history, done=planner.is_trial_done())
+        self._writer.add_result(replace(progress, timings=planner.timings()), weights)
 
     def _is_enough_validation(self) -> IsEnough:
-        """Ends a validation when time is up or, for an `auto` trial, after a sample.
-
-        A sample that sets a record may do so by luck, so it is followed by the other images if the budget allows.
-        """
-        job, metric = self._job, self._metric
-        rivals = [result for result in (*self._progress.history, job.result_to_beat) if result is not None]
-        sample_size, began = self._sample_size(), time.perf_counter() - self._trainer.frozen_seconds
+        """Ends a validation when time is up, or after a sample that the planner is content with."""
+        deadline, metric, inputs = self._job.deadline, self._job.objectives[0].name, self._learner.inputs
+        sample_size, began = self._planner.sample_size(), time.perf_counter() - inputs.frozen_seconds
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
         def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
             nonlocal sample_size
             self._checkpoints.heartbeat(lambda: validating)
-            is_late = job.deadline is not None and time.time() >= job.deadline.validation_cut_at
+            is_late = deadline is not None and time.time() >= deadline.validation_cut_at
             if not (is_late or images >= sample_size):
                 return False
-            sample = validation_result(score(), metric.name)
-            if metric.name not in sample.metrics:  # As the AUC, until a second class has turned up.
+            sample = validation_result(score(), metric)
+            if metric not in sample.metrics:  # As the AUC, until a second class has turned up.
                 return False
             sample_size = math.inf
-            is_record = all(metric.compare(sample, rival) <= 0 for rival in rivals)
-            seconds = time.perf_counter() - self._trainer.frozen_seconds - began
-            return is_late or not (is_record and self._can_validate_in_full(seconds / images))
+            seconds = time.perf_counter() - inputs.frozen_seconds - began
+            return is_late or not self._planner.deserves_full_validation(sample, seconds / images)
 
         return is_enough
 
-    def _sample_size(self) -> float:
-        trained = self._trainer.epoch * self._split_sizes["train"]
-        return max(_FEWEST_VALIDATED_IMAGES, trained / _TRAINED_PER_VALIDATED_IMAGE) if self._is_auto else math.inf
-
-    def _can_validate_in_full(self, seconds_per_image: float) -> bool:
-        budget = math.inf if self._job.deadline is None else self._job.deadline.budget_seconds
-        return (
-            self._validation_seconds(self._split_sizes["val"], seconds_per_image)
-            <= _CHEAP_VALIDATION_OF_BUDGET * budget
-        )
-
-    def _validation_seconds(self, images: float, seconds_per_image: float) -> float:
-        return images * seconds_per_image + self._trainer.estimate_frozen_seconds("val", images)
-
-    def _timings(self) -> Timings:
-        # The median leaves out a slow first step, which also allocates memory and chooses kernels.
-        step = median_low(self._step_seconds)
-        images_per_step = self._split_sizes["train"] / self._trainer.steps_per_epoch
-        per_image = self._seconds_per_validated_image or _EVALUATION_COST * step / images_per_step
-        fp32_cost = 1 if self._trainer.dtype == torch.float32 else _FP32_COST  # The test is run in fp32.
-        sample_size = math.inf if self._can_validate_in_full(per_image) else self._sample_size()
-        validated = min(self._split_sizes["val"], sample_size)
-        test = fp32_cost * per_image * self._split_sizes["test"]
-        test += _FROZEN_TEST_MARGIN * self._trainer.estimate_frozen_seconds("test", self._split_sizes["test"])
-        validation = (
-            self._saving_seconds + self._trainer.fitting_seconds + self._validation_seconds(validated, per_image)
-        )
-        spare = self._job.deadline.test_allowance if self._job.deadline else 0
-        return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
-
     def _heartbeat(self) -> Heartbeat:
-        trainer = self._trainer
-        if not trainer.images:
-            return Heartbeat(Phase.TRAINING, trainer.epoch)
-        return Heartbeat(Phase.TRAINING, trainer.epoch, trainer.recent_loss, trainer.images / trainer.seconds)
+        learner, seconds = self._learner, self._planner.seconds
+        if not (learner.images and seconds):
+            return Heartbeat(Phase.TRAINING, epochs_done(learner))
+        return Heartbeat(Phase.TRAINING, epochs_done(learner), learner.recent_loss, learner.images / seconds)
 
     def _log(self, epoch: float, event: str) -> None:
         logger.info("trial %d epoch %s %s", self._job.trial, epoch, event)
-
-
-def _spare_seconds(deadline: Deadline, timings: Timings) -> float:
-    """The time that is left after validating the trial now, and testing whichever trial then wins."""
-    return min(deadline.results_at, deadline.at - timings.test) - timings.validation - time.time()

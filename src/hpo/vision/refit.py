@@ -55,7 +55,7 @@ def refit_document(
         "refit": {"of": name, "thresholds": dict(zip(card.classes, card.thresholds or (), strict=False))},
         "data": data,
         "budget": {"trials": 1},
-        **settings.model_dump(include={"compile", "checkpoint_interval"}),
+        **settings.model_dump(include={"compile", "cuda_graphs", "checkpoint_interval"}),
         "resources": settings.resources.model_dump() | {"max_concurrent": 1},
         "search": {"sampler": "random", "early_stopping": "none", "seed": settings.search.seed},
         # The ledger keeps no credentials, so MLFLOW_TRACKING_URI goes first.

@@ -61,6 +61,7 @@ class VisionTask:
         self._document, self._warn = document, warn
         self._earlier_inputs = earlier.sweep.task.inputs if earlier else {}
         self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
+        self._cuda_graphs = settings.cuda_graphs
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
@@ -173,6 +174,7 @@ class VisionTask:
             factory,
             cluster is None,
             compiles=self._compiles,
+            cuda_graphs=self._cuda_graphs,
             checkpoint_interval=self._checkpoint_interval,
         )
 

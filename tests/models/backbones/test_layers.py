@@ -22,9 +22,7 @@ def test_freezing_starts_at_the_input_and_spares_the_head(model, head):
 def test_layer_decay_lowers_the_rate_block_by_block():
     settings = card("timm/test_vit", image_size=32, channels=3, lr=5.0, backbone_lr=1.0, layer_decay=0.5)
     network = build_network(settings, ModelAssets())
-    rates = {
-        weight: group["lr"] for group in Optimizer(network, settings.config).param_groups for weight in group["params"]
-    }
+    rates = {weight: lr for (_, lr, _), group in Optimizer(network, settings.config).groups.items() for weight in group}
     assert (rates[network.head.weight], rates[network.norm.weight]) == (5, 1)
     for distance, block in enumerate(reversed(network.blocks), start=1):
         assert {rates[weight] for weight in block.parameters()} == {0.5**distance}

@@ -13,7 +13,7 @@ from hpo.config.building import listed_points
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL, RESNET18
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.training.fine_tuning import is_linear_probe
+from hpo.training.fitted_head import is_linear_probe
 from hpo.vision.starter import starter_file
 from hpo.vision.starter.hardware import Hardware
 from tests.support.backbones import download

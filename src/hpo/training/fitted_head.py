@@ -1,0 +1,118 @@
+"""Fits a linear head to a frozen backbone's features: as a whole trial, or as the start of fine-tuning."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpo.core.errors import InputError
+from hpo.core.hyperparameter import Config
+from hpo.datasets.image_set import ImageSet, strata_of
+from hpo.models.backbones.layers import heads
+from hpo.models.backbones.splitting import split_at_head
+from hpo.training.augment import changes_images
+from hpo.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
+from hpo.training.inputs import Inputs, plain_images
+from hpo.training.model import Model
+
+_IMAGES_PER_STEP = CPU_BATCH_SIZE
+"""Independent of `batch_size` and the device, so that a saved `step` always means the same images."""
+_FIRST_RESULT_IMAGES = 64
+_FEWEST_IMAGES, _FEWEST_PER_CLASS = 256, 8
+"""Before fine-tuning, the head is fitted to this many images, or to all whose features are cached if they are more."""
+
+
+def is_linear_probe(config: Config) -> bool:
+    return bool(config["fit_head"]) and config["freeze"] == 1 and not changes_images(config)
+
+
+class FittedHead:
+    """The `Learner` of a linear probe.
+
+    A step computes the features of the next few images, and each result fits the head anew to all so far. Results come
+    whenever the images have doubled, so that backbones can be compared on the same images.
+    """
+
+    def __init__(self, model: Model) -> None:
+        split = split_at_head(model.network, plain_images(model, model.loader.rows("train")[:2]))
+        if split is None:
+            raise InputError(f"The head of {model.config['model']} is not one linear layer. Remove `fit_head`.")
+        self.model, self._frozen = model, FrozenFeatures(model, split)
+        self.inputs: Inputs = self._frozen
+        self._rows = stratified_order(model.loader.images)
+        self._features: list[Tensor] = []
+        self._images_read = 0
+        self.step = self.images = 0
+        self.steps_per_epoch = math.ceil(len(self._rows) / _IMAGES_PER_STEP)
+        classes = len(model.card.classes)
+        doublings = [2**exponent for exponent in range((self.steps_per_epoch - 1).bit_length())]
+        fewest_steps = max(_FIRST_RESULT_IMAGES, classes) / _IMAGES_PER_STEP
+        self.milestones: Sequence[int] = [*(step for step in doublings if step >= fewest_steps), self.steps_per_epoch]
+        self.recent_loss: float | None = math.log(classes)
+
+    def set_up(self) -> Iterator[None]:
+        self.inputs.expect([self._rows])
+        yield from self._read_up_to(self.step * _IMAGES_PER_STEP)
+
+    def advance(self) -> None:
+        """Takes as many steps as one of the device's batches holds."""
+        before = self._images_read
+        if self.images == 0 or self.step in self.milestones:
+            self.inputs.expect([self._rows[before:]])
+        milestone = min(step for step in self.milestones if step > self.step)
+        self.step = min(milestone, self.step + max(1, self._frozen.batch_size // _IMAGES_PER_STEP))
+        list(self._read_up_to(self.step * _IMAGES_PER_STEP))
+        self.images += self._images_read - before
+
+    def fit(self) -> float:
+        from hpo.training.logistic_regression import fit_head  # scipy takes a second to import.
+
+        model, evenly = self.model, torch.ones(len(self.model.card.classes), device=self.model.device)
+        labels = model.loader.labels_of(self._rows[: self._images_read])
+        fitted = fit_head(
+            torch.cat(self._features), labels, evenly if model.class_weights is None else model.class_weights
+        )
+        (head,) = heads(model.network)
+        assert isinstance(head, nn.Linear)
+        head.weight.detach().copy_(fitted.weight)
+        if head.bias is not None:
+            head.bias.detach().copy_(fitted.bias)
+        self.recent_loss = fitted.loss
+        return fitted.loss
+
+    def fit_for_fine_tuning(self) -> Iterator[None]:
+        """Fits the head once, to as many images as are cheap to have. It yields between batches."""
+        fewest = max(_FEWEST_IMAGES, _FEWEST_PER_CLASS * len(self.model.card.classes))
+        self.inputs.expect([self._rows])
+        yield from self._read_up_to(max(fewest, self._frozen.count_cached(self._rows)))
+        self.fit()
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        yield
+        self.images = 0
+
+    def state(self) -> dict[str, Tensor]:
+        return {"progress/step": torch.tensor(self.step), "progress/images": torch.tensor(self.images)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.step, self.images = int(state["progress/step"]), int(state["progress/images"])
+
+    def _read_up_to(self, images: int) -> Iterator[None]:
+        while self._images_read < min(images, len(self._rows)):
+            rows = self._rows[self._images_read : images][: self._frozen.batch_size]
+            self._features += self.inputs.take(rows)
+            self._images_read += len(rows)
+            yield
+
+
+def stratified_order(images: ImageSet) -> Tensor:
+    """The training rows in an order that all trials share, and of which every first part is stratified."""
+    rows = np.random.RandomState(0).permutation(images.splits["train"])
+    strata, places = strata_of(images.labels[rows]), np.empty(len(rows))
+    for stratum, count in zip(*np.unique(strata, return_counts=True), strict=True):
+        places[strata == stratum] = np.arange(count) / count
+    return torch.from_numpy(rows[places.argsort(stable=True)])

@@ -1,0 +1,92 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import hpo
+from hpo.core.errors import InputError
+from hpo.models.backbones.dinov2 import Embeddings
+from hpo.storage.folder import hold
+from hpo.sweep.tasks import export
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.fitted_head import stratified_order
+from hpo.training.learner import create_learner
+from tests.support.backbones import backbone_sweep, built_backbone, hf_folder
+from tests.support.pictures import class_folders
+from tests.support.sweeps import run_here
+from tests.support.training import DEVICES, after_epoch, after_steps, sample
+
+PROBE = {"fit_head": True, "freeze": 1}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["dinov2", "resnet"], ids=["LayerNorm", "BatchNorm"])
+def test_fine_tuning_starts_from_the_fitted_head(kind, device):
+    loader = BatchLoader(sample(), torch.device(device))
+    probed = after_epoch(create_learner(built_backbone(kind, loader, **PROBE)))
+    assert probed["val_accuracy"] > 0.4
+    tuned = after_steps(create_learner(built_backbone(kind, loader, fit_head=True, freeze=0.5, lr=0)), 1)
+    assert tuned["val_loss"] == pytest.approx(probed["val_loss"], 0.05)
+
+
+def test_the_first_images_of_a_probe_have_every_class():
+    assert sorted(sample().labels[stratified_order(sample())[:10]]) == list(range(10))
+
+
+def test_a_probe_on_a_gpu_takes_many_steps_at_once_and_skips_no_milestone(monkeypatch):
+    monkeypatch.setattr("hpo.training.frozen_features.FrozenFeatures.batch_size", 48)
+    probe = create_learner(built_backbone(**PROBE))
+    assert [probe.advance() or probe.step for _ in range(6)] == [3, 4, 7, 8, 11, 12]
+    assert (probe.milestones, probe.images) == ([4, 8, 12], 192)
+
+
+def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(tmp_path, monkeypatch):
+    photos = class_folders(tmp_path / "photos", {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}, size=40)
+    backbone = shutil.copytree(hf_folder("dinov2"), tmp_path / "backbone")
+    parameters = {**PROBE, "model": f"hf/{backbone}", "epochs": "auto", "image_size": [14, 28]}
+    written = backbone_sweep(parameters, data={"path": str(photos), "resize": "pad"}, budget={"time": "1h"})
+    assert len(run_here(written, tmp_path, jobs=1).trials) == 1
+    sweep = run_here(written, tmp_path)
+    assert [trial.state for trial in sweep.trials] == ["completed"] * 2
+    history = sweep.best.history
+    assert [round(22 * result["epoch"]) for result in history] == [4, 8, 16, 22], "as the images double"
+    assert sweep.best.value == history[-1]["val_accuracy"]
+    assert Path(sweep.best.checkpoint).stat().st_size < 5000, "the backbone is stored once"
+    with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
+        assert hpo.load_model(sweep.folder).classes == sweep.classes
+
+    shutil.copy(hf_folder("dinov2", seed=1) / "model.safetensors", backbone)
+    with pytest.raises(InputError, match=r"The pretrained weights of hf/.* have changed"):
+        run_here(written, tmp_path)
+    shutil.rmtree(backbone)
+    files = sorted(photos.glob("test/*/*"))
+    from_sweep = hpo.load_model(sweep.folder).probabilities(files)
+    assert export(str(sweep.folder), tmp_path / "model", trial=None, onnx=True)[1][1:] == [
+        "model.onnx",
+        "model.safetensors",
+        "split.safetensors",
+    ]
+    shutil.rmtree(sweep.folder / "backbones")
+    with pytest.raises(InputError, match="holds only the trained layers"):
+        hpo.load_model(sweep.folder)
+    exported = hpo.load_model(tmp_path / "model")
+    assert torch.equal(exported.probabilities(files), from_sweep)
+    right = [each.label == file.parent.name for each, file in zip(exported.predict(files), files, strict=True)]
+    assert sum(right) / 20 == sweep.best.test_accuracy
+
+
+def test_a_backbone_too_slow_to_validate_in_the_time_left_gives_way_to_the_winners_test(tmp_path, monkeypatch, clock):
+    forward = Embeddings.forward
+
+    def slow_at_56_px(self, images):
+        clock.seconds += len(images) * (1.2 if images.shape[-1] == 56 else 0.01)
+        return forward(self, images)
+
+    monkeypatch.setattr(Embeddings, "forward", slow_at_56_px)
+    monkeypatch.setattr("hpo.datasets.feature_cache.cache_folder", lambda: tmp_path)
+    points = {"points_to_evaluate": [{"image_size": 28}, {"image_size": 56}]}
+    parameters = {**PROBE, "epochs": "auto", "image_size": [28, 56]}
+    sweep = run_here(backbone_sweep(parameters, budget={"time": 40}, search=points), tmp_path)
+    assert [bool(trial.history) for trial in sweep.trials] == [True, False]
+    assert sweep.best.test_accuracy is not None and clock.seconds < 40

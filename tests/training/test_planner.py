@@ -1,0 +1,99 @@
+"""Each of the policy's rules, in a situation where it changes the plan."""
+
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from hpo.core.job import Deadline, Job
+from hpo.core.metric import Metric
+from hpo.core.trial import Result
+from hpo.training.planner import Planner, Policy, Workload
+
+pytestmark = pytest.mark.usefixtures("clock")
+SIZES = {"train": 10_000, "val": 2_000, "test": 1_000}
+
+
+def result(seconds, accuracy=0.5, validation_seconds=0.0):
+    metrics = {"val_accuracy": accuracy}
+    return Result(1, metrics, seconds + validation_seconds, 0, validation_seconds=validation_seconds)
+
+
+def planner(steps, *, left=None, frozen_per_image=0.0, work=None, policy=None, **job):
+    """After steps of 100 images that took so many seconds each, with `left` seconds of a budget of 300."""
+    deadline = None if left is None else Deadline(time.time() + left, 300)
+    usual = Job(0, 1, {"epochs": "auto"}, 0, (Metric("val_accuracy", maximize=True),), (), 1000, deadline=deadline)
+    frozen = SimpleNamespace(frozen_seconds=frozen_per_image, estimate_frozen_seconds=lambda _, n: n * frozen_per_image)
+    workload = replace(Workload(SIZES, 100, (), 0, is_fp32=True, frozen=frozen), **work or {})
+    made = Planner(replace(usual, **job), workload, Policy(**policy or {}))
+    for step, seconds in enumerate(steps, 1):
+        made.record_step(step, seconds, 0)
+    return made
+
+
+def test_it_imports_no_torch():
+    code = "import sys, hpo.training.planner; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("steps", "stops"), [([0.3] * 7, False), ([0.3] * 8, True), ([1] * 3, False), ([1] * 4, True)])
+def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, stops):
+    assert planner(steps, until_seconds=1).must_stop() == stops
+
+
+@pytest.mark.parametrize(
+    ("seconds", "validation_seconds", "is_due"), [(290, 1, False), (310, 1, True), (310, 20, False), (4100, 900, True)]
+)
+def test_between_rungs_a_result_comes_every_five_minutes_if_that_is_cheap(seconds, validation_seconds, is_due):
+    made = planner([1])
+    made.record_result(result(4096, validation_seconds=validation_seconds), 0, 0)
+    made.record_step(2, seconds, 0)
+    assert made.is_result_due() == is_due
+
+
+def test_the_sample_grows_with_the_training_unless_the_epochs_are_fixed():
+    assert [planner([1] * steps).sample_size() for steps in (10, 80)] == [500, 1000]
+    assert planner([1], config={"epochs": 3}).sample_size() > SIZES["val"]
+
+
+@pytest.mark.parametrize(("accuracy", "seconds", "in_full"), [(0.6, 2, True), (0.4, 2, False), (0.6, 4, False)])
+def test_a_record_is_checked_on_all_images_if_that_takes_a_hundredth_of_the_budget(accuracy, seconds, in_full):
+    made = planner([1], left=200, result_to_beat=result(1))
+    assert made.deserves_full_validation(result(1, accuracy), seconds / SIZES["val"]) == in_full
+
+
+@pytest.mark.parametrize(
+    ("situation", "rule_off"),
+    [
+        ({"left": 3}, {"evaluation_cost": 0}),
+        ({"left": 5, "work": {"is_fp32": False}}, {"fp32_cost": 1}),
+        ({"left": 8, "work": {"trained_bytes": 10**8}}, {"saved_bytes_per_second": 1e12}),
+        ({"left": 160, "frozen_per_image": 0.1}, {"frozen_test_margin": 1}),
+    ],
+    ids=["validation", "test in fp32", "saving", "test of a backbone"],
+)
+def test_a_job_stops_in_time_for_what_must_follow(situation, rule_off):
+    assert planner([1] * 4, **situation).must_stop()
+    assert not planner([1] * 4, **situation, policy=rule_off).must_stop()
+
+
+def test_a_backbones_slow_first_steps_do_not_end_its_job():
+    situation = {"left": 30, "frozen_per_image": 1e-4}
+    assert not any(planner([20, 1, 1, 1][:steps], **situation).must_stop() for steps in (1, 4))
+    assert planner([20], **situation, policy={"fewest_timed_steps": 0}).must_stop()
+
+
+@pytest.mark.parametrize(
+    ("left", "to_beat", "gives_up"), [(1, result(1), False), (0, result(1), True), (0, None, False)]
+)
+def test_a_first_result_may_be_a_little_late_and_the_sweeps_first_any_amount(left, to_beat, gives_up):
+    assert planner([1], left=left, result_to_beat=to_beat).is_too_late_for_a_first_result() == gives_up
+
+
+def test_milestones_decide_the_results_and_the_last_completes_the_trial():
+    made = [planner([100] * steps, work={"milestones": (2, 4, 5)}) for steps in range(1, 6)]
+    assert [each.is_result_due() for each in made] == [False, True, False, True, True]
+    assert [each.must_stop() and each.is_trial_done() for each in made] == [False] * 4 + [True]

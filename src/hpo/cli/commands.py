@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -146,14 +147,13 @@ def check(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print each image's label, split and group.")] = False,
 ) -> None:
     """Validate a sweep file and show its plan, without training."""
-    from hpo.cli.check import print_images, print_json, print_preview, refuse_slips
+    from hpo.cli.check import print_images, print_json, print_preview
     from hpo.cli.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
     form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
         plan = make_plan(*read_sweep(file, overrides or ()), reporter)
-        refuse_slips(plan)
         previewed = preview(plan)
     if form == "table":
         print_preview(plan, previewed)
@@ -226,12 +226,14 @@ def ui(
 ) -> None:
     """Serve the MLflow UI for the sweeps in the output folder."""
     from hpo.storage.folder import output_folder, sweep_folders
+    from hpo.sweep.mirror import fill_store
     from hpo.tracking.ui import HOST, links, serving
 
     if not sweep_folders(home := output_folder(output)):
         raise InputError(f"There is no sweep in {home}. Start one with `hpo run`, or name another --output.")
     print("Starting MLflow...", file=sys.stderr)
     with serving(home, port) as server:
+        fill_store(home, partial(echo, file=sys.stderr))
         lines = [f"  {name}: {link}" for name, link in links(home, port).items()]
         echo(f"MLflow is at http://{HOST}:{port} (Ctrl-C stops it)", *lines)
         raise typer.Exit(1 if server.wait() else 0)

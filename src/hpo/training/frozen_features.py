@@ -38,7 +38,8 @@ class FrozenFeatures:
         card, loader, count = model.card, model.loader, len(model.loader.labels)
         self._dtype = dtype = torch.float32 if split.name == HEAD else torch.bfloat16
         part = (card.config["model"], card.architecture, model.pretrained.sha256, split.name, tuple(split.shape))
-        key = digest(loader.images.pixels_digest, card.image_size, card.mean, card.std, (*part, model.dtype))
+        reading = (card.image_size, card.mean, card.std, card.bgr, card.classifier_pooling)
+        key = digest(loader.images.pixels_digest, *reading, (*part, model.dtype))
         row_bytes = math.prod(split.shape) * dtype.itemsize
         self._cache = FeatureCache(key, count, row_bytes)
         self._resident = loader.cache.get(

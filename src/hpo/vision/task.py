@@ -12,6 +12,7 @@ from hpo.config.building import possible_values
 from hpo.config.document import Document
 from hpo.config.settings import Settings
 from hpo.core.errors import InputError
+from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.datasets.detection.misreading import misreading_warnings, unused_group_warnings
@@ -29,13 +30,13 @@ from hpo.models.card import DEFAULT_THRESHOLD
 from hpo.storage.folder import SPLIT
 from hpo.storage.ledger import Ledger
 from hpo.training.hyperparameters import TRAINING
-from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_usable, slips
+from hpo.vision.backbone_checks import extreme_values, pretrained_keys, require_pretrained, require_usable
 from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
 
-_AS_IN_0_1 = "reads_images_as_in_0_1"
-"""A sweep keeps the way of reading images that it began with. Records of hpo 0.1 lack this detail."""
+_AS_IN_0_2 = "feeds_backbones_as_in_0_2"
+"""Likewise for the pixels and pooling of its backbones. Records of hpo 0.1 and 0.2 lack this detail."""
 _FRACTION_OF_OBJECT_STORE = 0.5
 _CORE_FLOPS_PER_SECOND, _GPU_FLOPS_PER_SECOND = 1e11, 3e13
 """What training gets out of a fast device. The estimates should be too low rather than raise a false alarm."""
@@ -58,7 +59,7 @@ class VisionTask:
         `earlier` is the ledger of the sweep that is continued, if that has scores.
         """
         assert settings.data is not None
-        self._document, self._warn = document, warn
+        self._document = document
         self._earlier_inputs = earlier.sweep.task.inputs if earlier else {}
         self._compiles, self._checkpoint_interval = settings.compile, settings.checkpoint_interval
         self._cuda_graphs = settings.cuda_graphs
@@ -70,7 +71,6 @@ class VisionTask:
             largest_trial_size=max(sizes, default=0),
             keep_uncropped=crops,
             train_on_all=settings.refit is not None,
-            as_in_0_1=earlier is not None and earlier.sweep.task.details.get(_AS_IN_0_1, True),
             known_classes=earlier.sweep.task.details["classes"] if earlier and earlier.sweep.settings.data else (),
         )
         with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
@@ -89,6 +89,7 @@ class VisionTask:
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
         factory.class_names = settings.data.class_names or None
+        factory.as_in_0_2 = earlier is not None and earlier.sweep.task.details.get(_AS_IN_0_2, True)
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
@@ -107,15 +108,19 @@ class VisionTask:
         may_default = not sizes or "when" in str(settings.parameters["image_size"])
         for model in filter(is_backbone, models):
             require_usable(document, settings, factory, model, sizes + [images.image_size] * may_default)
+        for model in factory.outdated_backbones():
+            warn(
+                f"This sweep began with an earlier hpo, which did not run {model} as it was published. It goes on in "
+                "that way, so that its scores compare. For the published model, use --set name=NEW_NAME."
+            )
         if unused := self.parameters.conditional["model"].get(OTHER_MODELS):
             warn(f"--set has replaced the file's models, so no trial has {', '.join(unused)}.")
-        self.slips = slips(document, settings, models)
-        """`check` refuses these. `run` only warns, since it has always accepted them."""
+        require_pretrained(document, settings, models)
         details = {
             "classes": images.classes,
             "training_images": len(images.splits["train"]),
             "sweep_file_folder": str(document.folder),
-            _AS_IN_0_1: source.as_in_0_1,
+            _AS_IN_0_2: factory.as_in_0_2,
         }
         about_scores = images.score_warnings
         if manifest and not settings.refit and "groups" not in settings.data.model_fields_set:
@@ -125,8 +130,6 @@ class VisionTask:
             warn(warning)
 
     def prepare(self, note: Callable[[str], None]) -> None:
-        for slip in self.slips:
-            self._warn(str(slip))
         with self._document.blame("parameters", "model"):
             self._factory.fetch_pretrained(self._pretrained, note)
         pretrained = self._factory.assets.pretrained
@@ -137,11 +140,14 @@ class VisionTask:
             if recorded != weights.sha256 and isinstance(file, Path) and has_digest(file, recorded):
                 pretrained[key] = replace(weights, sha256=recorded)
         digests = {_weights_input(*key): each.sha256 for key, each in pretrained.items()}
+        for key in self._pretrained:
+            backbone = self._factory.backbone(*key)
+            digests[_pixels_input(*key)] = digest(backbone.mean, backbone.std, backbone.bgr)
         self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})
 
     def inputs_of(self, config: Config) -> list[str]:
         key = weights_key(config)
-        return [_weights_input(*key) if key else _code_input(config["model"])]
+        return [_weights_input(*key), _pixels_input(*key)] if key else [_code_input(config["model"])]
 
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Copies of the pretrained weights make the sweep's models loadable wherever it goes."""
@@ -193,6 +199,10 @@ def _code_input(model: str) -> str:
 
 def _weights_input(model: str, weights: str | None) -> str:
     return f"pretrained weights of {model}" + (f" in {weights}" if weights else "")
+
+
+def _pixels_input(model: str, weights: str | None) -> str:
+    return f"normalisation settings of {model}" + (f" in {weights}" if weights else "")
 
 
 def _create_runner(factory: ModelFactory, is_local: bool, resources: WorkerResources, **options: Any) -> JobRunner:

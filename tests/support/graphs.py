@@ -10,11 +10,9 @@ from contextlib import ExitStack, nullcontext
 from unittest.mock import Mock
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hpo.models.cpu_kernels import Conv2d, Dropout
 from hpo.training import cuda_graph
 from hpo.training.random_state import get_random_state
 
@@ -39,8 +37,6 @@ class SyncWarnings(TorchDispatchMode):
 class Graph(TorchDispatchMode):
     """Stands in for `torch.cuda.CUDAGraph`. It runs what it captures, and then undoes that."""
 
-    replays = 0
-
     def capture_begin(self, pool, capture_error_mode):
         self._calls, self._before, self._random_state = [], {}, torch.get_rng_state()
         self.__enter__()
@@ -64,7 +60,6 @@ class Graph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        Graph.replays += 1
         for operation, arguments, options, recorded in self._calls:
             for old, new in zip(recorded, tree_leaves(operation(*arguments, **options)), strict=True):
                 if torch.is_tensor(old) and new is not None and old.data_ptr() != new.data_ptr():
@@ -72,7 +67,7 @@ class Graph(TorchDispatchMode):
 
 
 def simulate_cuda_graphs(monkeypatch):
-    """Lets `cuda_graphs` run on the CPU, with the layers that a GPU uses. Returns the class that counts replays."""
+    """Lets `cuda_graphs` run on the CPU, where all code then takes the branches that it takes on a GPU."""
     watching = ExitStack()
     stand_ins = {
         "CUDAGraph": Graph,
@@ -90,7 +85,5 @@ def simulate_cuda_graphs(monkeypatch):
     monkeypatch.setattr(cuda_graph, "_capture_stream", Mock())
     # torch's generator for the CPU plays the part of the GPU's.
     monkeypatch.setattr(cuda_graph, "get_random_state", lambda cpu: get_random_state(cpu) | {"torch": torch.empty(0)})
-    monkeypatch.setattr(Conv2d, "_should_use_winograd", lambda self, input: False)
-    monkeypatch.setattr(Dropout, "forward", nn.Dropout.forward)
-    monkeypatch.setattr(Graph, "replays", 0)
-    return Graph
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # `cpu_kernels` no longer guards against its fault.

@@ -58,6 +58,11 @@ def test_the_winners_settings_are_trained_on_every_image_and_the_last_weights_ex
     assert hpo.open_sweep(sweep.folder).best == sweep.best
 
 
+def test_a_refit_keeps_the_sweeps_cuda_graphs(tmp_path):
+    sweep = run_here(small_sweep({"epochs": 1}, cuda_graphs=True, budget={"trials": 1}), tmp_path)
+    assert refitted(sweep, tmp_path / "model")[1].sweep.settings.cuda_graphs
+
+
 def test_a_killed_refit_resumes_to_the_same_weights(sweep, tmp_path, monkeypatch):
     _, whole = refitted(sweep, tmp_path / "whole")
     shutil.rmtree(whole.folder)

@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel, update_bn
 
@@ -7,7 +8,9 @@ from hpo.training.averaging import WeightAverage
 from tests.support.training import after_epoch, learner_of, sample
 
 
-def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils():
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_the_average_and_its_batch_norm_are_those_of_torchs_swa_utils(is_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
     network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
     ours, batches = WeightAverage(network), list(torch.randn(3, 8, 4))
     reference = AveragedModel(network, avg_fn=lambda old, new, count: old.lerp(new, 9 / (count + 9)))

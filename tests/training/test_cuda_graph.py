@@ -43,7 +43,8 @@ def build(image_size, channels, num_classes, quirk: str = "none"):
 SMALL = {"batch_size": 8, "epochs": 2, "warmup_epochs": 1, "weight_averaging": True, "precision": "fp32"}
 linear = partial(built, "nets.py:build", source=NETS)
 CASES = {
-    **{family: partial(built, family, dropout=0.1, precision="bf16") for family in MODEL_CLASSES},
+    **{family: partial(built, family, dropout=0.1) for family in MODEL_CLASSES},
+    "bf16": partial(built, precision="bf16"),
     "vit with all its options": partial(built, conv_stem=True, drop_path=0.2, attention_dropout=0.1, pool="mean"),
     **{name: partial(built, "vgg", optimizer=name, grad_clip=1.0, weight_decay=0.1) for name in OPTIMIZERS},
     **{f"{name} in fp16": partial(built, depth=1, optimizer=name, precision="fp16") for name in OPTIMIZERS},
@@ -203,7 +204,7 @@ def test_a_graph_that_does_not_fit_gives_way_to_eager_steps_of_the_whole_batch(f
         ("branches", "waits for the GPU"),
         ("draws", "draws random numbers on the host"),
         ("counts", "changes a module's attribute"),
-        ("replaces", "replaces a buffer"),
+        ("replaces", "replaces a module's tensor"),
     ],
 )
 def test_a_builder_that_cannot_be_captured_runs_eagerly_and_says_why(quirk, reason, device, replays):

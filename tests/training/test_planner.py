@@ -80,6 +80,10 @@ def test_a_job_stops_in_time_for_what_must_follow(situation, rule_off):
     assert not planner([1] * 4, **situation, policy=rule_off).must_stop()
 
 
+def test_a_steps_time_ignores_a_slow_one_and_follows_a_machine_that_has_slowed_down():
+    assert [planner(steps).timings().step for steps in ([9, 1, 1], [1] * 100 + [3] * 8)] == [1, 3]
+
+
 def test_a_backbones_slow_first_steps_do_not_end_its_job():
     situation = {"left": 30, "frozen_per_image": 1e-4}
     assert not any(planner([20, 1, 1, 1][:steps], **situation).must_stop() for steps in (1, 4))

@@ -27,11 +27,14 @@ class WeightAverage:
         return step / (step + 9)
 
     def update(self, decay: Tensor) -> None:
-        """Takes in the network's weights. torch's `lerp` of lists would read `decay` on the host."""
+        """Takes in the network's weights."""
         averaged, trained = list(self.weights.values()), list(self._trained.values())
-        torch._foreach_sub_(averaged, trained)
-        torch._foreach_mul_(averaged, decay)
-        torch._foreach_add_(averaged, trained)
+        if decay.is_cpu:  # One pass over the memory. On a GPU, it would take a kernel for each tensor.
+            torch._foreach_lerp_(averaged, trained, [1 - decay] * len(trained))
+        else:
+            torch._foreach_sub_(averaged, trained)
+            torch._foreach_mul_(averaged, decay)
+            torch._foreach_add_(averaged, trained)
 
     @contextmanager
     def applied(self, forward_pass: Callable[[], None]) -> Iterator[None]:

@@ -79,11 +79,11 @@ class GraphedStep:
     def _host_state(self) -> dict[str, object]:
         """What a replay would leave as it is, under the words for a step that changes it."""
         network, generators = self._model.network, get_random_state(torch.device("cpu"))
-        attributes = [value for module in network.modules() for value in vars(module).values()]
+        attributes = [*network.buffers(), *(value for module in network.modules() for value in vars(module).values())]
         return {
             "draws random numbers on the host": [state.tolist() for state in generators.values()],
             "changes a module's attribute": [value for value in attributes if isinstance(value, int | float)],
-            "replaces a buffer": [buffer.data_ptr() for buffer in network.buffers()],
+            "replaces a module's tensor": [value.data_ptr() for value in attributes if isinstance(value, Tensor)],
         }
 
     def _capture(self, shapes: Shapes, arguments: Sequence[Tensor]) -> None:

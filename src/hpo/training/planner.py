@@ -26,6 +26,8 @@ class Policy:
     """The validation sample of an `auto` trial grows with its training, so that short rungs stay cheap."""
     cheap_validation_of_budget: float = 0.01
     """A sample that sets a record is followed by the other images, if that takes at most this part of the budget."""
+    timed_steps: int = 15
+    """A step's time is the median of so many recent ones, which leaves out a slow first one."""
     fewest_timed_steps: int = 4
     """A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
     evaluation_cost: float = 0.4
@@ -71,7 +73,7 @@ class Planner:
         self.seconds = 0.0
         """Training time since the last result."""
         self._earlier_seconds = sum(result.training_seconds for result in job.history)
-        self._step_seconds: deque[float] = deque(maxlen=15)
+        self._step_seconds: deque[float] = deque(maxlen=policy.timed_steps)
         """Seconds taken by recent steps, excluding time spent filling the feature cache."""
         self._last_frozen_seconds = self._fitting_seconds = self._seconds_per_validated_image = 0.0
 
@@ -149,7 +151,6 @@ class Planner:
 
     def timings(self) -> Timings:
         work, policy, sizes = self._work, self._policy, self._work.split_sizes
-        # The median leaves out a slow first step, which also allocates memory and chooses kernels.
         step = median_low(self._step_seconds)
         images_per_step = sizes["train"] / work.steps_per_epoch
         per_image = self._seconds_per_validated_image or policy.evaluation_cost * step / images_per_step

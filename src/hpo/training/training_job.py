@@ -72,9 +72,8 @@ class TrainingJob:
                 if must_stop or planner.is_trial_done() or planner.must_stop():
                     return None
                 self._writer.write_if_due()
-                began = time.perf_counter()
-            else:
-                self._writer.write_if_due()
+                began = time.perf_counter()  # Validating and saving are no part of the next step's time.
+            self._writer.write_if_due()
 
     def _state(self) -> dict[str, torch.Tensor]:
         return self._learner.state() | {"progress/seconds": torch.tensor(self._planner.seconds)}

@@ -7,6 +7,7 @@ import torch
 
 from hpo.datasets.cache import cache_folder
 from hpo.models.backbones import hub, published
+from hpo.models.weights import serialise
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.model import Model
 from hpo.vision.model_factory import ModelFactory, read_builders
@@ -54,9 +55,23 @@ def factory_and_config(model, images=None, **settings):
     return factory, card(model, **settings).config
 
 
+@cache
+def timm_weights(name):
+    import timm
+
+    torch.manual_seed(0)
+    weights = timm.create_model(name, zero_init_last=False) if "resnet" in name else timm.create_model(name)
+    (path := cache_folder() / f"{name}.safetensors").write_bytes(serialise(weights.state_dict()))
+    return str(path)
+
+
 def built_backbone(kind="dinov2", loader=None, **settings):
-    """`kind` is one of `HF_KINDS`, or else a model's full name."""
-    factory, config = factory_and_config(hf_model(kind) if kind in HF_KINDS else kind, **settings)
+    """`kind` is one of `HF_KINDS`, or one of timm's tiny models, such as `test_resnet`."""
+    if kind in HF_KINDS:
+        factory, config = factory_and_config(hf_model(kind), **settings)
+    else:
+        factory, config = factory_and_config(f"timm/{kind}", weights=timm_weights(kind), **settings)
+        config["image_size"] = 32
     return Model(factory.card(config), factory.assets, loader or BatchLoader(sample(), torch.device("cpu")), 0)
 
 

@@ -10,6 +10,7 @@ import torch
 from hpo.models.registry import MODEL_CLASSES
 from hpo.training import step
 from hpo.training.batch_loader import BatchLoader
+from hpo.training.frozen_features import FrozenFeatures
 from hpo.training.gradient_descent import GradientDescent
 from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 from hpo.training.optimizer import Optimizer
@@ -109,19 +110,23 @@ def test_replays_give_the_weights_of_eager_steps(case, device, replays):
     assert len(replays) == 3
 
 
-@pytest.mark.parametrize("settings", [{"freeze": 0.5}, {"freeze": 1}, {"freeze": 0, "hflip": True}], ids=str)
-@pytest.mark.parametrize("kind", HF_KINDS)
-def test_a_backbone_is_replayed_on_cached_features_and_on_pixels(kind, settings, device, replays):
-    loader = BatchLoader(sample(40), torch.device(device))
-    assert_replays_are_eager_steps(partial(built_backbone, kind, loader, layer_decay=0.8, **SMALL, **settings), 4)
-    assert len(replays) == 2
-
-
-@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
-def test_timms_models_are_replayed(name, device, replays):
-    make = partial(built, f"timm/{name}", pretrained=False, drop_path=0.1, image_size=32)
-    assert_replays_are_eager_steps(small(make, device), 4)
-    assert len(replays) == 2
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_cached"),
+    [
+        *((kind, {"freeze": 0, "hflip": True}, False) for kind in HF_KINDS),
+        *((kind, {"freeze": 0.2, "hflip": True, "drop_path": 0.1}, False) for kind in ("dinov2", "test_vit")),
+        *((kind, {"freeze": 0.5, "drop_path": 0.1}, True) for kind in ("dinov2", "test_resnet")),
+        ("vit", {"freeze": 1, "dropout": 0.1}, True),
+    ],
+    ids=str,
+)
+def test_a_backbone_is_replayed_on_pixels_and_on_cached_features(kind, settings, is_cached, device, replays):
+    make = partial(
+        built_backbone, kind, BatchLoader(sample(40), torch.device(device)), layer_decay=0.8, **SMALL, **settings
+    )
+    captured = trained(make(), 4, cuda_graphs=True, warn=pytest.fail)
+    assert_same(captured, trained(make(), 4))
+    assert (len(replays), isinstance(captured._training, FrozenFeatures)) == (2, is_cached)
 
 
 def test_several_labels_for_each_image_are_replayed(device):

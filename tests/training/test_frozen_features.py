@@ -42,11 +42,11 @@ def test_the_frozen_part_sees_each_image_once_in_all_epochs_and_trials(settings,
 
 
 def test_training_on_cached_features_is_training_the_whole_network(monkeypatch):
-    cached = after_steps(tuner("resnet", freeze=0.6, precision="fp32"), 8)
+    cached = tuner("test_resnet", freeze=0.6, precision="fp32")
+    assert isinstance(cached.inputs, FrozenFeatures)
     monkeypatch.setattr("hpo.training.gradient_descent.split_after_frozen", lambda *arguments: None)
-    assert after_steps(tuner("resnet", freeze=0.6, precision="fp32"), 8)["val_loss"] == pytest.approx(
-        cached["val_loss"], 0.01
-    )
+    whole = tuner("test_resnet", freeze=0.6, precision="fp32")
+    assert after_steps(whole, 8)["val_loss"] == pytest.approx(after_steps(cached, 8)["val_loss"], 0.01)
 
 
 def test_augmented_images_are_not_taken_from_the_cache(embedded):

@@ -26,7 +26,7 @@ def test_a_state_holds_the_trained_weights_and_the_changed_statistics_alone():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["dinov2", "resnet"])
+@pytest.mark.parametrize("kind", ["dinov2", "resnet", "test_vit"])
 def test_a_backbone_that_stays_on_the_device_is_read_once_and_is_not_changed_by_training(kind, device, monkeypatch):
     loader = BatchLoader(sample(), torch.device(device))
     loader.cache = DeviceCache(1e9)

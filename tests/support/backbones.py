@@ -7,6 +7,9 @@ import torch
 
 from hpo.datasets.cache import cache_folder
 from hpo.models.backbones import hub, published
+from hpo.models.weights import serialise
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.model import Model
 from hpo.vision.model_factory import ModelFactory, read_builders
 from tests.support.builders import NO_VIT
 from tests.support.processes import lacking
@@ -50,6 +53,26 @@ def factory_and_config(model, images=None, **settings):
     factory = ModelFactory(images or sample(), read_builders([], cache_folder()))
     factory.fetch_pretrained([(model, settings.get("weights"))], lambda message: None)
     return factory, card(model, **settings).config
+
+
+@cache
+def timm_weights(name):
+    import timm
+
+    torch.manual_seed(0)
+    weights = timm.create_model(name, zero_init_last=False) if "resnet" in name else timm.create_model(name)
+    (path := cache_folder() / f"{name}.safetensors").write_bytes(serialise(weights.state_dict()))
+    return str(path)
+
+
+def built_backbone(kind="dinov2", loader=None, **settings):
+    """`kind` is one of `HF_KINDS`, or one of timm's tiny models, such as `test_resnet`."""
+    if kind in HF_KINDS:
+        factory, config = factory_and_config(hf_model(kind), **settings)
+    else:
+        factory, config = factory_and_config(f"timm/{kind}", weights=timm_weights(kind), **settings)
+        config["image_size"] = 32
+    return Model(factory.card(config), factory.assets, loader or BatchLoader(sample(), torch.device("cpu")), 0)
 
 
 def backbone_sweep(parameters=None, **sections):

@@ -6,7 +6,7 @@ import hpo
 from hpo.core.errors import InputError
 from hpo.storage.ledger import Ledger
 from hpo.sweep.refit import refit
-from hpo.training.trainer import Trainer
+from hpo.training.gradient_descent import GradientDescent
 from tests.support.backbones import backbone_sweep
 from tests.support.builders import builder_sweep
 from tests.support.sweeps import (
@@ -58,18 +58,23 @@ def test_the_winners_settings_are_trained_on_every_image_and_the_last_weights_ex
     assert hpo.open_sweep(sweep.folder).best == sweep.best
 
 
+def test_a_refit_keeps_the_sweeps_cuda_graphs(tmp_path):
+    sweep = run_here(small_sweep({"epochs": 1}, cuda_graphs=True, budget={"trials": 1}), tmp_path)
+    assert refitted(sweep, tmp_path / "model")[1].sweep.settings.cuda_graphs
+
+
 def test_a_killed_refit_resumes_to_the_same_weights(sweep, tmp_path, monkeypatch):
     _, whole = refitted(sweep, tmp_path / "whole")
     shutil.rmtree(whole.folder)
-    steps, train_step = [], Trainer.train_step
+    steps, advance = [], GradientDescent.advance
 
-    def killed_once(trainer):
-        steps.append(trainer.step)
+    def killed_once(learner):
+        steps.append(learner.step)
         if len(steps) == 20:
             raise Killed
-        train_step(trainer)
+        advance(learner)
 
-    monkeypatch.setattr(Trainer, "train_step", killed_once)
+    monkeypatch.setattr(GradientDescent, "advance", killed_once)
     with pytest.raises(Killed):
         refitted(sweep, tmp_path / "resumed")
     refitted(sweep, tmp_path / "resumed")

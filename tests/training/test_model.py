@@ -37,7 +37,7 @@ def test_a_backbone_that_stays_on_the_device_is_read_once_and_is_not_changed_by_
         monkeypatch.setattr(f"hpo.{module}.deserialise", None)
     second = built_backbone(kind, loader, freeze=0.5)
     torch.testing.assert_close(second.network.state_dict(), before, rtol=0, atol=0)
-    assert 0 < len(second.weights()) < len(before)
+    assert 0 < len(second.changed_tensors()) < len(before)
 
 
 @pytest.mark.parametrize(("device", "batches"), [("cpu", [32] * 6), ("meta", [192])])
@@ -45,3 +45,11 @@ def test_only_a_cpu_predicts_in_the_training_batch(device, batches):
     model = built(device=device)
     found = predict(model, Pixels(model), model.loader.rows("train"), torch.float32)
     assert [len(logits) for _, logits in found] == batches
+
+
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, torch.nn.BatchNorm2d])
+def test_a_frozen_batch_norm_of_any_kind_keeps_its_statistics(kind):
+    model = built()
+    model.network.frozen_norm = kind(2).requires_grad_(False)
+    create_learner(model).advance()
+    assert model.network.training and not model.network.frozen_norm.training

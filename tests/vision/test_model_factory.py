@@ -15,7 +15,8 @@ from hpo.inference.export import export
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.network import Normalise, build_network
 from hpo.training.batch_loader import BatchLoader
-from hpo.training.fine_tuning import create_trainer
+from hpo.training.learner import create_learner
+from hpo.training.model import Model
 from tests.support.backbones import backbone_sweep, factory_and_config
 from tests.support.hf_families import SIZE, saved
 from tests.support.sweeps import find_model, run_here
@@ -75,8 +76,8 @@ def test_features_that_were_cached_for_rgb_are_not_served_for_bgr():
     factory, config = factory_and_config(f"hf/{saved('mobilevit')[1]}", freeze=1)
     card = replace(factory.card({**config, "image_size": SIZE}), mean=[0.0, 0.5, 1.0])
     loader = BatchLoader(factory.images, torch.device("cpu"))
-    trainers = (create_trainer(replace(card, bgr=bgr), factory.assets, loader, seed=0) for bgr in (False, True))
-    rgb, bgr = (each.frozen.get(loader.rows("val")[:2], 2, [], lambda: None) for each in trainers)
+    models = (Model(replace(card, bgr=bgr), factory.assets, loader, seed=0) for bgr in (False, True))
+    rgb, bgr = (create_learner(model).inputs.take(loader.rows("val")[:2])[0] for model in models)
     assert not torch.allclose(rgb, bgr)
 
 

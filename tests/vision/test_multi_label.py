@@ -25,11 +25,12 @@ SPLITS = np.repeat(["train", "val", "test"], [160, 40, 40])
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Each garment has its own corner of the picture, and is there or not."""
+    """Each garment has its own corner, and is there or not. Noise in the fourth keeps the pictures distinct."""
     root, rows = tmp_path_factory.mktemp("outfits"), ["path,tags,split"]
     for number, has in enumerate(TRUTH):
         corners = [garments(GARMENTS[name], 240)[number] * there for name, there in zip(NAMES, has, strict=True)]
-        Image.fromarray(np.block([corners[:2], [corners[2], 0 * corners[2]]])).save(root / f"{number:03}.png")
+        corners.append(np.random.default_rng(number).integers(0, 64, (7, 7), np.uint8).repeat(4, 0).repeat(4, 1))
+        Image.fromarray(np.block([corners[:2], corners[2:]])).save(root / f"{number:03}.png")
         rows.append(f"{number:03}.png,{';'.join(np.compress(has, NAMES))},{SPLITS[number]}")
     (root / "tags.csv").write_text("\n".join(rows))
     return {"path": str(root / "tags.csv"), "columns": {"label": "tags"}, "label_separator": ";", "image_size": 28}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-_BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 class WeightAverage:
@@ -55,7 +55,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def _estimate_batch_norm(self, forward_pass: Callable[[], None]) -> None:
-        momenta = {m: m.momentum for m in self._network.modules() if isinstance(m, _BatchNorm) and m.training}
+        momenta = {m: m.momentum for m in self._network.modules() if isinstance(m, BatchNorm) and m.training}
         if not momenta:
             return
         self._network.eval()  # Without dropout, as the network will be used.

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpo.core.hashing import derive_seed
 from hpo.devices.backend_flags import cudnn_tuning
 from hpo.devices.setup import autocast
 from hpo.models.backbones.splitting import split_after_frozen
 from hpo.training.augment import changes_images
+from hpo.training.averaging import BatchNorm
 from hpo.training.compilation import Compile
 from hpo.training.cuda_graph import GraphedStep
 from hpo.training.fitted_head import FittedHead
@@ -154,6 +155,6 @@ class GradientDescent:
         for module in self.model.network.train().modules():
             # A frozen BatchNorm keeps its running statistics. So do those that a head was fitted under, since a
             # batch's own would undo the fit at the first step.
-            if isinstance(module, nn.BatchNorm2d):
+            if isinstance(module, BatchNorm):
                 is_frozen = module.affine and not module.weight.requires_grad
                 module.train(module.training and not (is_frozen or self._fits_head))

@@ -9,9 +9,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from ruamel.yaml import YAML
 
 import hpo
+from hpo.cli.evaluate import evaluate_model
 from hpo.config.datasets import SAMPLE
 from hpo.datasets.decoding import from_array
 from hpo.datasets.loading import load
@@ -136,6 +138,16 @@ def test_a_sweep_of_format_2_keeps_its_split_and_is_told_of_the_copies_in_it(tmp
         assert after.warnings[0].startswith("The scores are too high")
     with pytest.raises(hpo.HpoError, match=r"data\.duplicates: This was keep and is now group"):
         run_here(small_sweep(data={"path": str(photos), "duplicates": "group"}), tmp_path)
+
+
+def test_an_export_of_format_3_knows_its_training_images_even_as_copies(tmp_path):
+    """It was trained on 84 of the images of `small_folder`."""
+    for path in small_folder().rglob("*.png"):
+        (tmp_path / path.parent.name).mkdir(exist_ok=True)
+        Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / path.parent.name / path.name)
+    for images in (small_folder(), tmp_path):
+        scores = evaluate_model(str(FORMATS / "3/garments-model"), images, None, [], Notes())
+        assert (scores["seen_images"], scores["images"]) == (84, 36)
 
 
 @pytest.mark.usefixtures("trusted_import")

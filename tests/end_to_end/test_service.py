@@ -170,7 +170,7 @@ def test_mlflow_that_is_down_and_then_silent_costs_one_warning_and_catches_up(se
     assert len(re.findall("warning: MLflow", seen.log)) == 1
     (mirrored := Mirrored(seen.folder, MLFLOW)).assert_matches_ledger()
     assert mirrored.with_checkpoints() == sorted(trial.number for trial in seen.sweep.snapshot.ranking.best_to_keep(2))
-    assert len(list((stack.folder / "mlflow/artifacts").rglob("checkpoint/*.safetensors"))) == 2
+    assert len(list((stack.folder / "mlflow/artifacts").rglob("checkpoint/model.safetensors"))) == 2
 
 
 def test_the_laptop_loads_the_best_checkpoint_through_mlflow(seen, stack):

@@ -17,8 +17,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: .venv/.for-run
 	$(BIN)/python -m hpo run $(SWEEP)
 
+# Three processes keep two cores busy, since many tests wait for servers.
 test: .venv/.for-dev
-	$(BIN)/python -m pytest -n 2 --dist loadscope
+	$(BIN)/python -m pytest -n 3 --dist loadscope --no-loadscope-reorder
 
 lint: .venv/.for-dev
 	$(BIN)/ruff check .

@@ -31,6 +31,11 @@ def _no_witness():
     logging.getLogger("hpo.training.training_job").handlers.clear()
 
 
+def pytest_collection_modifyitems(items):
+    """The tests that start Ray or MLflow take minutes. They go first, so that none is left to run alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "engine", "tracking"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -56,13 +56,13 @@ class Ordeal:
         if more_epochs is not None:
             self.wait_for(lambda: len(self.audit.entries()) >= lines)
 
-    def wait_for(self, condition):
-        wait_for(lambda: self.driver.poll() is not None or condition(), pause=0.002)
+    def wait_for(self, condition, pause=0.1):
+        wait_for(lambda: self.driver.poll() is not None or condition(), pause=pause)
         assert self.driver.poll() is None, self.driver.stderr.read()
 
-    def wait_for_new(self, pattern):
+    def wait_for_new(self, pattern, pause=0.02):
         before = set(self.output.glob(pattern))
-        self.wait_for(lambda: set(self.output.glob(pattern)) - before)
+        self.wait_for(lambda: set(self.output.glob(pattern)) - before, pause)
 
     def stop(self, kill, number):
         self.driver.suspend()
@@ -106,11 +106,11 @@ def seen(tmp_path_factory):
         seen.sigterm = ordeal.stop(ordeal.signal_every_process, signal.SIGTERM)
 
         ordeal.start()
-        ordeal.wait_for_new("*/trials/*/.*.partial")
+        ordeal.wait_for_new("*/trials/*/.*.partial", pause=0.002)
         ordeal.stop(os.killpg, signal.SIGKILL)
 
         ordeal.start()
-        ordeal.wait_for_new(".mlflow/artifacts/**/*.safetensors")
+        ordeal.wait_for_new(".mlflow/artifacts/*/artifacts/*/*.safetensors")
         ordeal.stop(os.killpg, signal.SIGKILL)
 
         (elsewhere := ordeal.home / "else where").mkdir()

@@ -110,7 +110,7 @@ def seen(tmp_path_factory):
         ordeal.stop(os.killpg, signal.SIGKILL)
 
         ordeal.start()
-        ordeal.wait_for_new(".mlflow/artifacts/*/artifacts/*/*.safetensors")
+        ordeal.wait_for_new(".mlflow/artifacts/**/*.safetensors")  # The winner's model, if no trial's is new.
         ordeal.stop(os.killpg, signal.SIGKILL)
 
         (elsewhere := ordeal.home / "else where").mkdir()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpo.core.hyperparameter import UNSET, Declarations, Hyperparameter
-from hpo.models.architectures import FAMILIES, MODELS, TIMM
+from hpo.models.architectures import DINOV2, FAMILIES, MODELS, TIMM
 from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 PAGE = Path(__file__).with_name("parameters.md")
@@ -87,8 +87,9 @@ def page() -> str:
         *(block for name in FAMILIES for block in family(name)),
         "## `model: timm/NAME` and `model: hf/OWNER/NAME`",
         parameters(TIMM),
-        "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. [Backbones](backbones.md) "
-        "explains these parameters. Those of a [builder](own-models.md) are its arguments.",
+        "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. A DINOv2 also has these:",
+        parameters(DINOV2),
+        "[Backbones](backbones.md) explains them. The parameters of a [builder](own-models.md) are its arguments.",
     ]
     return "\n\n".join(blocks) + "\n"
 

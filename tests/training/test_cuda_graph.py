@@ -116,6 +116,8 @@ def test_replays_give_the_weights_of_eager_steps(case, device, replays):
         *((kind, {"freeze": 0, "hflip": True}, False) for kind in HF_KINDS),
         *((kind, {"freeze": 0.2, "hflip": True, "drop_path": 0.1}, False) for kind in ("dinov2", "test_vit")),
         *((kind, {"freeze": 0.5, "drop_path": 0.1}, True) for kind in ("dinov2", "test_resnet")),
+        ("dinov2", {"freeze": 0.5, "patch_dropout": 0.5}, False),
+        ("dinov2", {"freeze": 0.5, "features": "multi_layer"}, False),
         ("vit", {"freeze": 1, "dropout": 0.1}, True),
     ],
     ids=str,

@@ -45,6 +45,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     photos = class_folders(tmp_path / "photos", {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}, size=40)
     backbone = shutil.copytree(hf_folder("dinov2"), tmp_path / "backbone")
     parameters = {**PROBE, "model": f"hf/{backbone}", "epochs": "auto", "image_size": [14, 28]}
+    parameters |= {"head": "ridge", "features": "multi_layer"}
     written = backbone_sweep(parameters, data={"path": str(photos), "resize": "pad"}, budget={"time": "1h"})
     assert len(run_here(written, tmp_path, jobs=1).trials) == 1
     sweep = run_here(written, tmp_path)

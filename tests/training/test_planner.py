@@ -44,6 +44,11 @@ def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, st
     assert planner(steps, until_seconds=1).must_stop() == stops
 
 
+@pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
+def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
+    assert planner([0.1] * steps, until_seconds=1, work={"milestones": (32, 64, 100)}).must_stop() == stops
+
+
 @pytest.mark.parametrize(
     ("seconds", "validation_seconds", "is_due"), [(290, 1, False), (310, 1, True), (310, 20, False), (4100, 900, True)]
 )

@@ -96,6 +96,8 @@ class ImageSet:
     """The values that became black and white, if some images have more than 8 bits."""
     score_warnings: tuple[str, ...] = ()
     """What anyone who reads a score on these splits should know. `warnings` are about reading the files."""
+    related: Rows | None = None
+    """A number for each image, which it shares with its copies and the rest of its group."""
     inventory: "Inventory | None" = None
 
     @property

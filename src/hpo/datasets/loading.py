@@ -64,6 +64,7 @@ def load(
         uncropped=decoded.uncropped,
         levels=decoded.levels,
         score_warnings=() if source.train_on_all else about_scores,
+        related=inventory.related,
         inventory=inventory,
     )
 

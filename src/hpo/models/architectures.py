@@ -74,7 +74,8 @@ _FINE_TUNING = (
     H("freeze", float, 0.0, "Fraction of the backbone's layers left untrained, from the input on.", low=0, high=1),
     H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
     H("layer_decay", float, 1.0, "Each block's learning rate over that of the block after it.", low=0, high=1),
-    H("fit_head", bool, False, "First fit the head to the backbone's features, by logistic regression."),
+    H("fit_head", bool, False, "First fit the head to the backbone's features."),
+    H("head", str, "logistic", "The kind of regression that `fit_head` uses.", choices=("logistic", "ridge")),
     _rate("drop_path", 0.0, "Stochastic depth of the last block; earlier blocks get less."),
     _HEAD_DROPOUT,
 )
@@ -82,6 +83,17 @@ TIMM = declare(
     _PRETRAINED, H("weights", str, None, "A local file or folder of weights to start from instead."), *_FINE_TUNING
 )
 HF = declare(replace(_PRETRAINED, default=True), *_FINE_TUNING)
+DINOV2 = declare(
+    H(
+        "features",
+        str,
+        "class_token",
+        "What the head reads; `multi_layer` adds an earlier class token and the mean patch of two blocks.",
+        choices=("class_token", "multi_layer"),
+    ),
+    _rate("patch_dropout", 0.0, "Fraction of each image's patches that a training step leaves out."),
+)
+"""What a DINOv2 has besides `HF`."""
 NEED_PRETRAINED = {"freeze": "would keep layers as they were drawn at random", "fit_head": "would have no effect"}
 """The hyperparameters that need pretrained weights, each with what it would do without them."""
 

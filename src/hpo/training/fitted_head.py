@@ -17,6 +17,7 @@ from hpo.training.augment import changes_images
 from hpo.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
 from hpo.training.inputs import Inputs, plain_images
 from hpo.training.model import Model
+from hpo.training.ridge_regression import fit_ridge
 
 _IMAGES_PER_STEP = CPU_BATCH_SIZE
 """Independent of `batch_size` and the device, so that a saved `step` always means the same images."""
@@ -68,13 +69,18 @@ class FittedHead:
         self.images += self._images_read - before
 
     def fit(self) -> float:
-        from hpo.training.logistic_regression import fit_head  # scipy takes a second to import.
+        model, rows = self.model, self._rows[: self._images_read]
+        features, labels, class_weights = torch.cat(self._features), model.loader.labels_of(rows), model.class_weights
+        if class_weights is None:
+            class_weights = features.new_ones(len(model.card.classes))
+        if model.config["head"] == "ridge":
+            related = model.loader.images.related
+            groups = rows if related is None else torch.from_numpy(related[rows.numpy()])
+            fitted = fit_ridge(features, labels, class_weights, groups.to(model.device))
+        else:
+            from hpo.training.logistic_regression import fit_head  # scipy takes a second to import.
 
-        model, evenly = self.model, torch.ones(len(self.model.card.classes), device=self.model.device)
-        labels = model.loader.labels_of(self._rows[: self._images_read])
-        fitted = fit_head(
-            torch.cat(self._features), labels, evenly if model.class_weights is None else model.class_weights
-        )
+            fitted = fit_head(features, labels, class_weights)
         (head,) = heads(model.network)
         assert isinstance(head, nn.Linear)
         head.weight.detach().copy_(fitted.weight)

@@ -4,7 +4,6 @@ scipy's L-BFGS drives it, because `torch.optim.LBFGS` takes seconds to import. T
 features' device.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from hpo.datasets.image_set import strata_of
 from hpo.models.losses import cell_weights, image_losses
+from hpo.training.linear_head import LinearHead, feature_scales
 
 INVERSE_STRENGTHS = (3.0, 30.0, 300.0)
 """The values of scikit-learn's `C` that are tried, each times the number of features."""
@@ -24,19 +24,9 @@ _ITERATIONS = 40
 """The same in the folds and in the final fit, since stopping early regularises too."""
 
 
-@dataclass(frozen=True)
-class LinearHead:
-    weight: Tensor
-    """(class, feature), for the features as they were given."""
-    bias: Tensor
-    loss: float
-    """The mean cross-entropy on the images that it was fitted to."""
-
-
 def fit_head(features: Tensor, labels: Tensor, class_weights: Tensor) -> LinearHead:
     """Standardises the features, and fits them with the L2 penalty that cross-validation prefers."""
-    mean, std = features.mean(dim=0), features.std(dim=0, correction=0)
-    std = std + 0.05 * std.mean() + 1e-8  # A feature that hardly varies in a few images must not be blown up.
+    mean, std = features.mean(dim=0), feature_scales(features)
     inputs = F.pad((features - mean) / std, (0, 1), value=1.0)
     with threadpool_limits(1, "blas"):  # scipy's threads would spin on the cores that torch's need.
         inverse_strength, start = _cross_validate(inputs, labels, class_weights)

@@ -17,7 +17,8 @@ from hpo.core.trial import AUTO, Result, Timings
 class Policy:
     fewest_steps: int = 8
     longest_extension: float = 4
-    """A trial's first job outlasts `until_seconds`, by up to this factor, to take `fewest_steps`."""
+    """A trial's first job outlasts `until_seconds`, by up to this factor, to take `fewest_steps`. It does so
+    for its first milestone too, since a linear probe that has not seen every class says little about its backbone."""
     longest_seconds_between_results: float = 300
     training_per_validation: float = 20
     """Between rungs, an `auto` trial must train this many times as long as a validation takes to get one."""
@@ -32,7 +33,7 @@ class Policy:
     """A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
     evaluation_cost: float = 0.4
     """The time to evaluate an image over the time to train on it, until a validation has been timed."""
-    fp32_cost: float = 2
+    fp32_cost: float = 2.5
     """The time of the test, which is run in fp32, over its time in 16 bits."""
     saved_bytes_per_second: float = 2e7
     """Counted in trained weights, of which a result saves up to five versions."""
@@ -100,7 +101,8 @@ class Planner:
         if job.pause_at is not None and time.time() >= job.pause_at:
             return True
         if job.until_seconds is not None:
-            extension = policy.longest_extension if self._step < policy.fewest_steps else 1
+            is_too_early = self._step < max([policy.fewest_steps, *work.milestones[:1]])
+            extension = policy.longest_extension if is_too_early else 1
             if self._earlier_seconds + self.seconds >= extension * job.until_seconds:
                 return True
         if job.deadline is None:

@@ -8,7 +8,16 @@ from hpo.config.space import identity
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config, Declarations, defaults_of
 from hpo.datasets.image_set import ImageSet
-from hpo.models.architectures import HF_PREFIX, MODELS, declarations_of, is_backbone, is_builder, weights_key
+from hpo.models.architectures import (
+    DINOV2,
+    HF_PREFIX,
+    MODELS,
+    declarations_of,
+    is_backbone,
+    is_builder,
+    is_plain_dinov2,
+    weights_key,
+)
 from hpo.models.backbones import published
 from hpo.models.backbones.backbone import Backbone
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
@@ -39,7 +48,8 @@ class ModelFactory:
 
             return builder_parameters.declarations_of(model, self.assets)
         if is_backbone(model):
-            self.backbone(model)
+            if is_plain_dinov2(self.backbone(model).architecture or {}):
+                return {**declarations_of(model), **DINOV2}
         elif model not in MODELS:
             from hpo.models.backbones import timm_models
 

@@ -9,7 +9,16 @@ from hpo.config.settings import Settings
 from hpo.core.formatting import count
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.task import ParameterSchema
-from hpo.models.architectures import FAMILIES, MODELS, MOST_PARAMETERS, TIMM, broken_rule, is_backbone, published_model
+from hpo.models.architectures import (
+    DINOV2,
+    FAMILIES,
+    MODELS,
+    MOST_PARAMETERS,
+    TIMM,
+    broken_rule,
+    is_backbone,
+    published_model,
+)
 from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
 
 OTHER_MODELS = "of other models"
@@ -39,7 +48,8 @@ def parameter_schema(
     choices = {"model": tuple(models)}
     if document.is_overridden(("parameters", "model")):
         in_use = {name for declarations in models.values() for name in declarations}
-        others = {name: each for own in (TIMM, *FAMILIES.values()) for name, each in own.items() if name not in in_use}
+        declared = (TIMM, DINOV2, *FAMILIES.values())
+        others = {name: each for own in declared for name, each in own.items() if name not in in_use}
         written = (name for name in settings.parameters if not document.is_overridden(("parameters", name)))
         if unused := {name: others[name] for name in written if name in others}:
             models = {**models, OTHER_MODELS: unused}
@@ -79,7 +89,8 @@ def _explain_unknown(name: str, in_use: list[str]) -> str | None:
     if name in TIMM and name not in FAMILIES["vit"] and presets:
         model, timm_name = next(iter(presets.items()))
         return f"`{model}` is hpo's own, and has no pretrained weights. For timm's, write `model: {timm_name}`."
-    if owners := [owner for owner, own in {**FAMILIES, "timm models": TIMM, **OPTIMIZERS}.items() if name in own]:
+    declared = {**FAMILIES, "timm models": TIMM, "DINOv2": DINOV2, **OPTIMIZERS}
+    if owners := [owner for owner, own in declared.items() if name in own]:
         return f"This is a setting of {', '.join(owners)}, and the sweep uses only {', '.join(in_use)}. Remove it."
     if name in ("resize", "channels"):
         return "This is the same for all trials. Move it to `data`."

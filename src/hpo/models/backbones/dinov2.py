@@ -1,7 +1,7 @@
 """DINOv2 (Oquab et al., 2023), which loads the weights that are published for transformers.
 
 It is the starter's usual backbone, and importing transformers would take a tenth of a short budget. Here the last
-block also computes only the class token, which is all that the head reads.
+block also computes only the class token, which is all that the head reads of it.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
+from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from hpo.models.cpu_kernels import scaled_dot_product_attention
@@ -66,6 +66,14 @@ def _resized_grid(positions: Tensor, side: int) -> Tensor:
     return rearrange(F.interpolate(grid, (side, side), mode="bicubic"), "1 d row col -> 1 (row col) d")
 
 
+def drop_patches(tokens: Tensor, fraction: float) -> Tensor:
+    """Keeps the class token, and a random choice of each image's patches (Liu et al., 2023, "PatchDropout")."""
+    order = torch.rand(len(tokens), tokens.shape[1] - 1, device=tokens.device).argsort(dim=1)
+    kept = 1 + order[:, : max(1, round((1 - fraction) * order.shape[1]))]
+    indices = repeat(F.pad(kept, (1, 0)), "b n -> b n d", d=tokens.shape[2])
+    return tokens.gather(1, indices)
+
+
 class ClassTokenNorm(nn.LayerNorm):
     def forward(self, tokens: Tensor) -> Tensor:
         return super().forward(tokens[:, 0])
@@ -105,11 +113,23 @@ class Block(nn.Module):
 
 
 class DinoV2(nn.Module):
-    """Maps images of any size to their class token, (batch, dim). `architecture` is the published config.json."""
+    """Maps images of any size to features of shape (batch, `width`), which begin with the last class token.
 
-    def __init__(self, architecture: Mapping[str, Any], drop_path: float) -> None:
+    Args:
+        architecture: The published config.json.
+        multi_layer: Adds the class token from two blocks earlier, and the mean patch after two thirds of the blocks
+            and after all but the last. These keep local detail that the last class token has given up.
+    """
+
+    def __init__(
+        self, architecture: Mapping[str, Any], drop_path: float, *, patch_dropout: float = 0, multi_layer: bool = False
+    ) -> None:
         super().__init__()
         dim, depth = architecture["hidden_size"], architecture["num_hidden_layers"]
+        self.patch_dropout = patch_dropout
+        self._class_tokens_after = {depth - 2} & set(range(1, depth)) if multi_layer else set()
+        self._mean_patches_after = {2 * depth // 3, depth - 1} & set(range(1, depth)) if multi_layer else set()
+        self.width: int = dim * (1 + len(self._class_tokens_after) + len(self._mean_patches_after))
         eps = architecture.get("layer_norm_eps", 1e-6)
         self.embeddings = Embeddings(
             dim=dim, patch_size=architecture["patch_size"], published_size=architecture["image_size"]
@@ -129,7 +149,13 @@ class DinoV2(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.embeddings(images)
-        for block in self.blocks:
+        if self.training and self.patch_dropout:
+            tokens = drop_patches(tokens, self.patch_dropout)
+        earlier = []
+        for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)
-        features: Tensor = self.layernorm(tokens)
-        return features
+            if number in self._class_tokens_after:
+                earlier.append(self.layernorm(tokens))
+            if number in self._mean_patches_after:
+                earlier.append(nn.LayerNorm.forward(self.layernorm, tokens[:, 1:]).mean(dim=1))
+        return torch.cat([self.layernorm(tokens), *earlier], dim=1)

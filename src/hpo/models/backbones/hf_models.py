@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hpo.core.errors import InputError
-from hpo.core.hyperparameter import Config
-from hpo.models.architectures import HF_PREFIX, is_plain_dinov2
+from hpo.core.hyperparameter import Config, defaults_of
+from hpo.models.architectures import DINOV2, HF_PREFIX, is_plain_dinov2
 from hpo.models.backbones import dinov2, hub
 from hpo.models.backbones.backbone import Backbone
 from hpo.models.weights import serialise
@@ -205,13 +205,16 @@ def build(
     backbone: nn.Module
     is_native = is_plain_dinov2(architecture)
     if is_native:
+        config = defaults_of(DINOV2) | dict(config)  # A stored card may be older than these.
         # Random numbers for weights that are replaced at once would take seconds, at every job.
         with torch.device("meta" if weights is not None else torch.get_default_device()):
-            backbone = dinov2.DinoV2(architecture, config["drop_path"])
-        names, width = (
-            {name: dinov2.published_name(name) for name in backbone.state_dict()},
-            architecture["hidden_size"],
-        )
+            backbone = dinov2.DinoV2(
+                architecture,
+                config["drop_path"],
+                patch_dropout=config["patch_dropout"],
+                multi_layer=config["features"] == "multi_layer",
+            )
+        names, width = {name: dinov2.published_name(name) for name in backbone.state_dict()}, backbone.width
     else:
         model_class, settings, arguments = _configuration(
             config["model"], architecture, classifier_pooling=classifier_pooling
@@ -228,4 +231,6 @@ def build(
     if weights is not None:
         missing = network.load_state_dict(weights, strict=False, assign=is_native).missing_keys
         assert all(name.startswith("head.") for name in missing), f"The pretrained weights lack {missing}."
+        for weight in network.head.parameters():  # The gradients of a random head would undo the pretraining.
+            weight.detach().mul_(1e-3)
     return network

@@ -1,0 +1,20 @@
+"""What the two ways of fitting a linear head share."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    weight: Tensor
+    """(class, feature), for the features as they were given."""
+    bias: Tensor
+    loss: float
+    """The mean cross-entropy on images that it was fitted to."""
+
+
+def feature_scales(features: Tensor) -> Tensor:
+    """What each feature is divided by: its deviation, raised so that one which hardly varies is not blown up."""
+    std = features.std(dim=0, correction=0)
+    return std + 0.05 * std.mean() + 1e-8

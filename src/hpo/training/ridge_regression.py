@@ -1,0 +1,93 @@
+"""Fits a linear head to a backbone's features by ridge regression on the labels, in closed form.
+
+One eigendecomposition gives the fit for every penalty, and also what each fit would predict for an image that it had
+not seen. Those predictions choose the penalty, and the temperature that turns scores into logits.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpo.models.losses import image_losses
+from hpo.training.linear_head import LinearHead, feature_scales
+
+PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+"""The values of scikit-learn's `alpha` that are tried, each times the number of features."""
+_INVERSE_TEMPERATURES = tuple(2 ** (exponent / 2) for exponent in range(15))
+_HELD_OUT_IMAGES = 2_000
+
+
+def fit_ridge(features: Tensor, labels: Tensor, class_weights: Tensor, groups: Tensor) -> LinearHead:
+    """Standardises the features, and fits them with the penalty that is best on held-out groups.
+
+    Args:
+        labels: Class numbers, or a multi-label matrix. `class_weights` apply only to the former.
+        groups: A number for each image, which it shares with its copies and the rest of its group.
+    """
+    classes = len(class_weights)
+    weights = class_weights[labels] if labels.ndim == 1 else features.new_ones(len(labels))
+    mean, std = weights @ features / weights.sum(), feature_scales(features)
+    roots = weights.sqrt()[:, None]
+    inputs = (features - mean).mul_(roots).div_(std)
+    eigenvalues, directions = _principal_directions(inputs)
+    # The last coordinate is the intercept's. It has no penalty, and is orthogonal to the centred features.
+    coordinates = torch.cat([inputs @ directions, roots], dim=1)
+    if labels.ndim == 1:  # A one-hot matrix would be too large with thousands of classes.
+        moments = features.new_zeros(classes, coordinates.shape[1]).index_add_(0, labels, coordinates * roots).T
+    else:
+        moments = coordinates.T @ labels
+
+    first = _by_group(groups)[:_HELD_OUT_IMAGES]
+    targets = F.one_hot(labels[first], classes).to(features) if labels.ndim == 1 else labels[first]
+    weighted_targets = targets * roots[first]
+
+    def inverse_gram(penalty: float) -> Tensor:
+        return torch.cat([eigenvalues + penalty * features.shape[1], weights.sum()[None]]).reciprocal()
+
+    def errors(penalty: float) -> Tensor:
+        return held_out_errors(coordinates[first], inverse_gram(penalty), moments, weighted_targets, groups[first])
+
+    penalty = min(PENALTIES, key=lambda penalty: float(errors(penalty).square().sum()))
+    # A score estimates a label of 0 or 1, so one half is the logit 0.
+    held_out = targets - errors(penalty) / roots[first] - 0.5
+    losses = {scale: float(image_losses(scale * held_out, labels[first]).mean()) for scale in _INVERSE_TEMPERATURES}
+    scale = min(losses, key=losses.__getitem__)
+
+    coefficients = inverse_gram(penalty)[:, None] * moments
+    weight = scale * (directions @ coefficients[:-1]).T / std
+    bias = scale * (coefficients[-1] - 0.5) - weight @ mean
+    return LinearHead(weight, bias, float(image_losses(F.linear(features[first], weight, bias), labels[first]).mean()))
+
+
+def _by_group(groups: Tensor) -> Tensor:
+    """The images' positions, with each group's together, and the groups in the order in which they first appear."""
+    _, first_positions, inverse = np.unique(groups.cpu().numpy(), return_index=True, return_inverse=True)
+    return torch.from_numpy(first_positions[inverse].argsort(stable=True)).to(groups.device)
+
+
+def _principal_directions(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of `inputs.T @ inputs`, and its eigenvectors as columns. Those of eigenvalue 0 are left out."""
+    has_few_images = len(inputs) < inputs.shape[1]
+    eigenvalues, vectors = torch.linalg.eigh(inputs @ inputs.T if has_few_images else inputs.T @ inputs)
+    is_kept = eigenvalues > 1e-6 * eigenvalues[-1].clamp(min=1)
+    eigenvalues, vectors = eigenvalues[is_kept], vectors[:, is_kept]
+    return eigenvalues, inputs.T @ vectors / eigenvalues.sqrt() if has_few_images else vectors
+
+
+def held_out_errors(
+    coordinates: Tensor, inverse_gram: Tensor, moments: Tensor, targets: Tensor, groups: Tensor
+) -> Tensor:
+    """Each image's target less its prediction by the fit to all other groups.
+
+    That is `(I - H)⁻¹` times the group's ordinary residuals, where H is the group's block of the hat matrix.
+    """
+    scaled = coordinates * inverse_gram
+    residuals = targets - scaled @ moments
+    errors = residuals / (1 - (scaled * coordinates).sum(dim=1, keepdim=True)).clamp(min=1e-4)
+    numbers, sizes = groups.unique(return_counts=True)
+    for number in numbers[sizes > 1].tolist() if len(numbers) > 1 else ():
+        members = (groups == number).nonzero().flatten()
+        hat = scaled[members] @ coordinates[members].T
+        errors[members] = torch.linalg.solve(torch.eye(len(members), device=hat.device) - hat, residuals[members])
+    return errors

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.linear_model import Ridge
+
+from hpo.training.linear_head import feature_scales
+from hpo.training.ridge_regression import fit_ridge, held_out_errors
+
+PIXELS, DIGITS = (torch.tensor(array) for array in load_digits(return_X_y=True))
+
+
+def logits(head, features):
+    return F.linear(features, head.weight, head.bias)
+
+
+@pytest.mark.parametrize("images", [40, 300], ids=["fewer images than features", "more"])
+@pytest.mark.parametrize("is_multi_label", [False, True])
+def test_its_logits_are_the_scores_of_scikit_learn_times_one_factor(images, is_multi_label, monkeypatch):
+    monkeypatch.setattr("hpo.training.ridge_regression.PENALTIES", (0.5,))
+    features, labels, class_weights = PIXELS[:images], DIGITS[:images], torch.linspace(0.5, 2, 10).double()
+    targets = F.one_hot(labels).double()
+    head = fit_ridge(features, targets if is_multi_label else labels, class_weights, torch.arange(images))
+    scales, weights = feature_scales(features), None if is_multi_label else class_weights[labels]
+    reference = Ridge(alpha=0.5 * 64).fit(features / scales, targets, weights)
+    expected, found = reference.predict(PIXELS[-50:] / scales) - 0.5, logits(head, PIXELS[-50:]).numpy()
+    np.testing.assert_allclose(found, expected * np.median(found / expected), atol=1e-6)
+
+
+def test_held_out_errors_are_those_of_fits_without_each_group():
+    inputs, targets = PIXELS[:90] / 16, F.one_hot(DIGITS[:90]).double()
+    groups = torch.cat([torch.arange(60) // 4, torch.arange(15, 45)])
+    eigenvalues, directions = torch.linalg.eigh(inputs.T @ inputs)
+    coordinates = inputs @ directions
+    errors = held_out_errors(coordinates, 1 / (eigenvalues + 3), coordinates.T @ targets, targets, groups)
+    for is_out in (groups == group for group in groups.unique()):
+        reference = Ridge(alpha=3, fit_intercept=False).fit(inputs[~is_out], targets[~is_out])
+        np.testing.assert_allclose(
+            errors[is_out], targets[is_out].numpy() - reference.predict(inputs[is_out]), atol=1e-8
+        )
+
+
+def test_copies_do_not_make_it_sure_of_labels_that_are_random():
+    generator, groups = torch.Generator().manual_seed(0), torch.arange(180) // 3
+    features, labels = torch.randn(160, 200, generator=generator), torch.arange(60) % 2
+
+    def confidence(groups_known):
+        head = fit_ridge(features[groups], labels[groups], torch.ones(2), groups_known)
+        return logits(head, features[60:]).softmax(dim=1).amax(dim=1).mean()
+
+    assert confidence(groups) < 0.65 < 0.9 < confidence(torch.arange(180))
+
+
+@pytest.mark.parametrize(("images", "accuracy"), [(1, 0.05), (8, 0.4), (1000, 0.85)])
+def test_the_head_takes_raw_features_of_any_scale_even_with_classes_yet_unseen(images, accuracy):
+    features = 1000 * PIXELS.float() + 500
+    found = logits(fit_ridge(features[:images], DIGITS[:images], torch.ones(10), torch.arange(images)), features[1000:])
+    assert found.isfinite().all() and (found.argmax(dim=1) == DIGITS[1000:]).float().mean() > accuracy

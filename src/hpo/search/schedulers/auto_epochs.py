@@ -3,8 +3,9 @@
 Rungs are seconds of training, each twice the one before. While there is time to explore, a third of the trials at each
 rung go on to the next, and any other free worker starts a new trial. Then the best trials get the workers.
 
-Two things go before all that: the sweep file's `points_to_evaluate` and, while a linear probe leads, finishing the
-most promising probe.
+The sweep file's `points_to_evaluate` are started before all that. Where there are linear probes, trials are too unlike
+to be judged at equal times. So the listed trial or probe with the best forecast goes first, and a trial whose forecast
+is behind the leader's score stays paused.
 """
 
 import math
@@ -16,6 +17,7 @@ from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
 from hpo.search.schedulers.base import BaseScheduler
 from hpo.search.schedulers.decisions import Continue, Start
+from hpo.search.schedulers.forecast import error, final_error
 from hpo.search.schedulers.linear_probes import most_promising
 from hpo.search.schedulers.rungs import Rungs, TimeHalvingPolicy
 from hpo.search.schedulers.time_budget import TimeLeft
@@ -63,8 +65,10 @@ class AutoEpochsScheduler(BaseScheduler):
         if self.searcher.has_points_to_evaluate(ranking.trials) and (started := start()):
             return started
         promising = most_promising(ranking, time)
-        if promising and promising.number in paused and ranking.scored[0].is_single_pass:
-            return extend(promising)
+        if promising and (favourite := self._favourite(ranking, promising, time)).number in paused:
+            return extend(favourite)
+        for trial in _hopeless(ranking, time) if promising else ():
+            paused.pop(trial.number, None)
         beaten_probes = {number for number, trial in paused.items() if trial.is_single_pass and trial is not promising}
 
         slow_but_ahead, slow_and_untested = _slow_trials_to_extend(ranking, self.policy.slow_epoch_ratio)
@@ -90,6 +94,17 @@ class AutoEpochsScheduler(BaseScheduler):
 
         return extend(min(paused.values(), key=priority)) if paused else start()
 
+    def _favourite(self, ranking: Ranking, probe: Trial, time: TimeLeft) -> Trial:
+        """Sampled trials are left to the halving, since each would look like a winner until it had used much time."""
+        if probe.state in RESUMABLE and final_error(probe, ranking.metric, time) < self.policy.suited_error:
+            return probe
+        listed = [trial for trial in ranking.scored if not trial.is_single_pass and self.searcher.is_listed(trial)]
+        for trial in listed:
+            # One result from a few steps is close to chance, however good the trial is going to be.
+            if len(trial.history) == 1 and trial.epochs_done < 1 and time.has_room_for(trial):
+                return trial
+        return min((probe, *listed), key=lambda trial: final_error(trial, ranking.metric, time))
+
     def _seconds_for_leaders(self, ranking: Ranking, time: TimeLeft) -> float:
         best = ranking.leader
         if best is None:
@@ -99,6 +114,13 @@ class AutoEpochsScheduler(BaseScheduler):
         return (
             min(seconds, self.policy.leaders_time_after_plateau * best.training_seconds) if has_plateaued else seconds
         )
+
+
+def _hopeless(ranking: Ranking, time: TimeLeft) -> list[Trial]:
+    """The trained trials that are not forecast to catch up. In a Pareto search, they may still be on the front."""
+    (leader, *others), metric = ranking.scored, ranking.metric
+    trained = (trial for trial in others if not (trial.is_single_pass or ranking.is_pareto))
+    return [trial for trial in trained if final_error(trial, metric, time) > error(leader, metric)]
 
 
 def _slow_trials_to_extend(ranking: Ranking, slow_epoch_ratio: float) -> tuple[list[Trial], list[Trial]]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
-from hpo.core.trial import RESUMABLE, Trial
+from hpo.core.trial import Trial
+from hpo.search.schedulers.forecast import reachable_epoch
 from hpo.search.schedulers.time_budget import TimeLeft
 
 
@@ -20,20 +21,13 @@ def most_promising(ranking: Ranking, time: TimeLeft) -> Trial | None:
 
     def better(one: Trial, other: Trial) -> Trial:
         # The curves are steeper where they are compared than where they will end, hence the root.
-        lead = math.sqrt(_reachable_epoch(one, time) / _reachable_epoch(other, time))
+        lead = math.sqrt(reachable_epoch(one, time) / reachable_epoch(other, time))
         epoch = min(one.epochs_done, lead * other.epochs_done)
         is_behind = _loss_at(one, epoch, ranking.metric) > _loss_at(other, epoch / lead, ranking.metric)
         return other if is_behind else one
 
     trials = [trial for trial in ranking.scored if trial.is_single_pass]
     return reduce(better, trials) if trials else None
-
-
-def _reachable_epoch(trial: Trial, time: TimeLeft) -> float:
-    if trial.state not in RESUMABLE:
-        return trial.epochs_done
-    seconds = max(0.0, min(time.for_training, time.seconds - trial.timings.test))
-    return min(1.0, trial.epochs_done * (1 + seconds / trial.training_seconds))
 
 
 def _loss_at(trial: Trial, epoch: float, metric: Metric) -> float:

@@ -34,3 +34,11 @@ class SchedulerPolicy:
     """A trial whose epochs cost this many times the leader's is also compared with it by epochs."""
     longest_job_seconds: float = 600
     """Late rungs are hours apart, and meanwhile another trial may have reached the target or taken the lead."""
+
+    # With linear probes among the trials
+    probe_exponent: float = 0.2
+    """A probe's error is forecast to fall with this power of its images."""
+    training_exponent: float = 0.5
+    """Any other trial's is forecast to fall with this power of its time, which few exceed."""
+    suited_error: float = 0.1
+    """A probe that is heading for less is finished first. Where features are that good, training seldom adds much."""

@@ -1,0 +1,29 @@
+"""Forecasts a trial's error for the case that it gets all the time that is left.
+
+Learning curves are close to power laws. A probe's error falls slowly with its images, and ends with the last of them.
+That of a trial which is trained falls fast with its time. So such a trial may be far behind, and yet the one to back.
+"""
+
+from hpo.core.metric import Metric
+from hpo.core.trial import RESUMABLE, Trial
+from hpo.search.schedulers.time_budget import TimeLeft
+
+
+def error(trial: Trial, metric: Metric) -> float:
+    """How far the trial's best result is from a perfect 1. Accuracy stands in for a loss, which has no such scale."""
+    best = metric.best_result(trial.history)
+    assert best is not None
+    return 1 - float(best.metrics[metric.name if metric.maximize else "val_accuracy"])
+
+
+def reachable_epoch(trial: Trial, time: TimeLeft) -> float:
+    if trial.state not in RESUMABLE:
+        return trial.epochs_done
+    seconds = max(0.0, min(time.for_training, time.seconds - trial.timings.test))
+    epoch = trial.epochs_done * (1 + seconds / trial.training_seconds)
+    return min(1.0, epoch) if trial.is_single_pass else epoch
+
+
+def final_error(trial: Trial, metric: Metric, time: TimeLeft) -> float:
+    exponent = time.policy.probe_exponent if trial.is_single_pass else time.policy.training_exponent
+    return error(trial, metric) * float((trial.epochs_done / reachable_epoch(trial, time)) ** exponent)

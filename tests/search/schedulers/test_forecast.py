@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+
+from hpo.core.trial import Trial, TrialState
+from hpo.search.schedulers.decisions import Continue, Evaluate
+from tests.support.invented import invented_result
+from tests.support.searching import scheduler_for
+
+LISTED = {"lr": 1e-3, "dropout": 0.0, "depth": 9, "pool": "cls"}
+MODES = {"val_accuracy": "max", "val_loss": "min"}
+
+
+@pytest.fixture(params=MODES)
+def scheduler(request):
+    sections = {"budget": {"time": 600, "trials": 2}, "search": {"points_to_evaluate": [LISTED]}}
+    return scheduler_for({"epochs": "auto"}, metric={"name": request.param, "mode": MODES[request.param]}, **sections)
+
+
+def probe_and_trained(scheduler, probed, trained, *, probe_epoch=0.05, trained_seconds=8, results=2):
+    def trial(number, depth, *history):
+        config = scheduler.searcher.space.complete({**LISTED, "model": "vit", "epochs": "auto", "depth": depth})
+        return Trial(number, config, config, seed=0, history=history)
+
+    probe = trial(0, 1, replace(invented_result(probe_epoch, probed, 100 * probe_epoch), single_pass=True))
+    epochs = [trained_seconds / 80 * (index + 1) / results for index in range(results)]
+    return [
+        replace(probe, state=TrialState.COMPLETED) if probe_epoch == 1 else probe,
+        trial(1, 9, *(invented_result(epoch, trained, trained_seconds / results) for epoch in epochs)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("probed", "trained", "seconds_left", "continued"),
+    [(0.4, 0.1, 300, 1), (0.4, 0.1, 20, 0), (0.9, 0.8, 300, 0)],
+    ids=["training overtakes a poor probe", "unless time is short", "a probe that suits the images is finished first"],
+)
+def test_the_time_goes_to_the_best_forecast(scheduler, probed, trained, seconds_left, continued):
+    decision = scheduler.decide(probe_and_trained(scheduler, probed, trained), seconds_left=seconds_left)
+    assert isinstance(decision, Continue) and decision.trial == continued
+
+
+def test_a_trial_is_not_judged_by_one_result_from_its_first_steps(scheduler):
+    decision = scheduler.decide(probe_and_trained(scheduler, 0.4, 0.1, results=1), seconds_left=20)
+    assert isinstance(decision, Continue) and decision.trial == 1
+
+
+@pytest.mark.parametrize(("seconds_left", "kind", "trial"), [(140, Evaluate, 0), (3000, Continue, 1)])
+def test_a_trial_that_cannot_catch_up_waits_for_a_larger_budget(scheduler, seconds_left, kind, trial):
+    trials = probe_and_trained(scheduler, 0.94, 0.82, probe_epoch=1, trained_seconds=32)
+    decision = scheduler.decide(trials, seconds_left=seconds_left)
+    assert (type(decision), decision.trial) == (kind, trial)

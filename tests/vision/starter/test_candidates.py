@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL, RESNET18
@@ -21,6 +23,19 @@ def test_more_time_or_a_gpu_buys_larger_backbones_and_deeper_fine_tuning():
     assert [min(min(each.freeze) for each in plan) for plan in (plans[0], plans[-1])] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "hardware", "whole"),
+    [
+        (120, LAPTOP, []),
+        (360, LAPTOP, [(DINOV2_SMALL, 84)]),
+        (360, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 140)]),
+        (600, GPU, [(DINOV2_BASE, 224)]),
+    ],
+)
+def test_one_dinov2_is_fine_tuned_whole_if_a_few_epochs_fit(seconds, hardware, whole):
+    assert [(each.model, each.image_size) for each in chosen(seconds, hardware) if 0 in each.freeze] == whole
+
+
 def test_photos_always_get_a_backbone_and_many_thumbnails_get_one_that_can_be_trained():
     many = {"train": 40_000, "val": 7_000, "test": 10_000}
     assert [(each.model, each.image_size) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
@@ -30,4 +45,4 @@ def test_photos_always_get_a_backbone_and_many_thumbnails_get_one_that_can_be_tr
 @pytest.mark.parametrize("missing", [[DINOV2_BASE], [DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE]])
 def test_weights_that_cannot_be_had_are_done_without(missing):
     models = {each.model for each in chosen(3600, missing=missing)}
-    assert RESNET18 in models and not models & set(missing)
+    assert (RESNET18 in models) == (DINOV2_SMALL in missing) and not models & set(missing)

@@ -11,7 +11,7 @@ from PIL import Image
 from hpo.cli.commands import check
 from hpo.config.building import listed_points
 from hpo.core.errors import InputError
-from hpo.models.backbones.catalogue import DINOV2_SMALL, RESNET18
+from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.training.fitted_head import is_linear_probe
 from hpo.vision.starter import starter_file
@@ -56,22 +56,19 @@ def test_imbalanced_classes_get_a_balanced_metric_and_weights(tmp_path):
     assert (settings.objectives[0].name, settings.parameters["class_weights"]) == ("val_balanced_accuracy", "balanced")
 
 
-@pytest.mark.parametrize(("side", "size"), [(28, 28), (40, 40), (41, 41), (500, 96)])
-def test_without_weights_it_says_so_and_its_networks_suit_a_cpu(side, size, tmp_path):
+@pytest.mark.parametrize(("side", "sizes"), [(28, [28]), (40, [40]), (41, [28, 41]), (500, [28, 96])])
+def test_without_weights_it_says_so_and_its_networks_suit_a_cpu(side, sizes, tmp_path):
     warnings = []
     plan = plan_of(
         starter_file(class_folders(tmp_path / "a", {"cat": 3, "dog": 3}, side), warnings.append, print), tmp_path
     )
     assert len(warnings) == 1 and "So this sweep trains from scratch" in warnings[0]
-    config = plan.space.sample(random.Random(0)).config
-    assert (config["model"], config["image_size"], config["epochs"], plan.task.images.channels) == (
-        "resnet",
-        size,
-        "auto",
-        1,
-    )
-    widest = {**config, "width": max(plan.settings.parameters["width"]["values"])}
-    assert plan.task.parameters.measures["flops"](widest) < 120e6
+    first = [point.config for point in listed_points(plan.space, plan.settings)]
+    assert [(each["model"], each["image_size"], each["epochs"]) for each in first] == [
+        ("resnet", size, "auto") for size in sizes
+    ]
+    draws = (plan.space.sample(random.Random(seed)).config for seed in range(20))
+    assert max(map(plan.task.parameters.measures["flops"], draws)) < 120e6 and plan.task.images.channels == 1
 
 
 @pytest.mark.parametrize(
@@ -85,9 +82,9 @@ def test_the_shapes_decide_how_images_are_made_square(shapes, resize, tmp_path):
 
 @pytest.fixture
 def photo_starter(tmp_path, monkeypatch):
-    """That of a machine which can afford DINOv2-small and ResNet-18, and fine-tune them."""
+    """That of a machine which can afford DINOv2-small, and fine-tune it."""
     monkeypatch.undo()
-    list(map(download, (DINOV2_SMALL, RESNET18)))
+    download(DINOV2_SMALL)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("hpo.vision.starter.images.detect_hardware", lambda: Hardware(1, 1, False, 1e9))
     monkeypatch.setattr("hpo.vision.starter.candidates._DINOV2_SIZES", {DINOV2_SMALL: (84,)})
@@ -97,13 +94,15 @@ def photo_starter(tmp_path, monkeypatch):
 def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_starter, tmp_path):
     assert f"# {DINOV2_SMALL}: 88 MB from huggingface.co, under apache-2.0" in photo_starter
     plan = plan_of(photo_starter, tmp_path)
-    *probes, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
-    assert {(each["model"], is_linear_probe(each)) for each in probes} == {(DINOV2_SMALL, True), (RESNET18, True)}
-    assert (tuned["freeze"] < 1, tuned["fit_head"], scratch["model"]) == (True, True, "resnet")
+    probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
+    assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "multi_layer")
+    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 3e-3)
+    assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "crop")
     assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip", "crop_scale"} <= set(plan.space.varied)
     draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]
     assert all(map(plan.space.contains, draws))
-    assert all(each in probes for each in draws if each.get("freeze") == 1), "no two probes differ only in vain"
+    probes = (each | {"head": "ridge"} for each in draws if each.get("freeze") == 1)
+    assert all(each == probe for each in probes), "no two probes differ only in vain"
 
 
 @pytest.mark.parametrize("model", ["resnet", DINOV2_SMALL, "vit"])

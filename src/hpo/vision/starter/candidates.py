@@ -8,6 +8,8 @@ from hpo.vision.starter.hardware import Hardware
 
 LARGEST_THUMBNAIL = 64
 """Images up to this size are unlike those that the backbones were trained on, and gain more from training."""
+PATCH_DROPOUT = 0.5
+"""On a budget, twice the steps on half of the patches gain more than the missing patches lose."""
 _DINOV2_SIZES = {DINOV2_SMALL: (84, 112, 140, 168, 224), DINOV2_BASE: (168, 224, 336), DINOV2_LARGE: (224, 336)}
 _RESNET_SIZES = (96, 128, 160, 224)
 _FREEZE = (0.75, 0.5, 0.0)
@@ -17,12 +19,16 @@ _FEWEST_IMAGES, _FEWEST_PER_CLASS = 400, 15
 _FEWEST_TO_COMPARE_SIZES = 200
 """On fewer validation images, a smaller size would come out ahead by chance more often than by merit."""
 _FIRST_JOB_IMAGES, _VALIDATED_IMAGES = 128, 500
-_PROBE_OF_TIME, _RESNET_PROBE_OF_TIME = 0.6, 0.12
-"""The most that a linear probe may cost, with its validation and its test. ResNet-18's is seldom the best."""
+_PROBE_OF_TIME = 0.6
+"""The most that a linear probe may cost, with its validation and its test."""
 _COMPARING_OF_TIME, _RIVAL_OF_TIME = 0.4, 0.05
 """The most that the first jobs of all probes may cost, and that of a backbone's second, smaller size."""
 _FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
+_WHOLE_OF_TIME = 0.75
+_WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 3, 2
+"""All of a DINOv2 is fine-tuned at the largest size at which the first fits, or at the smallest if the second does."""
+_TUNED_WHOLE = (*((DINOV2_SMALL, size) for size in _DINOV2_SIZES[DINOV2_SMALL]), (DINOV2_BASE, 224))
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,12 @@ class Candidate:
 def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> list[Candidate]:
     """Cheapest first. `is_available` downloads a backbone, so it is asked only about those that would be used."""
     probes = _dinov2_probes(work, is_available)
-    candidates = [Candidate(model, size, (1, *_affordable_freeze(work, model, size))) for model, size in probes]
-    if (resnets := _resnets(work, has_rival=bool(probes))) and is_available(RESNET18):
-        candidates += resnets
+    depths = {probe: (1, *filter(None, _affordable_freeze(work, *probe))) for probe in probes}
+    if whole := _whole_dinov2(work, {model for model, _ in probes}):
+        depths[whole] = (*depths.get(whole, ()), 0.0)
+    candidates = [Candidate(model, size, freeze) for (model, size), freeze in depths.items()]
+    if (work.has_thumbnails or not probes) and is_available(RESNET18):
+        candidates.append(_resnet(work))
     return sorted(candidates, key=lambda each: CATALOGUE[each.model].flops(each.image_size))
 
 
@@ -94,17 +103,28 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
     return chosen
 
 
-def _resnets(work: Workload, *, has_rival: bool) -> list[Candidate]:
+def _whole_dinov2(work: Workload, models: set[str]) -> tuple[str, int] | None:
+    """The backbone and size to fine-tune with nothing frozen, for images that its features do not tell apart."""
+
+    def fits(model: str, size: int, epochs: float) -> bool:
+        trained = 3 * (1 - PATCH_DROPOUT) * epochs * work.counts["train"] / work.hardware.training_speed_up
+        return work.share_of_time(model, size, trained + work.counts["test"]) <= _WHOLE_OF_TIME
+
+    options = [(model, size) for model, size in _TUNED_WHOLE if model in models]
+    affordable = [each for each in options[:1] if fits(*each, _FEWEST_WHOLE_EPOCHS)]
+    affordable += [each for each in options if fits(*each, _WHOLE_EPOCHS)]
+    return affordable[-1] if affordable else None
+
+
+def _resnet(work: Workload) -> Candidate:
     if work.has_thumbnails:
         # Below 64 px, a step is hardly cheaper, and the last stage is left with a single pixel.
         size = 128 if 0 in _affordable_freeze(work, RESNET18, 128) else 64
-        return [Candidate(RESNET18, size, (0.5, 0.0) if 0 in _affordable_freeze(work, RESNET18, size) else (0.5,))]
+        return Candidate(RESNET18, size, (0.5, 0.0) if 0 in _affordable_freeze(work, RESNET18, size) else (0.5,))
     everything = sum(work.counts.values())
-    sizes = [size for size in _RESNET_SIZES if work.share_of_time(RESNET18, size, everything) <= _RESNET_PROBE_OF_TIME]
-    if has_rival and not sizes:
-        return []
+    sizes = [size for size in _RESNET_SIZES if work.share_of_time(RESNET18, size, everything) <= _PROBE_OF_TIME]
     size = max(sizes, default=_RESNET_SIZES[0])
-    return [Candidate(RESNET18, size, (1, *_affordable_freeze(work, RESNET18, size)))]
+    return Candidate(RESNET18, size, (1, *_affordable_freeze(work, RESNET18, size)))
 
 
 def _affordable_freeze(work: Workload, model: str, image_size: int) -> tuple[float, ...]:

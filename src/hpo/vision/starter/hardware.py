@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,6 +15,8 @@ _MODEST_GPU_FLOPS_PER_SECOND = 5e13
 """Stands in for a GPU that cannot be timed. If it cannot train either, the workers say why."""
 _NETWORK_EFFICIENCY = 0.55
 """A network's FLOPs per second and core, over those of one large matrix product on one core."""
+_BF16_SPEED_UP = 3
+"""Of a ViT's training, on a CPU that has the instructions."""
 _CORES_FOR_A_TRIAL = 6
 """Each worker has at least this many. With one core each, most of a small machine would train trials that lose."""
 _MATRIX_SIDE, _TIMED_PRODUCTS = 512, 60
@@ -26,7 +29,8 @@ class Hardware:
     """Those of each worker."""
     has_gpu: bool
     flops_per_second: float
-    """That of each worker."""
+    """That of each worker. On a CPU it is that of fp32, in which the test is run."""
+    training_speed_up: float = 1
 
     def describe(self) -> str:
         number, unit = (self.workers, "GPU") if self.has_gpu else (self.workers * self.cores, "CPU core")
@@ -43,7 +47,8 @@ def detect_hardware() -> Hardware:
         return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_EFFICIENCY * _gpu_flops_per_second())
     workers = max(1, cores // _CORES_FOR_A_TRIAL)
     speed = _NETWORK_EFFICIENCY * (cores // workers) * _core_flops_per_second()
-    return Hardware(workers, cores // workers, has_gpu=False, flops_per_second=speed)
+    has_bf16 = sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return Hardware(workers, cores // workers, False, speed, training_speed_up=_BF16_SPEED_UP if has_bf16 else 1)
 
 
 def _gpu_flops_per_second() -> float:

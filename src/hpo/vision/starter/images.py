@@ -27,7 +27,7 @@ from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
 from hpo.vision.starter.hardware import detect_hardware
-from hpo.vision.starter.search_space import batch_size, first_points, model_lines, scratch_size, training_lines
+from hpo.vision.starter.search_space import batch_size, first_points, model_lines, scratch_sizes, training_lines
 
 DEFAULT_SECONDS = 600
 _SAMPLED_HEADERS = 1_000
@@ -35,7 +35,8 @@ _CLASSES_SHOWN = 30
 _WANTED_VAL_IMAGES, _LARGEST_VAL_FRACTION = 100, 0.25
 _IMBALANCE_RATIO = 2
 """A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
-_FEWEST_IMAGES_TO_RANK_BY_ACCURACY = 1_000
+_FEWEST_IMAGES_TO_RANK_BY_ACCURACY, _MOST_CLASSES_TO_RANK_BY_LOSS = 1_000, 20
+"""With many classes there are errors enough to count, and label smoothing helps, although it raises the loss."""
 _MOST_ELONGATION_TO_CROP, _MOST_VARIATION_TO_SQUASH = 1.55, 2
 """Photos are at most 3:2. Longer images are squashed, unless their shapes differ by more than this factor."""
 _SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 1
@@ -85,7 +86,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
     )
     candidates, missing = _available_candidates(work, warn, note)
-    largest = max([scratch_size(work), *(each.image_size for each in candidates)])
+    largest = max([*scratch_sizes(work), *(each.image_size for each in candidates)])
     points = first_points(work, candidates)
     metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
@@ -124,7 +125,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         setting("  batch_size", batch_size(work)),
         *([setting("  class_weights", "balanced")] if metric == "val_balanced_accuracy" else []),
         *([setting("  label_smoothing", 0)] if metric in ("val_loss", "val_average_precision") else []),
-        *model_lines(work, candidates),
+        *model_lines(work, candidates, is_multi_label=annotations.labels.ndim > 1),
         *training_lines(work, candidates, resize),
     ]
     return "\n".join(lines) + "\n"
@@ -213,13 +214,14 @@ def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]
     (common, most), *_, (rare, fewest) = Counter(dict(zip(annotations.classes, sizes, strict=True))).most_common()
     if most >= _IMBALANCE_RATIO * fewest:
         return "val_balanced_accuracy", f"'{common}' has {most:,} images, and '{rare}' only {fewest:,}"
-    if val_images is not None and val_images < _FEWEST_IMAGES_TO_RANK_BY_ACCURACY:
+    has_few_classes = len(sizes) <= _MOST_CLASSES_TO_RANK_BY_LOSS
+    if has_few_classes and val_images is not None and val_images < _FEWEST_IMAGES_TO_RANK_BY_ACCURACY:
         return "val_loss", f"on {val_images} images, accuracy would not tell good models apart"
     return "val_accuracy", ""
 
 
 def _budget(work: Workload, time: str, first_trials: int) -> str:
-    epoch_share = work.share_of_time(RESNET18, scratch_size(work), 3 * work.counts["train"])
+    epoch_share = work.share_of_time(RESNET18, scratch_sizes(work)[-1], 3 * work.counts["train"])
     if epoch_share < _SHARE_OF_A_SLOW_EPOCH:
         return setting("budget", {"time": time}, "raise it and run again to search on")
     trials = first_trials + _SAMPLED_TRIALS_WITH_SLOW_EPOCHS * work.hardware.workers

@@ -25,6 +25,7 @@ RESNET, DINOV2 = "timm/resnet18.a1_in1k", "hf/facebook/dinov2-small"
 PEERS = {
     "fastai-resnet": ("fastai", RESNET),
     "fastai-dinov2": ("fastai", DINOV2),
+    "fastai-dinov2-lr-find": ("fastai-lr-find", DINOV2),
     "autogluon": ("autogluon", RESNET),
 }
 ARMS = ("hpo", "hpo-scratch", *PEERS)
@@ -47,7 +48,7 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
     if arm in PEERS:
         peer, backbone = PEERS[arm]
         script, arguments = Path(__file__).with_name("photo_peers.py"), [images, backbone, 60 * minutes, seed]
-        if peer == "fastai":
+        if peer.startswith("fastai"):
             arguments.append(timed([python, script, "fastai-plan", *arguments], home)[0].splitlines()[-1])
         output, seconds = timed([python, script, peer, *arguments], home)
         return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
@@ -61,7 +62,8 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
     print(output, file=sys.stderr)
     sweep = hpo.open_sweep(home / images.name)
     winner = {name: sweep.best.params.get(name) for name in ("model", "image_size", "freeze")}
-    return {"seconds": round(seconds), "test_accuracy": sweep.best.test_accuracy, "trials": len(sweep.trials), **winner}
+    test = {"test_accuracy": sweep.best.test_accuracy, "test_is_whole": "that there was time for" not in output}
+    return {"seconds": round(seconds), **test, "trials": len(sweep.trials), **winner}
 
 
 def report(runs: list[dict]) -> None:

@@ -44,6 +44,10 @@ def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, st
     assert planner(steps, until_seconds=1).must_stop() == stops
 
 
+def test_no_time_goes_into_validating_the_first_few_steps():
+    assert [planner([1] * steps).is_result_due() for steps in (4, 7, 8)] == [False, False, True]
+
+
 @pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
 def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
     assert planner([0.1] * steps, until_seconds=1, work={"milestones": (32, 64, 100)}).must_stop() == stops
@@ -53,9 +57,9 @@ def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
     ("seconds", "validation_seconds", "is_due"), [(290, 1, False), (310, 1, True), (310, 20, False), (4100, 900, True)]
 )
 def test_between_rungs_a_result_comes_every_five_minutes_if_that_is_cheap(seconds, validation_seconds, is_due):
-    made = planner([1])
+    made = planner([1] * 8)
     made.record_result(result(4096, validation_seconds=validation_seconds), 0, 0)
-    made.record_step(2, seconds, 0)
+    made.record_step(9, seconds, 0)
     assert made.is_result_due() == is_due
 
 

@@ -134,7 +134,8 @@ class Planner:
         if self._work.milestones:
             return self._step in self._work.milestones
         policy, earlier, total = self._policy, self._earlier_seconds, self._earlier_seconds + self.seconds
-        if total < next_result_seconds(earlier) and self.seconds < policy.longest_seconds_between_results:
+        is_too_early = self._step < policy.fewest_steps or total < next_result_seconds(earlier)
+        if is_too_early and self.seconds < policy.longest_seconds_between_results:
             return False
         is_at_a_rung = total >= next_rung_seconds(earlier)
         return is_at_a_rung or self.seconds >= policy.training_per_validation * self.timings().validation

@@ -28,7 +28,8 @@ def test_more_time_or_a_gpu_buys_larger_backbones_and_deeper_fine_tuning():
     [
         (120, LAPTOP, []),
         (360, LAPTOP, [(DINOV2_SMALL, 84)]),
-        (360, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 140)]),
+        (360, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 112)]),
+        (180, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 84)]),
         (600, GPU, [(DINOV2_BASE, 224)]),
     ],
 )

@@ -25,7 +25,8 @@ _COMPARING_OF_TIME, _RIVAL_OF_TIME = 0.4, 0.05
 """The most that the first jobs of all probes may cost, and that of a backbone's second, smaller size."""
 _FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
-_WHOLE_OF_TIME = 0.75
+_WHOLE_OF_TIME, _TRYING_OF_TIME = 0.75, 0.08
+"""The most that a whole fine-tuning may cost, and its first job, which is time lost wherever a probe wins."""
 _WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 3, 2
 """All of a DINOv2 is fine-tuned at the largest size at which the first fits, or at the smallest if the second does."""
 _TUNED_WHOLE = (*((DINOV2_SMALL, size) for size in _DINOV2_SIZES[DINOV2_SMALL]), (DINOV2_BASE, 224))
@@ -54,6 +55,10 @@ class Workload:
         usable = max(self.seconds - _START_UP_SECONDS - decoding, self.seconds / 4)
         return CATALOGUE[model].flops(image_size) * images / self.hardware.flops_per_second / usable
 
+    def first_job(self, model: str, image_size: int) -> float:
+        """The fraction of the time that a trial needs for its first result."""
+        return self.share_of_time(model, image_size, self.validated + _FIRST_JOB_IMAGES)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -77,10 +82,6 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
 
 def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[tuple[str, int]]:
     """Each backbone at the largest size that it can afford, and the smallest also at a size that costs far less."""
-
-    def first_job(model: str, size: int) -> float:
-        return work.share_of_time(model, size, work.validated + _FIRST_JOB_IMAGES)
-
     train = work.counts["train"]
     enough = train if work.has_thumbnails else min(train, max(_FEWEST_IMAGES, _FEWEST_PER_CLASS * work.classes))
     images, chosen = enough + work.validated + work.counts["test"], list[tuple[str, int]]()
@@ -94,8 +95,8 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
         added = [(model, affordable[-1])]
         if model == DINOV2_SMALL and work.validated >= _FEWEST_TO_COMPARE_SIZES:
             far_smaller = [size for size in affordable if 1.5 * size <= affordable[-1]]
-            added += [(model, size) for size in far_smaller if first_job(model, size) <= _RIVAL_OF_TIME][-1:]
-        comparing = sum(first_job(*each) for each in (*chosen, *added))
+            added += [(model, size) for size in far_smaller if work.first_job(model, size) <= _RIVAL_OF_TIME][-1:]
+        comparing = sum(work.first_job(*each) for each in (*chosen, *added))
         if model != DINOV2_SMALL and comparing > _COMPARING_OF_TIME * work.hardware.workers:
             break
         if is_available(model):
@@ -110,7 +111,7 @@ def _whole_dinov2(work: Workload, models: set[str]) -> tuple[str, int] | None:
         trained = 3 * (1 - PATCH_DROPOUT) * epochs * work.counts["train"] / work.hardware.training_speed_up
         return work.share_of_time(model, size, trained + work.counts["test"]) <= _WHOLE_OF_TIME
 
-    options = [(model, size) for model, size in _TUNED_WHOLE if model in models]
+    options = [each for each in _TUNED_WHOLE if each[0] in models and work.first_job(*each) <= _TRYING_OF_TIME]
     affordable = [each for each in options[:1] if fits(*each, _FEWEST_WHOLE_EPOCHS)]
     affordable += [each for each in options if fits(*each, _WHOLE_EPOCHS)]
     return affordable[-1] if affordable else None

@@ -36,6 +36,11 @@ def processor() -> str:
     return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
 
 
+def stolen_core_seconds() -> float:
+    """The time so far, for each core, in which the host of this VM ran something else."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK") / os.cpu_count()
+
+
 def timed(command: list, home: Path) -> tuple[str, float]:
     """Runs a command with no network and with empty caches, but for the weights. Returns its output and its seconds."""
     environment = {**os.environ, "HPO_CACHE": str(home / "cache"), "HPO_OUTPUT": str(home), "HF_HUB_OFFLINE": "1"}
@@ -93,9 +98,10 @@ def main() -> None:
             key = {"images": options.images.name, "minutes": options.minutes, "arm": arm, "seed": seed}
             key["cpu"] = processor()
             if not any(key.items() <= run.items() for run in runs):
+                images, stolen = options.images.absolute(), stolen_core_seconds()
                 with tempfile.TemporaryDirectory() as home:
-                    images = options.images.absolute()
-                    runs.append(key | measure(arm, images, options.minutes, seed, options.python, Path(home)))
+                    run = measure(arm, images, options.minutes, seed, options.python, Path(home))
+                runs.append(key | run | {"stolen_seconds": round(stolen_core_seconds() - stolen)})
                 with options.results.open("a") as file:
                     print(json.dumps(runs[-1]), file=file)
     report(runs)

@@ -27,8 +27,8 @@ _FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
 _WHOLE_OF_TIME, _TRYING_OF_TIME = 0.75, 0.08
 """The most that a whole fine-tuning may cost, and its first job, which is time lost wherever a probe wins."""
-_WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 3, 2
-"""All of a DINOv2 is fine-tuned at the largest size at which the first fits, or at the smallest if the second does."""
+_WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 4, 2
+"""The epochs that must fit to fine-tune all of a DINOv2 above 112 px, and up to it, where pixels gain more."""
 _TUNED_WHOLE = (*((DINOV2_SMALL, size) for size in _DINOV2_SIZES[DINOV2_SMALL]), (DINOV2_BASE, 224))
 
 
@@ -107,13 +107,13 @@ def _dinov2_probes(work: Workload, is_available: Callable[[str], bool]) -> list[
 def _whole_dinov2(work: Workload, models: set[str]) -> tuple[str, int] | None:
     """The backbone and size to fine-tune with nothing frozen, for images that its features do not tell apart."""
 
-    def fits(model: str, size: int, epochs: float) -> bool:
+    def fits(model: str, size: int) -> bool:
+        epochs = _WHOLE_EPOCHS if size > 112 else _FEWEST_WHOLE_EPOCHS
         trained = 3 * (1 - PATCH_DROPOUT) * epochs * work.counts["train"] / work.hardware.training_speed_up
-        return work.share_of_time(model, size, trained + work.counts["test"]) <= _WHOLE_OF_TIME
+        is_cheap_to_try = work.first_job(model, size) <= _TRYING_OF_TIME
+        return is_cheap_to_try and work.share_of_time(model, size, trained + work.counts["test"]) <= _WHOLE_OF_TIME
 
-    options = [each for each in _TUNED_WHOLE if each[0] in models and work.first_job(*each) <= _TRYING_OF_TIME]
-    affordable = [each for each in options[:1] if fits(*each, _FEWEST_WHOLE_EPOCHS)]
-    affordable += [each for each in options if fits(*each, _WHOLE_EPOCHS)]
+    affordable = [(model, size) for model, size in _TUNED_WHOLE if model in models and fits(model, size)]
     return affordable[-1] if affordable else None
 
 

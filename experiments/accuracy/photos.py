@@ -33,7 +33,9 @@ ARMS = ("hpo", "hpo-scratch", *PEERS)
 
 
 def processor() -> str:
-    return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    """A VM gives several generations one name, and those with bf16 train far faster."""
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    return re.findall(r"model name\s*: (.*)", cpuinfo)[0] + (" with bf16" if "avx512_bf16" in cpuinfo else "")
 
 
 def stolen_core_seconds() -> float:

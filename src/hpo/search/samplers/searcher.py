@@ -64,7 +64,7 @@ class Searcher:
 
     def is_listed(self, trial: Trial) -> bool:
         """Whether the trial is one of the sweep file's `points_to_evaluate`."""
-        return any(point.config == self.space.complete(trial.config) for point in self._listed)
+        return self.space.complete(trial.config) in (point.config for point in self._listed)
 
     def _note_tried(self, trials: Sequence[Trial]) -> None:
         self._identities += [identity(self.space.complete(trial.config)) for trial in trials[len(self._identities) :]]

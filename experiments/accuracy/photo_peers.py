@@ -1,7 +1,7 @@
 """fastai's and AutoGluon's side of `photos.py`. It runs in the peer's own environment, and imports nothing of hpo.
 
-    python experiments/accuracy/photo_peers.py fastai-plan FOLDER BACKBONE SECONDS SEED
-    python experiments/accuracy/photo_peers.py fastai|fastai-lr-find FOLDER BACKBONE SECONDS SEED PLAN
+    python experiments/accuracy/photo_peers.py fastai-plan|fastai-lr-find-plan FOLDER BACKBONE SECONDS SEED
+    python experiments/accuracy/photo_peers.py fastai FOLDER BACKBONE SECONDS SEED PLAN
     python experiments/accuracy/photo_peers.py autogluon FOLDER BACKBONE SECONDS SEED
 
 FOLDER has `train` and `test`, each with a folder for each class. The last line of output is JSON.
@@ -11,7 +11,6 @@ import json
 import sys
 import tempfile
 import time
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -105,7 +104,7 @@ def seconds_per_image(learn) -> tuple[float, float]:
 
 
 def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
-    """The image size, the time to keep for the test, and `lr_find`'s rate. This is not charged to fastai."""
+    """The image size, the time to keep for the test, and the learning rate. This is not charged to fastai."""
     files, tested = images_in(folder / "train"), len(images_in(folder / "test"))
     sizes, plan = (THUMBNAIL_SIZE,) if is_small(files) else SIZES, {}
     for size in sizes:
@@ -115,13 +114,19 @@ def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
             plan = {"size": size, "test_seconds": round(testing * tested, 1)}
         if epochs < 1.5 * FEWEST_EPOCHS:  # The next size costs at least that much more.
             break
+    return plan | {"lr": 1e-2 if backbone.startswith("timm/") else 2e-3}
+
+
+def fastai_lr_find_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
+    """The same plan, with the rate that `lr_find` suggests."""
+    plan = fastai_plan(folder, backbone, seconds, seed)
     learn = learner(folder, backbone, plan["size"], seed)
     learn.freeze()
     with learn.no_bar():
         return plan | {"lr": learn.lr_find(show_plot=False).valley}
 
 
-def fastai(folder: Path, backbone: str, seconds: float, seed: int, plan: str, *, finds_lr: bool = False) -> dict:
+def fastai(folder: Path, backbone: str, seconds: float, seed: int, plan: str) -> dict:
     """`fine_tune`, with its two one-cycle schedules following the clock, so that it uses exactly its time."""
     from fastai.callback.core import Callback, CancelFitException
 
@@ -141,12 +146,11 @@ def fastai(folder: Path, backbone: str, seconds: float, seed: int, plan: str, *,
                 raise CancelFitException
             self.learn.pct_train = max(progress, self.iter / self.n_iter if self.is_frozen else 0)
 
-    lr = settings["lr"] if finds_lr else 1e-2 if backbone.startswith("timm/") else 2e-3
     with learn.no_bar():
-        learn.fine_tune(10_000, base_lr=lr, cbs=[OnTheClock()])
+        learn.fine_tune(10_000, base_lr=settings["lr"], cbs=[OnTheClock()])
         probabilities, labels = learn.get_preds(dl=learn.dls.test_dl(images_in(folder / "test"), with_labels=True))
     accuracy = float((probabilities.argmax(dim=1) == labels).float().mean())
-    return {"test_accuracy": accuracy, "size": settings["size"], "lr": lr}
+    return {"test_accuracy": accuracy, "size": settings["size"], "lr": settings["lr"]}
 
 
 def autogluon(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
@@ -167,8 +171,6 @@ def autogluon(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
 
 if __name__ == "__main__":
     command, folder, backbone, seconds, seed, *rest = sys.argv[1:]
-    with_found_lr = partial(fastai, finds_lr=True)
-    run = {"fastai-plan": fastai_plan, "fastai": fastai, "fastai-lr-find": with_found_lr, "autogluon": autogluon}[
-        command
-    ]
+    plans = {"fastai-plan": fastai_plan, "fastai-lr-find-plan": fastai_lr_find_plan}
+    run = {**plans, "fastai": fastai, "autogluon": autogluon}[command]
     print("\n" + json.dumps(run(Path(folder), backbone, float(seconds), int(seed), *rest)))

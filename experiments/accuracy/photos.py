@@ -56,7 +56,8 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
         peer, backbone = PEERS[arm]
         script, arguments = Path(__file__).with_name("photo_peers.py"), [images, backbone, 60 * minutes, seed]
         if peer.startswith("fastai"):
-            arguments.append(timed([python, script, "fastai-plan", *arguments], home)[0].splitlines()[-1])
+            arguments.append(timed([python, script, f"{peer}-plan", *arguments], home)[0].splitlines()[-1])
+            peer = "fastai"
         output, seconds = timed([python, script, peer, *arguments], home)
         return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
 

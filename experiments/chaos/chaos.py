@@ -93,7 +93,7 @@ def altered_trials(file: Path, folder: Path) -> list[str]:
         for _ in trial.history:
             train_loss = train_epoch(learner)
             with learner.predicting():
-                losses.append((train_loss, validate(learner).metrics["val_loss"]))
+                losses.append((train_loss, validate(learner)[0].metrics["val_loss"]))
         if losses != [(result.metrics["train_loss"], result.metrics["val_loss"]) for result in trial.history]:
             altered.append(f"trial {trial.number} differs from an uninterrupted run")
     return altered

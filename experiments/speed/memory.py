@@ -56,7 +56,7 @@ def train(images):
     learner = create_learner(Model(card, ModelAssets(), BatchLoader(images, torch.device("cpu")), seed=0))
     train_epoch(learner)
     with learner.predicting():
-        return validate(learner).metrics["val_accuracy"]
+        return validate(learner)[0].metrics["val_accuracy"]
 
 
 def with_peak(work, *arguments):

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import re
 import shutil
+from statistics import fmean
 
 import pytest
 from PIL import Image
@@ -102,6 +104,26 @@ def test_conflicting_labels_are_mentioned_wherever_the_score_is(sweep, model, ph
         json.dumps(sweep.to_json()),
         (sweep.folder / "report.html").read_text(),
         (tmp_path / "again/model.json").read_text(),
+        (tmp_path / "again/README.md").read_text(),
         json.dumps(scores(model, photos)),
     ]
     assert all("carry different labels, in 2 files" in text for text in texts)
+
+
+def test_a_sweeps_own_rows_give_its_scores_and_its_intervals_count_patients(
+    sweep, model, paths_by_split, scores, capsys
+):
+    capsys.readouterr()
+    evaluate(str(sweep.folder), as_csv=True)
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert list(rows[0]) == ["path", "split", "label", "predicted", "probability"]
+    for split, accuracy in (("val", sweep.best.value), ("test", sweep.best.test_accuracy)):
+        own = [row for row in rows if row["split"] == split]
+        assert [row["path"] for row in own] == paths_by_split[split]
+        assert fmean(row["label"] == row["predicted"] for row in own) == accuracy
+    assert tuple(scores(sweep.folder, None)["accuracy_interval"]) == sweep.best.test_interval
+    evaluate(str(sweep.folder))
+    print_summary(sweep)
+    assert re.search(r"(?s)Confusion matrix.* 2 dog.*was cut from the training images", capsys.readouterr().out)
+    with pytest.raises(InputError, match="is not a sweep"):
+        scores(model, None)

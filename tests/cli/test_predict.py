@@ -3,8 +3,10 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 from sklearn import metrics
 
 import hpo
@@ -54,7 +56,7 @@ def test_a_folder_gives_a_row_for_each_image_in_every_form_and_names_a_corrupt_o
     assert all(row["top"][0] == {"label": row["label"], "probability": row["probability"]} for row in rows)
 
     table = list(csv.DictReader(printed(predict, [str(new)], as_csv=True, top=9).out.splitlines()))
-    assert list(table[0]) == ["path", "label", "probability", "label_2", "probability_2", "label_3", "probability_3"]
+    assert ",".join(table[0]) == "path,label,probability,label_2,probability_2,label_3,probability_3,unfamiliar"
     assert sorted(table[0][name] for name in ("label", "label_2", "label_3")) == ["'=a", "b", "c"]
     assert printed(predict, files[:1]).out == f"{files[0]}\t{rows[0]['label']}\t{rows[0]['probability']:.1%}\n"
 
@@ -101,3 +103,13 @@ def test_unknown_classes_are_pointed_out(new, printed):
         printed(evaluate, new, split=Split.TEST)
     with pytest.raises(InputError, match="have the classes x, y, and the model =a, b, c"):
         printed(evaluate, class_folders(new.parent / "other", {"x": 2, "y": 2}))
+
+
+def test_each_image_gets_a_heat_map_of_its_own_and_a_blank_one_is_unfamiliar(new, printed):
+    Image.new("L", (28, 28)).save(new / "b/black.png")
+    files = [str(new / name) for name in ("b/0.png", "c/0.png", "b/black.png")]
+    rows = json.loads(printed(predict, files, as_json=True, explain=new / "b").out)
+    assert [Path(row["heat_map"]).name for row in rows] == ["0.heat.png", "0.heat-2.png", "black.heat.png"]
+    assert {Image.open(row["heat_map"]).size for row in rows} == {(224, 224)}
+    assert [row["unfamiliar"] for row in rows] == [False, False, True]
+    assert printed(predict, files[2:]).out.endswith("%\tunfamiliar\n")

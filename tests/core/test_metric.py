@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
+from hpo.core.trial import Result
 from tests.support.invented import invented_result, invented_trial
 
 ACCURACY = Metric("val_accuracy", maximize=True)
@@ -35,3 +36,10 @@ def test_a_sample_is_compared_with_the_same_images_of_the_whole_split():
     higher, lower = (result(value, 512, (1, 1, 1, 1, value)) for value in (0.92, 0.89))
     assert winner_of(higher, easy_start) is easy_start
     assert winner_of(lower, hard_start) is lower
+
+
+def test_cross_validation_decides_only_between_results_on_the_same_images():
+    metric = Metric("val_accuracy", maximize=True)
+    lucky, better = (Result(1, {"val_accuracy": val}, 0, 0, cv_score=cv) for val, cv in ((1.0, 0.95), (0.98, 0.97)))
+    assert metric.compare(better, lucky) < 0
+    assert all(metric.compare(replace(better, **other), lucky) > 0 for other in ({"epoch": 0.5}, {"cv_score": None}))

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from hpo.core.errors import InputError
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.source import Annotations, Source
-from hpo.datasets.splitting import complete_splits
+from hpo.datasets.splitting import assign_folds, complete_splits
 
 
 def split(labels, groups=None, given=None, **source):
@@ -50,3 +53,16 @@ def test_a_class_too_small_to_split_is_named():
 def test_a_class_without_training_images_is_named():
     with pytest.raises(InputError, match="Class 'c' has no training images"):
         split([0, 1] * 5 + [2], given={"train": range(10), "test": [10]})
+
+
+def test_folds_keep_groups_whole_and_classes_even_and_leave_the_test_split_alone():
+    rows = np.arange(130)
+    splits = {"train": rows[:90], "val": rows[90:120], "test": rows[120:]}
+    images = ImageSet("", None, rows // 3 % 2, splits, ["a", "b"], [], [], "", related=rows // 3)
+    images = replace(images, folds=assign_folds(images, 5, seed=0))
+    for fold in map(images.validated_on, range(5)):
+        train, val = fold.splits["train"], fold.splits["val"]
+        assert sorted([*train, *val]) == list(range(120)) and fold.counts("val").tolist() == [12, 12]
+        assert not set(train // 3) & set(val // 3)
+    with pytest.raises(InputError, match="4 groups, too few"):
+        assign_folds(replace(images, related=rows // 30), 5, seed=0)

@@ -59,7 +59,7 @@ def scored(learner):
     """The metrics of a result at this step."""
     train_loss = learner.fit()
     with learner.predicting():
-        return {"train_loss": train_loss, **validate(learner).metrics}
+        return {"train_loss": train_loss, **validate(learner)[0].metrics}
 
 
 def after_steps(learner, steps):

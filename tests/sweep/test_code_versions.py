@@ -71,7 +71,7 @@ def activation_of(model):
 def test_an_edit_is_refused_and_the_export_is_still_the_trained_model(run, tmp_path, edit):
     sweep = run()
     version_to_accept(run, **edit)
-    _, files = export(str(sweep.folder), tmp_path / "elsewhere/model", trial=None, onnx=False)
+    _, files = export(str(sweep.folder), tmp_path / "elsewhere/model", trial=None)
     assert {"nets.py", "hpo_test_parts/activations.py"} < set(files)
     assert activation_of(tmp_path / "elsewhere/model") is activation_of(sweep.folder) is nn.ReLU
 

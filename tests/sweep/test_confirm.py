@@ -9,6 +9,7 @@ from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.trial import TrialState
 from hpo.storage.ledger import Ledger
+from hpo.training import learner
 from tests.support.invented import invented_trial
 from tests.support.sweeps import find_model, run_here, small_sweep
 
@@ -54,7 +55,7 @@ def test_the_best_mean_wins_and_only_it_meets_the_test_split(confirmed, capsys):
     }
     tested = [trial.test.metrics["accuracy"] for trial in trials[4:] if trial.test]
     expected = {"seeds": 3, "val_mean": means[best.number], "test_mean": fmean(tested), "test_std": stdev(tested)}
-    assert best.confirmation == pytest.approx(expected)
+    assert {name: best.confirmation[name] for name in expected} == pytest.approx(expected)
     print_summary(confirmed)
     assert f"test accuracy {fmean(tested):.4f} ± {stdev(tested):.4f}" in capsys.readouterr().out
 
@@ -101,3 +102,20 @@ def test_a_larger_budget_afterwards_counts_only_searched_trials(tmp_path):
     run_here(close_race(confirm={"top": 1, "seeds": 2}), tmp_path)
     sweep = run_here(close_race(confirm={"top": 1, "seeds": 2}, budget={"trials": 6}), tmp_path)
     assert (len(sweep.trials), sweep.best.confirmation["seeds"]) == (6, 2)
+
+
+def test_with_folds_each_image_validates_each_leader_once_and_a_kill_changes_nothing(tmp_path, monkeypatch, capsys):
+    validated, compute = [], learner.compute_outputs
+    monkeypatch.setattr(learner, "compute_outputs", lambda *a: validated.append(a[2].tolist()) or compute(*a))
+    settings = close_race(confirm={"top": 2})
+    run_here(settings, tmp_path)
+    settings["data"]["folds"], validated[:] = 4, []
+    while (sweep := run_here(settings, tmp_path, jobs=5)).state != "finished":
+        pass
+    replicas = [trial for trial in sweep.snapshot.trials if trial.folds]
+    assert [trial.fold for trial in replicas] == [0, 1, 2, 3] * 2
+    folds = validated[::2]  # A replica has two epochs.
+    assert folds[:4] == folds[4:] and len({row for fold in folds for row in fold}) == sum(map(len, folds[:4])) == 102
+    scores = [sweep.snapshot.record.metric.score(trial) for trial in replicas if trial.replica_of == sweep.best.number]
+    print_summary(sweep)
+    assert f"on 4 folds: mean val_loss {fmean(scores):.4f} ± {stdev(scores):.4f}" in capsys.readouterr().out

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import hpo
+from hpo.cli.commands import evaluate
 from hpo.core.errors import InputError
 from hpo.models.backbones.dinov2 import Embeddings
 from hpo.storage.folder import hold
@@ -53,7 +55,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     history = sweep.best.history
     assert [round(22 * result["epoch"]) for result in history] == [4, 8, 16, 22], "as the images double"
     assert sweep.best.value == history[-1]["val_accuracy"]
-    assert Path(sweep.best.checkpoint).stat().st_size < 5000, "the backbone is stored once"
+    assert Path(sweep.best.checkpoint).stat().st_size < 150_000, "the backbone is stored once"
     with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
         assert hpo.load_model(sweep.folder).classes == sweep.classes
 
@@ -63,7 +65,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     shutil.rmtree(backbone)
     files = sorted(photos.glob("test/*/*"))
     from_sweep = hpo.load_model(sweep.folder).probabilities(files)
-    assert export(str(sweep.folder), tmp_path / "model", trial=None, onnx=True)[1][1:] == [
+    assert export(str(sweep.folder), tmp_path / "model", trial=None, format="onnx")[1][2:] == [
         "model.onnx",
         "model.safetensors",
         "split.safetensors",
@@ -91,3 +93,26 @@ def test_a_backbone_too_slow_to_validate_in_the_time_left_gives_way_to_the_winne
     sweep = run_here(backbone_sweep(parameters, budget={"time": 40}, search=points), tmp_path)
     assert [bool(trial.history) for trial in sweep.trials] == [True, False]
     assert sweep.best.test_accuracy is not None and clock.seconds < 40
+
+
+def test_a_refitted_head_has_learnt_the_validation_images_and_no_score_is_measured_on_them(tmp_path, capsys):
+    counts = {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}
+    data = {"path": str(class_folders(tmp_path / "photos", counts)), "val_fraction": 0.4}
+    parameters = {**PROBE, "head": "ridge", "epochs": 1}
+    plain, refitted = (
+        run_here(backbone_sweep(parameters | {"refit_head": refits}, data=data), tmp_path / str(refits))
+        for refits in (False, True)
+    )
+    last = refitted.best.history[-1]
+    assert last["val_loss"] == plain.best.history[-1]["val_loss"] and 0.5 < last["cv_accuracy"] <= 1
+
+    def rows(sweep, split):
+        capsys.readouterr()
+        evaluate(str(sweep.folder), as_csv=True, split=split)
+        return capsys.readouterr().out
+
+    assert rows(plain, "val") == rows(refitted, "val") and rows(plain, "test") != rows(refitted, "test")
+    export(str(refitted.folder), tmp_path / "model", trial=None)
+    evaluate(str(tmp_path / "model"), tmp_path / "photos", as_json=True, split="all")
+    found = json.loads(capsys.readouterr().out)
+    assert (found["images"], found["accuracy"]) == (20, refitted.best.test_accuracy)

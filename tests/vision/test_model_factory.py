@@ -61,7 +61,7 @@ def test_a_card_of_format_2_keeps_rgb_and_the_base_models_pooling(family):
 def test_an_export_has_the_features_of_transformers_without_its_source(family, tmp_path, no_hub):
     folder = shutil.copytree(saved(family)[1], tmp_path / "source")
     with torch.enable_grad():
-        export(find_model(run_here(sweep_of(folder), tmp_path).folder), tmp_path / "model", onnx=False)
+        export(find_model(run_here(sweep_of(folder), tmp_path).folder), tmp_path / "model")
     images = transformers.AutoImageProcessor.from_pretrained(folder)(
         list(PIXELS.byte()), do_resize=False, do_center_crop=False, return_tensors="pt"
     )

@@ -2,8 +2,7 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support
 
 from hpo.core.trial import Evaluation
-from hpo.inference.scores import class_scores
-from hpo.vision.report import confusion_rows
+from hpo.inference.scores import class_scores, confusion_rows
 
 
 def test_class_scores_equal_scikit_learns():

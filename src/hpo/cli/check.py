@@ -43,8 +43,9 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         "Stopping": preview.early_stopping,
         "Trials": preview.resources,
     }
-    if settings.confirm:
-        lines["Confirm"] = f"the best {settings.confirm.top}, on {settings.confirm.seeds} fresh seeds each"
+    if confirm := settings.confirmation:
+        kind = "folds" if settings.folds else "fresh seeds"
+        lines["Confirm"] = f"the best {confirm.top}, on {confirm.seeds} {kind} each"
     for label, text in lines.items():
         out.print(f"  {label:8}  {text}", soft_wrap=True)
 

@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs, so that `--help` and `status` start at once."""
 
-import json
 import os
 import shlex
 import sys
@@ -69,6 +68,7 @@ class Split(StrEnum):
 class Format(StrEnum):
     SAFETENSORS = "safetensors"
     ONNX = "onnx"
+    PT2 = "pt2"
 
 
 def _print_version(asked: bool) -> None:
@@ -91,6 +91,10 @@ def _parse_time(text: str | None) -> float | None:
     if not 0 < seconds < float("inf"):
         raise InputError(f"--time is {text}. Give a duration above 0, such as 10m.")
     return seconds
+
+
+def _with_time(budget: str | None, overrides: list[str] | None) -> list[str]:
+    return [*([f"budget.time={_parse_time(budget)}"] if budget is not None else []), *(overrides or ())]
 
 
 def _form(as_json: bool, as_csv: bool) -> str:
@@ -140,6 +144,28 @@ def init(
 
 
 @app.command()
+def audit(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder or a table of images, a sweep or its file.")],
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+    budget: Annotated[
+        str | None, typer.Option("--time", metavar="TIME", help="Use the features of a run this long. [default: 10m]")
+    ] = None,
+    output: Output = None,
+    overrides: DataKeys = None,
+) -> None:
+    """List likely wrong labels, copies and outliers, and write a page of their pictures."""
+    from hpo.cli.audit import print_audit
+    from hpo.cli.live import progress_reporter
+    from hpo.sweep.audit import audit as run_audit
+
+    form = _form(as_json, as_csv)
+    with progress_reporter() as reporter:
+        found = run_audit(path, output, _with_time(budget, overrides), reporter)
+    print_audit(found, form)
+
+
+@app.command()
 def check(
     file: File,
     overrides: Overrides = None,
@@ -182,7 +208,7 @@ def run(
         from hpo.sweep.runner import run_sweep
         from hpo.sweep.starter import is_image_path, sweep_file_for
 
-        changes = [*([f"budget.time={_parse_time(budget)}"] if budget is not None else []), *(overrides or ())]
+        changes = _with_time(budget, overrides)
         with progress_reporter() as reporter:
             if is_image_path(path):
                 path, downloading = sweep_file_for(path, output, changes, reporter)
@@ -243,7 +269,9 @@ def ui(
 def export(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder or name, or an MLflow URI.")],
     dest: Dest,
-    format: Annotated[Format, typer.Option(case_sensitive=False, help="onnx adds model.onnx.")] = Format.SAFETENSORS,
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="onnx and pt2 each add a file that loads without hpo.")
+    ] = Format.SAFETENSORS,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
@@ -251,7 +279,7 @@ def export(
     from hpo.inference.model_folder import warnings_in_export
     from hpo.sweep.tasks import export as write
 
-    task, files = write(folder, dest.absolute(), trial=trial, onnx=format is Format.ONNX)
+    task, files = write(folder, dest.absolute(), trial=trial, format=format)
     echo(f"Wrote {', '.join(files)} to {dest}")
     if task == VISION:
         for warning in warnings_in_export(dest):
@@ -266,6 +294,7 @@ def predict(
     as_json: AsJson = False,
     as_csv: AsCsv = False,
     top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give the K most probable classes.")] = None,
+    explain: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a heat map of each image there.")] = None,
 ) -> None:
     """Classify images with a trained model."""
     from hpo.cli.live import progress_reporter
@@ -273,7 +302,7 @@ def predict(
 
     form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
-        rows, faults = predict_rows(model, paths, top, reporter)
+        rows, faults = predict_rows(model, paths, top, explain, reporter)
     if rows:
         print_predictions(rows, form)
     if faults:
@@ -283,23 +312,29 @@ def predict(
 @app.command()
 def evaluate(
     model: Model,
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="Labelled images: a folder or a table.")],
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[PATH]", help="A folder or a table. [default: a sweep's own images]")
+    ] = None,
     as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print each image's label and prediction.")] = False,
     split: Annotated[
         Split | None, typer.Option(case_sensitive=False, help="[default: test, else val, else all]")
     ] = None,
     overrides: DataKeys = None,
 ) -> None:
     """Score a trained model on labelled images."""
-    from hpo.cli.evaluate import evaluate_model, print_evaluation
+    from hpo.cli.evaluate import classify_at, classify_own, print_classified
     from hpo.cli.live import progress_reporter
 
+    form = _form(as_json, as_csv)
+    if overrides and path is None:
+        raise InputError("--set describes the images at PATH. Name them, or leave it out.")
     with progress_reporter() as reporter:
-        scores = evaluate_model(model, path, split, overrides or (), reporter)
-    if as_json:
-        print(json.dumps(scores, indent=2))
-    else:
-        print_evaluation(scores)
+        if path is None:
+            classified = classify_own(model, split, form, reporter)
+        else:
+            classified = classify_at(model, path, split, overrides or (), reporter)
+    print_classified(classified, form, reporter.warnings)
 
 
 @app.command()

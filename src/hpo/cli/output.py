@@ -3,7 +3,7 @@
 import csv
 import io
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 from hpo.core.formatting import printable
@@ -14,9 +14,10 @@ def echo(*lines: str, file: IO[str] | None = None) -> None:
     print(*(printable(line) for line in lines), sep="\n", file=file, flush=True)
 
 
-def print_csv(rows: Iterable[Mapping[str, Any]]) -> None:
-    """Prints rows as CSV in which a spreadsheet finds no formula. The first row's keys are the columns."""
-    columns: list[str] = []
+def print_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:
+    """Prints rows as CSV in which a spreadsheet finds no formula. The default `columns` are the first row's keys."""
+    if columns:
+        print(_csv_line(columns))
     for row in rows:
         if not columns:
             columns = list(row)

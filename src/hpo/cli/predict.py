@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,17 +22,17 @@ Row = dict[str, Any]
 _FEWEST_IMAGES_FOR_PROGRESS = 100
 
 
-def classifier_on_best_device(stored: StoredModel) -> "Classifier":
+def classifier_on_best_device(stored: StoredModel, *, as_validated: bool = False) -> "Classifier":
     from hpo.devices.setup import best_device
     from hpo.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
 
-    classifier = Classifier(stored)
+    classifier = Classifier(stored, as_validated=as_validated)
     classifier.module.to(best_device())
     return classifier
 
 
 def predict_rows(
-    model: str, paths: Sequence[str], top: int | None, reporter: ProgressReporter
+    model: str, paths: Sequence[str], top: int | None, heat_maps: Path | None, reporter: ProgressReporter
 ) -> tuple[list[Row], list[str]]:
     """A row for each readable image, and the faults of the files that were named themselves and could not be read.
 
@@ -41,22 +42,41 @@ def predict_rows(
     with model_at(model) as stored:
         classifier, named = classifier_on_best_device(stored), set(paths)
     progress = reporter.track if len(files) >= _FEWEST_IMAGES_FOR_PROGRESS else no_progress
-    logits, unreadable = classifier._logits_of_files(files, progress)
+    outputs, unreadable = classifier._outputs_of_files(files, progress)
+    logits = outputs.logits
     faults = [reason for position, reason in unreadable.items() if files[position] in named or not len(logits)]
     for position, reason in unreadable.items():
         if files[position] not in named and len(logits):
             reporter.warn(f"{reason} It is left out.")
     probabilities = classifier._probabilities(logits)
     read = (file for position, file in enumerate(files) if position not in unreadable)
-    rows = [
-        {"path": file, **vars(each)} for file, each in zip(read, classifier._predictions(probabilities), strict=True)
-    ]
+    rows = [{"path": file, **vars(each)} for file, each in zip(read, classifier._predictions(outputs), strict=True)]
     if top is not None:
         values, indices = (each.tolist() for each in probabilities.topk(min(top, len(classifier.classes))))
         for row, own_values, own_indices in zip(rows, values, indices, strict=True):
             pairs = zip(own_indices, own_values, strict=True)
             row["top"] = [{"label": classifier.classes[index], "probability": value} for index, value in pairs]
+    for row in rows:
+        row["unfamiliar"] = row.pop("unfamiliar")  # After the columns that scripts may read by their position.
+    if heat_maps is not None:
+        _write_heat_maps(classifier, progress(rows, len(rows), "Drawing heat maps"), heat_maps)
     return rows, faults
+
+
+def _write_heat_maps(classifier: "Classifier", rows: Iterable[Row], folder: Path) -> None:
+    """Draws the map of each row's label, and adds its file to the row."""
+    uses = Counter[str]()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for row in rows:
+            stem = Path(row["path"]).stem
+            uses[stem.casefold()] += 1
+            number = uses[stem.casefold()]
+            file = folder / f"{stem}.heat{f'-{number}' * (number > 1)}.png"
+            classifier.explain(row["path"], row["label"]).save(file)
+            row["heat_map"] = str(file)
+    except OSError as error:
+        raise InputError(f"--explain: {folder} cannot be written: {error.strerror}. Choose another folder.") from None
 
 
 def _images_at(path: str, reporter: ProgressReporter) -> list[str]:
@@ -80,9 +100,13 @@ def print_predictions(rows: list[Row], form: str) -> None:
 
 
 def _flat(row: Row) -> Row:
-    flat = {name: "|".join(value) if name == "labels" else value for name, value in row.items() if name != "top"}
-    for place, each in enumerate(row.get("top", [])[1:], start=2):
-        flat |= {f"{name}_{place}": value for name, value in each.items()}
+    flat: Row = {}
+    for name, value in row.items():
+        if name == "top":
+            for place, each in enumerate(value[1:], start=2):
+                flat |= {f"{key}_{place}": cell for key, cell in each.items()}
+        else:
+            flat[name] = "|".join(value) if name == "labels" else json.dumps(value) if type(value) is bool else value
     return flat
 
 
@@ -90,4 +114,4 @@ def _line(row: Row) -> str:
     cells = [row["path"], *([", ".join(row["labels"]) or "(no label)"] if "labels" in row else [])]
     for each in row.get("top", [] if "labels" in row else [row]):
         cells += [each["label"], f"{each['probability']:.1%}"]
-    return "\t".join(map(printable, cells))
+    return "\t".join(map(printable, cells + ["unfamiliar"] * bool(row["unfamiliar"])))

@@ -14,10 +14,11 @@ from rich.text import Text
 
 from hpo.cli.output import echo
 from hpo.core.formatting import count, duration, printable, show, show_config, show_epochs, show_score
+from hpo.core.intervals import score_intervals
 from hpo.core.ranking import Ranking
 from hpo.core.task import VISION
 from hpo.core.trial import BROKEN, Evaluation, Trial, TrialState
-from hpo.results.sweep import Best, Sweep, wilson_interval
+from hpo.results.sweep import Best, Sweep
 from hpo.storage.folder import REPORT, output_folder
 
 _STATUS_ROWS = 50
@@ -63,6 +64,9 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
     if ranking.metric.name == "val_loss" and any(accuracies := [_val_accuracy(ranking, trial) for trial in trials]):
         headers.insert(3, "val_accuracy")
         cells.insert(3, accuracies)
+    if sum(map(bool, cross_validated := [_cv_score(ranking, trial) for trial in trials])) > 1:
+        headers.append(ranking.metric.name.replace("val_", "cv_", 1))
+        cells.append(cross_validated)
     if any(samples := [_sample_size(ranking, trial) for trial in trials]):
         headers.append("sample")
         cells.append(samples)
@@ -148,22 +152,32 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Target"] = f"{target:g}, {'reached' if loss(best.value) <= loss(target) else 'not reached'}"
     if test := sweep.snapshot.trials[best.number].test:
         lines["Test"] = _describe_test(test, sweep.metric)
+        if sweep.snapshot.record.task.details.get("test_was_cut"):
+            lines["Test split"] = "was cut from the training images. Images from another source may score lower."
+        if calibration := test.details.get("calibration"):
+            lines["Calibration"] = (
+                f"error {calibration['error']:.3f}, at a mean probability of {calibration['mean_probability']:.3f}"
+            )
     elif refit := sweep.snapshot.record.settings.refit:
         lines["Test"] = f"none of its own, since it trained on every image. That of '{refit.of}' is the best estimate."
     elif (data := sweep.snapshot.record.settings.data) and not data.test_fraction and sweep.state == "finished":
         lines["Test"] = "none, since data.test_fraction is 0. The validation score chose the winner, and flatters it."
     if confirmed := best.confirmation:
-        text = f"on {confirmed['seeds']} fresh seed(s): mean {sweep.metric} {show_score(confirmed['val_mean'])}"
+        kind = "folds" if confirmed["folds"] else "fresh seed(s)"
+        text = f"on {confirmed['seeds']} {kind}: mean {sweep.metric} {show_score(confirmed['val_mean'])}"
+        text += "" if confirmed["val_std"] is None else f" ± {confirmed['val_std']:.4f}"
         if confirmed["test_mean"] is not None:
             text += f", test accuracy {confirmed['test_mean']:.4f}"
         lines["Confirmed"] = text + ("" if confirmed["test_std"] is None else f" ± {confirmed['test_std']:.4f}")
-    elif sweep.snapshot.record.settings.confirm and sweep.state == "finished":
+    elif sweep.snapshot.record.settings.confirmation and sweep.state == "finished":
         is_over = sweep.snapshot.ranking.confirmed
         lines["Confirmed"] = "no: " + (
-            "all its fresh seeds failed." if is_over else "the time ran out first. Raise budget.time to finish it."
+            "all its repeats failed." if is_over else "the time ran out first. Raise budget.time to finish it."
         )
     if reason := sweep.snapshot.case_for_more_time():
         lines["More time"] = f"would help: {reason}. Raise budget.time, and run again to continue."
+    if reason := sweep.snapshot.reason_for_ending_early():
+        lines["More time"] = f"is not needed: {reason}."
     if best.checkpoint:
         lines["Checkpoint"] = _short(Path(best.checkpoint))
         metric = sweep.snapshot.record.metric
@@ -180,13 +194,15 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
 
 
 def _describe_test(test: Evaluation, metric: str) -> str:
-    low, high = wilson_interval(test.metrics["accuracy"], test.samples)
+    intervals = score_intervals(test)
+    low, high = intervals["accuracy"]
     is_multi_label = "thresholds" in test.details
     remark = f"{'all labels right; ' * is_multi_label}95% interval {low:.3f} to {high:.3f}"
     text = f"accuracy {test.metrics['accuracy']:.4f} ({remark})"
     others = dict.fromkeys([metric.removeprefix("val_"), *["f1"] * is_multi_label])
     for name in (name for name in others if name not in ("accuracy", "loss")):
         text += f", {name} {show_score(test.metrics.get(name)) or 'undefined'}"
+        text += " ({:.3f} to {:.3f})".format(*intervals[name]) if name in intervals else ""
     return (
         text + f", on the {test.samples:,} images that there was time for. Run again to test on all." * test.cut_short
     )
@@ -197,6 +213,11 @@ def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
     best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
     accuracy = best.metrics.get("val_accuracy") if best else None
     return show_score(accuracy) if isinstance(accuracy, float) else ""
+
+
+def _cv_score(ranking: Ranking, trial: Trial) -> str:
+    best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
+    return show_score(best.cv_score) if best else ""
 
 
 def _sample_size(ranking: Ranking, trial: Trial) -> str:

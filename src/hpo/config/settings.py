@@ -33,6 +33,7 @@ UNLEARNING_SAMPLERS = ("random", "grid", "qmc")
 _LAYOUT_KEYS = (
     "splits",
     "exclude",
+    "leave_out",
     "images",
     "groups",
     "split_values",
@@ -205,6 +206,7 @@ class Data(Section):
     path: str | None = None
     splits: BySplit = BySplit()
     exclude: Texts = []
+    leave_out: str | None = None
     images: Texts = []
     groups: Texts = []
     columns: Columns = Columns()
@@ -220,6 +222,7 @@ class Data(Section):
     channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     val_fraction: Fraction = HELD_OUT_FRACTION
     test_fraction: Annotated[float, BeforeValidator(_number), Field(ge=0, le=0.45)] = HELD_OUT_FRACTION
+    folds: Annotated[Count, Field(ge=2, le=20)] | None = None
     seed: Seed = 0
     duplicates: Annotated[str, _one_of("group", "keep")] | None = None
     """Unset is `group` for a new sweep on the user's images, and what it began with for one that continues."""
@@ -288,6 +291,8 @@ class Refit(Section):
     of: str
     thresholds: dict[str, float] = {}
     """By class, for a multi-label model. They are the winner's, since no image is left to choose them on."""
+    temperature: float = 1.0
+    """The winner's, for the same reason."""
 
 
 class Settings(Section):
@@ -323,8 +328,20 @@ class Settings(Section):
         return tuple(Metric(metric.name, maximize=metric.mode == "max") for metric in self.metric)
 
     def rank(self, trials: Sequence[Trial]) -> Ranking:
-        top, seeds = (self.confirm.top, self.confirm.seeds) if self.confirm else (0, 0)
-        return Ranking(trials, self.objectives, top, seeds, unfinished_can_win=self.budget.time is not None)
+        top, seeds = (self.confirmation.top, self.confirmation.seeds) if self.confirmation else (0, 0)
+        can_win = self.budget.time is not None
+        return Ranking(trials, self.objectives, top, seeds, unfinished_can_win=can_win, folds=self.folds)
+
+    @property
+    def folds(self) -> int | None:
+        return self.data.folds if self.data else None
+
+    @property
+    def confirmation(self) -> Confirm | None:
+        """`confirm`, or the cross-validation that takes its place. That has a fresh seed for each fold."""
+        if self.folds is None:
+            return self.confirm
+        return (self.confirm or Confirm()).model_copy(update={"seeds": self.folds})
 
     @property
     def trial_limit(self) -> int | None:
@@ -380,6 +397,8 @@ def _require_consistent(document: Document, settings: Settings) -> None:
     for key, own_way in own_ways.items():
         if settings.train is not None and getattr(settings, key):
             raise document.error((key,), f"This is for image sweeps. {own_way} in your function, and remove this line.")
+    if settings.folds and settings.confirm and settings.confirm.seeds not in (Confirm().seeds, settings.folds):
+        raise document.error(("confirm", "seeds"), "With data.folds, each fold has one fresh seed. Remove this.")
     search = settings.search
     if search.sampler == "cmaes" and len(settings.metric) > 1:
         raise document.error(("search", "sampler"), "CMA-ES has one objective. For several, use auto, tpe or nsga2.")

@@ -8,12 +8,13 @@ import math
 from collections.abc import Sequence
 
 from hpo.core.metric import Metric
-from hpo.core.trial import Result
+from hpo.core.trial import Result, Trial, TrialState
 
 RUNG_SECONDS = tuple(2.0**exponent for exponent in range(-3, 22))
 """From an eighth of a second to 24 days."""
 _FIRST_UNASKED_RESULT_SECONDS = 4.0
 _PATIENCE_RESULTS, _PATIENCE_EPOCHS, _PATIENCE_FACTOR = 3, 2, 2
+_SOLVED_ACCURACY = 0.995
 
 
 def next_rung_seconds(training_seconds: float) -> float:
@@ -25,6 +26,12 @@ def next_result_seconds(training_seconds: float) -> float:
     rung = next_rung_seconds(training_seconds)
     between = rung / math.sqrt(2)
     return max(_FIRST_UNASKED_RESULT_SECONDS, between if between > training_seconds else rung)
+
+
+def solved_accuracy(trial: Trial) -> float | None:
+    """A completed trial's accuracy in cross-validation, if it is so high that no other trial could show a gain."""
+    accuracy = trial.history[-1].metrics.get("cv_accuracy", 0) if trial.state is TrialState.COMPLETED else 0
+    return accuracy if accuracy >= _SOLVED_ACCURACY else None
 
 
 def has_plateaued(history: Sequence[Result], metric: Metric) -> bool:

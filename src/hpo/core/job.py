@@ -89,6 +89,9 @@ class Job:
     earlier_code: "SourceCode | None" = field(default=None, repr=False)
     """The builder that the trial began with, if that has been edited since."""
     sweep_uuid: str = ""
+    is_replica: bool = False
+    fold: int | None = None
+    """The fold of the training and validation images to validate on, in place of the validation split."""
 
     def shifted(self, seconds: float) -> "Job":
         """The job for a machine whose clock is so many seconds ahead of the driver's."""

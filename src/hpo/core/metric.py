@@ -33,11 +33,15 @@ class Metric:
 
         Two results that were validated on different numbers of images are compared on the images that both have. On
         fewer than 500 a lead may well be luck, so there the one with fewer images must lead by more than chance.
+
+        Two that were cross-validated over the same images are compared by that, since those images are far more.
         """
         sizes = [result.sample_size or math.inf for result in (one, other)]
         scores = one.metrics[self.name], other.metrics[self.name]
         margin = 0.0
-        if sizes[0] != sizes[1]:
+        if None not in (one.cv_score, other.cv_score) and (one.epoch, sizes[0]) == (other.epoch, sizes[1]):
+            scores = one.cv_score, other.cv_score
+        elif sizes[0] != sizes[1]:
             shared = (pair for pair in zip(one.sample_scores, other.sample_scores, strict=False) if None not in pair)
             *_, scores = scores, *shared
             if min(sizes) < _RELIABLE_SAMPLE_SIZE:

@@ -25,6 +25,8 @@ class Ranking:
     confirm_seeds: int = 0
     unfinished_can_win: bool = False
     """True under a time budget, where the best validated weights win whether or not their trial has finished."""
+    folds: int | None = None
+    """With cross-validation, the number of folds. Each of a finalist's replicas is then validated on one of them."""
 
     @property
     def metric(self) -> Metric:
@@ -46,9 +48,9 @@ class Ranking:
             (trial for trial in self.trials if trial.replica_of is None),
             key=lambda t: (not t.in_space, objective_losses(t, self.objectives), -t.epochs_done, t.number),
         )
-        if not any(result.sample_size for trial in by_value for result in trial.history):
+        if not any(r.sample_size or r.cv_score is not None for trial in by_value for r in trial.history):
             return by_value
-        # Some values were measured on a sample, and compare with others only on the same images.
+        # Some results compare with others on more or fewer images than their values were measured on.
         scored = (trial for trial in by_value if trial.in_space and trial.state not in BROKEN)
         best = {trial.number: result for trial in scored if (result := self.metric.best_result(trial.history))}
         by_result = cmp_to_key(self.metric.compare)
@@ -88,7 +90,9 @@ class Ranking:
 
     def replicas(self, trial: Trial) -> list[Trial]:
         """The trial's repeats on fresh seeds. Those of an `auto` trial lapse when it is trained further."""
-        replicas = (replica for replica in self.trials if replica.replica_of == trial.number)
+        replicas = (
+            replica for replica in self.trials if (replica.replica_of, replica.folds) == (trial.number, self.folds)
+        )
         return [each for each in replicas if not trial.has_auto_epochs or each.target_epoch == trial.epochs_done]
 
     @cached_property

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.job import CheckpointIO, Job, JobResult
-from hpo.core.trial import Trial
+from hpo.core.trial import Evaluation, Trial
 
 if TYPE_CHECKING:
     from hpo.user_code.source_code import SourceCode
@@ -118,6 +118,9 @@ class Task(Protocol):
     def files_to_keep(self) -> Mapping[str, bytes]:
         """Files to copy into the sweep's folder, by relative path, such as pretrained weights."""
 
+    def with_paths(self, test: Evaluation) -> Evaluation:
+        """A worker's test result, with the file of each image that it mentions."""
+
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
         """A rough guess at the time of one epoch with these resources, made without training. None if there is none."""
 
@@ -143,11 +146,11 @@ class TaskOutputs(Protocol):
     def copy_checkpoint(self, checkpoint: Path, folder: Path) -> None:
         """Fills the empty `folder` with a checkpoint and all that it needs to stand alone."""
 
-    def export(self, checkpoint: Path, destination: Path, *, onnx: bool) -> list[str]:
+    def export(self, checkpoint: Path, destination: Path, *, format: str) -> list[str]:
         """Carries out `hpo export`, and returns the names of the files."""
 
     def pyfunc_model(self, checkpoint: Path) -> PyfuncModel | None:
         """None if the task cannot load its checkpoints as models."""
 
     def report_sections(self, record: TaskRecord, winner: Trial | None) -> str:
-        """HTML to add at the end of the report."""
+        """HTML about the winner, which the report shows before the search."""

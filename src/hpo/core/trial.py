@@ -67,6 +67,8 @@ class Result:
     """The number of images that were validated, if they were only the first of the split's fixed random order."""
     sample_scores: Sequence[float | None] = ()
     """The sweep's metric on the first images of that order, for each of `SAMPLE_SIZES` that the validation reached."""
+    cv_score: float | None = None
+    """The sweep's metric by cross-validation over the training images so far and the validated ones, if measured."""
 
     @property
     def training_seconds(self) -> float:
@@ -117,6 +119,9 @@ class Trial:
     """False if the sweep file has changed, and today's space does not contain this configuration."""
     replica_of: int | None = None
     """The trial that this one repeats on another seed, to confirm it."""
+    fold: int | None = None
+    """Under cross-validation, the fold on which a replica is validated. It is trained on the rest of the `folds`."""
+    folds: int | None = None
     exclude_from_budget: bool = False
     """True for a trial that failed, and was then left outside the space by the fix to the sweep file."""
     measurements: Mapping[str, float] = field(default_factory=dict)

@@ -3,8 +3,10 @@
 import math
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,8 +98,14 @@ class ImageSet:
     """The values that became black and white, if some images have more than 8 bits."""
     score_warnings: tuple[str, ...] = ()
     """What anyone who reads a score on these splits should know. `warnings` are about reading the files."""
+    test_was_cut: bool = False
+    """Whether the test split was held out from the dataset's training images."""
+    copies: Rows | None = None
+    """A number for each image, which it shares with its copies."""
     related: Rows | None = None
     """A number for each image, which it shares with its copies and the rest of its group."""
+    folds: Sequence[Rows] = ()
+    """The training and validation images, divided for cross-validation."""
     inventory: "Inventory | None" = None
 
     @property
@@ -111,6 +119,16 @@ class ImageSet:
     @property
     def channels(self) -> int:
         return int(self.pixels.shape[3])
+
+    def label_of(self, row: int) -> str:
+        """The name of an image's class, or those of its classes with bars between them."""
+        label = self.labels[row]
+        return "|".join(compress(self.classes, label)) if self.multi_label else self.classes[label]
+
+    def validated_on(self, fold: int) -> "ImageSet":
+        """These images with one fold as the validation split, and the other folds for training."""
+        train = np.setdiff1d(np.concatenate(self.folds), self.folds[fold])
+        return replace(self, splits=self.splits | {"train": train, "val": self.folds[fold]})
 
     def counts(self, split: str) -> Rows:
         """The number of images of each class in a split."""

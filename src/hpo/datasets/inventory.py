@@ -1,8 +1,8 @@
 """Says where each image of a dataset ended up, and what its copies and groups mean for the scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
 from hpo.datasets.manifest import Manifest
 from hpo.datasets.split_record import SplitRecord
 
-_LISTED = "`hpo check FILE --csv` lists them."
+_LISTED = "`hpo check --csv` on the sweep file lists them."
+_IN_LEAVE_OUT = "in data.leave_out"
 
 
 @dataclass(frozen=True)
@@ -22,20 +23,30 @@ class Inventory:
     """A number for each image, which it shares with all that must stay in its split."""
     manifest: Manifest | None
     """The files of the rows, and those that were never decoded. A built-in set has none."""
+    listed: Rows
+    """The rows that `data.leave_out` lists."""
+
+    def paths(self, images: ImageSet) -> list[str]:
+        """Each row's file. An image of a built-in set is named for its position."""
+        return self.manifest.files() if self.manifest else [f"{images.name}/{row}" for row in range(len(images.labels))]
+
+    def with_paths(self, images: ImageSet, records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Adds to each record the `path` of its `row`, and as `name` the part of that within the images' folder."""
+        paths, root = self.paths(images), f"{self.manifest.root}/" if self.manifest else ""
+        return [{**each, "path": paths[each["row"]], "name": paths[each["row"]].removeprefix(root)} for each in records]
 
     def rows(self, images: ImageSet) -> Iterator[dict[str, str]]:
         """The rows of `check --csv`."""
         manifest, splits = self.manifest, self._splits_and_reasons()
-        paths = manifest.files() if manifest else [f"{images.name}/{row}" for row in range(len(splits))]
+        paths = self.paths(images)
         groups = [entry.group for entry in manifest.entries] if manifest else [None] * len(splits)
         # Copies that have no group of their own are named for the group of one of them, or else for the first.
         names = dict(zip(self.related[::-1].tolist(), paths[::-1], strict=True))
         names |= {number: group for number, group in zip(self.related.tolist(), groups, strict=True) if group}
         sizes = np.bincount(self.related)
-        for path, label, split, group, number in zip(paths, images.labels, splits, groups, self.related, strict=True):
-            classes = compress(images.classes, label) if images.multi_label else [images.classes[label]]
+        for row, (path, split, group, number) in enumerate(zip(paths, splits, groups, self.related, strict=True)):
             group = group or (names[number] if sizes[number] > 1 else "")
-            yield {"path": path, "label": "|".join(classes), "split": split, "group": group}
+            yield {"path": path, "label": images.label_of(row), "split": split, "group": group}
         if manifest:
             for path, reason in sorted(manifest.left_out.items()):
                 yield {"path": str(manifest.root / path), "label": "", "split": reason, "group": ""}
@@ -57,10 +68,18 @@ class Inventory:
             yield f"{has_a_copy:,} images have copies, which are all kept to one split. {_LISTED}"
 
         reasons, counts = np.unique(self._splits_and_reasons(), return_counts=True)
-        left_out = [f"{count:,} as a {why}" for why, count in zip(reasons, counts, strict=True) if why not in SPLITS]
+        by_reason = zip(reasons, counts, strict=True)
+        left_out = [f"{count:,} as a {why}" for why, count in by_reason if why not in (*SPLITS, _IN_LEAVE_OUT)]
         if left_out:
             yield f"Images are left out, so that they cannot flatter the scores: {', '.join(left_out)}."
 
+        if len(self.listed):
+            yield (
+                f"data.leave_out leaves {len(self.listed):,} image(s) out of every split. If they were merely hard, "
+                "the scores are too high."
+            )
+
+        copies, labels = np.delete(copies, self.listed), np.delete(labels, self.listed, axis=0)
         labelled_copies = np.unique(np.column_stack([copies, labels]), axis=0)[:, 0].astype(np.int64)
         is_in_conflict = np.bincount(labelled_copies) > 1
         if is_in_conflict.any():
@@ -78,4 +97,5 @@ class Inventory:
             found[np.isin(copies, copies[splits[split]])] = f"copy of a {split} image"
         for split, rows in splits.items():
             found[rows] = split
+        found[self.listed] = _IN_LEAVE_OUT
         return list(found)

@@ -13,6 +13,7 @@ from hpo.datasets.manifest import Manifest
 from hpo.datasets.own_images import read_own_images
 from hpo.datasets.readers.builtin import read_builtin
 from hpo.datasets.readers.files import list_images
+from hpo.datasets.readers.path_lists import listed_rows
 from hpo.datasets.source import DecodedImages, ProgressCallback, Source, no_progress
 from hpo.datasets.split_record import SplitRecord
 from hpo.datasets.splitting import complete_splits
@@ -39,7 +40,10 @@ def load(
         assert source.dataset is not None
         name, decoded = source.dataset, read_builtin(source.dataset, source, progress)
     labels, classes = decoded.annotations.labels, decoded.annotations.classes
-    inventory = _split(decoded, source, earlier)
+    listed, list_warnings = np.arange(0), list[str]()
+    if source.leave_out and decoded.manifest:
+        listed, list_warnings = listed_rows(source.leave_out, decoded.manifest)
+    inventory = _split(decoded, source, earlier, listed)
     splits = inventory.record.splits
     mean, std = _mean_and_std(decoded, splits["train"])
     resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
@@ -58,19 +62,25 @@ def load(
         mean,
         std,
         fingerprint,
-        warnings=tuple(decoded.warnings),
+        warnings=(*decoded.warnings, *list_warnings),
         resize=resize,
         pixels_digest=digest(*preprocessing),
         uncropped=decoded.uncropped,
         levels=decoded.levels,
         score_warnings=() if source.train_on_all else about_scores,
+        test_was_cut=len(splits["test"]) > 0
+        and not np.isin(splits["test"], decoded.annotations.splits.get("test", ())).any(),
+        copies=inventory.record.copies,
         related=inventory.related,
         inventory=inventory,
     )
 
 
-def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None) -> Inventory:
+def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None, listed: Rows) -> Inventory:
+    """The `listed` rows are left out only here, so that the cached pixels and features of the others stay valid."""
     annotations, keys = decoded.annotations, decoded.keys
+    kept = {split: rows[~np.isin(rows, listed)] for split, rows in annotations.splits.items()}
+    annotations = replace(annotations, splits=kept)
     if decoded.manifest is None:  # A built-in set is used as it was published.
         copies = related = np.arange(len(annotations.labels))
     else:
@@ -79,7 +89,7 @@ def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None) 
     if source.duplicates == "group" and len(np.unique(related)) < len(related):
         annotations = replace(annotations, groups=related.tolist())
     record = SplitRecord(decoded.content_digest, keys, copies, complete_splits(annotations, source))
-    return Inventory(record, related, decoded.manifest)
+    return Inventory(record, related, decoded.manifest, listed)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:

@@ -39,6 +39,7 @@ class Source:
     path: Path | None = None
     splits: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exclude: Sequence[str] = ()
+    leave_out: Path | None = None
     images: Sequence[str] = ()
     groups: Sequence[str] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -72,7 +73,7 @@ class Source:
     @classmethod
     def of(cls, data: "Data", folder: Path) -> "Source":
         """`folder` is the one from which relative paths start."""
-        keys: dict[str, Any] = data.model_dump()
+        keys: dict[str, Any] = data.model_dump(exclude={"folds"})
         keys |= {
             "splits": data.splits.model_dump(exclude_defaults=True),
             "split_values": data.split_values.model_dump(exclude_defaults=True),
@@ -83,7 +84,7 @@ class Source:
             "is_single_label": data.multi_label is False,
             "duplicates": data.duplicates or "group",
         }
-        keys |= {key: folder / Path(text).expanduser() for key in ("root", "path") if (text := keys[key])}
+        keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
         return cls(**keys)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import SPLITS, Rows, class_counts, strata_of
+from hpo.datasets.image_set import SPLITS, ImageSet, Rows, class_counts, strata_of
 from hpo.datasets.source import Annotations, Source
 
 _KEEP = "To use the images as they are, at the risk of scores that are too high, set data.duplicates to `keep`."
@@ -20,7 +20,7 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
     labels, classes, groups = annotations.labels, annotations.classes, annotations.groups
     splits = dict.fromkeys(SPLITS, np.arange(0))
     if source.train_on_all:
-        return splits | {"train": np.arange(len(labels))}
+        return splits | {"train": np.sort(np.concatenate(list(annotations.splits.values())))}
     splits |= annotations.splits
     fractions = {"test": source.test_fraction, "val": source.val_fraction}
     available = class_counts(labels[splits["train"]], len(classes))
@@ -55,6 +55,27 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
                 * bool(groups and source.duplicates == "group")
             )
     return splits
+
+
+def assign_folds(images: ImageSet, folds: int, seed: int) -> list[Rows]:
+    """Deals the training and validation images into folds with about equal shares of each class. Groups stay whole."""
+    rows = np.union1d(images.splits["train"], images.splits["val"])
+    members: dict[int, list[int]] = defaultdict(list)
+    for row in np.random.RandomState(seed).permutation(rows).tolist():
+        members[row if images.related is None else int(images.related[row])].append(row)
+    strata, dealt = strata_of(images.labels), [list[int]() for _ in range(folds)]
+    counts = np.zeros((folds, len(images.classes) + 1), int)
+    for group in sorted(members.values(), key=len, reverse=True):
+        crowding = counts[:, strata[group]].sum(axis=1)
+        fold = min(range(folds), key=lambda fold: (crowding[fold], len(dealt[fold])))
+        dealt[fold] += group
+        np.add.at(counts[fold], strata[group], 1)
+    if (np.count_nonzero(counts, axis=1) < 2).any():
+        raise InputError(
+            f"The training and validation images are in {len(members):,} groups, too few to give each of {folds} "
+            "folds two classes. Use fewer folds."
+        )
+    return [np.sort(fold) for fold in dealt]
 
 
 def _without_leaks(splits: dict[str, Rows], groups: Sequence[Hashable]) -> dict[str, Rows]:

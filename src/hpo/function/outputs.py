@@ -14,9 +14,11 @@ class FunctionOutputs:
     def copy_checkpoint(self, checkpoint: Path, folder: Path) -> None:
         copy_folder(checkpoint, folder)
 
-    def export(self, checkpoint: Path, destination: Path, *, onnx: bool) -> list[str]:
-        if onnx:
-            raise InputError("This sweep trained your own function, so hpo cannot make ONNX of it. Remove --format.")
+    def export(self, checkpoint: Path, destination: Path, *, format: str) -> list[str]:
+        if format != "safetensors":
+            raise InputError(
+                f"This sweep trained your own function, so hpo cannot make {format} of it. Remove --format."
+            )
         # Nothing marks a folder as an earlier export, so none is replaced.
         if not is_vacant(destination):
             raise InputError(f"{destination} is not empty. Choose a new or empty folder.")

@@ -12,7 +12,7 @@ from hpo.config.settings import MetricSetting, Settings
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
 from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
-from hpo.core.trial import AUTO
+from hpo.core.trial import AUTO, Evaluation
 from hpo.function.source import FunctionSource
 
 _EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
@@ -77,6 +77,9 @@ class FunctionTask:
 
     def inputs_of(self, config: Config) -> list[str]:
         return list(self.code)
+
+    def with_paths(self, test: Evaluation) -> Evaluation:
+        return test
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
         """Only running a function tells how long it takes."""

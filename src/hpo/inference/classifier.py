@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress, islice
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor, nn
 
-from hpo.core.errors import InputError
+from hpo.core.errors import InputError, suggest
 from hpo.datasets.decoding import UnreadableImageError, opened, to_pixels, to_square, upright
 from hpo.datasets.deep_colour import is_deep_colour
 from hpo.datasets.duplicates import PixelKeys
@@ -23,9 +23,13 @@ from hpo.datasets.parallel import read_in_parallel
 from hpo.datasets.signatures import thumbnail
 from hpo.datasets.source import ProgressCallback
 from hpo.devices.backend_flags import true_fp32
+from hpo.inference.calibration import Temperature
+from hpo.inference.familiarity import Familiarity, HeadInput
+from hpo.inference.heat_maps import heat_map, overlay
 from hpo.inference.model_folder import StoredModel, found_model
 from hpo.inference.resizing import resized
 from hpo.inference.scores import predictions_of
+from hpo.models.card import FAMILIARITY, VALIDATED, network_tensors, with_prefix
 from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
 from hpo.storage.folder import StrPath
@@ -33,6 +37,7 @@ from hpo.storage.folder import StrPath
 Picture = StrPath | bytes | Image.Image
 """An image file's path, an image file's bytes, or a PIL image."""
 _BATCH_SIZE = 64
+_SMALLEST_HEAT_MAP = 224
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Prediction:
 
     label: str
     probability: float
+    unfamiliar: bool | None = field(default=None, kw_only=True)
+    """Whether the image is unlike the training images, so that its label is a guess. None for a model of hpo 0.2."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +58,27 @@ class MultiLabelPrediction(Prediction):
     """The classes whose probabilities reach their thresholds. There may be none."""
 
 
+@dataclass(frozen=True)
+class Outputs:
+    """What a classifier makes of some images."""
+
+    logits: Tensor
+    unfamiliar: list[bool | None]
+
+
 class Classifier:
     """A trained image classifier with its preprocessing. Get one from `hpo.load_model`.
 
     Args:
         stored: The model's weights file and card.
+        as_validated: For a checkpoint with `refit_head`, takes the head that has not seen the validation images.
 
     Attributes:
         classes: The class names, in the order of the logits.
         image_size: The side, in pixels, of the square to which images are scaled.
         channels: 1 for grey input, 3 for colour.
         thresholds: For a multi-label model, the probability from which an image has each class. Else None.
-        module: The network in eval mode, with input normalisation.
+        module: The network in eval mode, with input normalisation and calibration.
 
     Example:
         >>> classifier = hpo.load_model("model/")
@@ -70,12 +86,15 @@ class Classifier:
         >>> classifier.predict(["a.jpg", "b.jpg"])
     """
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, *, as_validated: bool = False) -> None:
         card = stored.card
         network = build_network(card, stored.assets())
         weights = safetensors.torch.load_file(stored.weights)
         if any(tensor.isnan().any() for tensor in weights.values()):  # A file of format 1 has no checksum to show that.
             raise InputError(f"{stored.weights} is damaged: some weights are NaN. Export or copy it again.")
+        familiarity = with_prefix(weights, FAMILIARITY)
+        self._familiarity = Familiarity.from_tensors(familiarity) if familiarity else None
+        weights = network_tensors(weights) | (with_prefix(weights, VALIDATED) if as_validated else {})
         try:
             network.load_state_dict(weights, strict=stored.base_weights is None)
         except RuntimeError as error:
@@ -84,9 +103,9 @@ class Classifier:
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
         self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
-        self.thresholds = card.thresholds
+        self.thresholds, self._temperature = card.thresholds, card.temperature
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
-        self.module: nn.Module = nn.Sequential(Normalise(card), network).eval()
+        self.module: nn.Module = nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
 
     def probabilities(self, images: Picture | Iterable[Picture]) -> Tensor:
@@ -107,8 +126,7 @@ class Classifier:
             >>> dict(zip(classifier.classes, row.tolist()))
             {'cat': 0.75, 'dog': 0.25}
         """
-        pictures = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
-        return self._probabilities(self._logits(map(self._pixels, pictures)))
+        return self._probabilities(self._outputs(self._decoded(images)).logits)
 
     def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
         """Finds the most probable class of each image and, with a multi-label model, all its `labels`.
@@ -124,24 +142,56 @@ class Classifier:
 
         Example:
             >>> classifier.predict(["a.jpg", "b.jpg"])
-            [Prediction(label='cat', probability=0.75), Prediction(label='dog', probability=0.98)]
+            [Prediction(label='cat', probability=0.75, unfamiliar=False), Prediction(label='dog', ...)]
         """
-        return self._predictions(self.probabilities(images))
+        return self._predictions(self._outputs(self._decoded(images)))
+
+    def explain(self, image: Picture, label: str | None = None) -> Image.Image:
+        """Draws a heat map over an image, which is brightest where the image speaks most for a class.
+
+        Args:
+            image: A path, a file's bytes or a PIL image.
+            label: One of `classes`. The default is the most probable one.
+
+        Returns:
+            The square that the model sees of the image, at 224 pixels or more.
+
+        Example:
+            >>> classifier.explain("a.jpg").save("why.png")
+        """
+        if label is not None and label not in self.classes:
+            raise InputError(f"The model has no class {label!r}. {suggest(label, self.classes)}")
+        pixels = self._pixels(image)
+        number = self.classes.index(label) if label is not None else int(self._outputs(iter([pixels])).logits.argmax())
+        heat = heat_map(self.module, self._input(torch.from_numpy(np.stack([pixels])))[0], number)
+        return overlay(pixels, heat, max(_SMALLEST_HEAT_MAP, len(pixels)))
+
+    def _decoded(self, images: Picture | Iterable[Picture]) -> Iterator[Pixels]:
+        return map(self._pixels, [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images)
+
+    def _input(self, pixels: Tensor) -> Tensor:
+        on_device = pixels.to(next(self.module.buffers()).device)
+        return rearrange(resized(on_device, self.image_size), "b h w c -> b c h w")
 
     @torch.no_grad()
-    def _logits(self, images: Iterator[Pixels]) -> Tensor:
-        device = next(self.module.buffers()).device
-        rows = [torch.empty(0, len(self.classes))]
+    def _outputs(self, images: Iterator[Pixels]) -> Outputs:
+        rows, unfamiliar = [torch.empty(0, len(self.classes))], list[bool | None]()
         while batch := list(islice(images, _BATCH_SIZE)):
-            pixels = resized(torch.from_numpy(np.stack(batch)).to(device), self.image_size)
-            with true_fp32():  # As the sweep's test score was computed.
-                rows.append(self.module(rearrange(pixels, "b h w c -> b c h w")).cpu())
-        return torch.cat(rows)
+            pixels = torch.from_numpy(np.stack(batch))
+            with true_fp32(), HeadInput(self.module) as head_input:  # In fp32, as the sweep's test score was.
+                logits = self.module(self._input(pixels)).cpu()
+            rows.append(logits)
+            if self._familiarity is None:
+                unfamiliar += [None] * len(batch)
+            else:
+                features = head_input.features(logits * self._temperature)
+                unfamiliar += self._familiarity.is_unfamiliar(pixels, features).tolist()
+        return Outputs(torch.cat(rows), unfamiliar)
 
-    def _logits_of_files(
+    def _outputs_of_files(
         self, files: Sequence[str], progress: ProgressCallback, keys: PixelKeys | None = None
-    ) -> tuple[Tensor, dict[int, str]]:
-        """The logits of the readable files, and the fault of each other file by its position.
+    ) -> tuple[Outputs, dict[int, str]]:
+        """The outputs for the readable files, and the fault of each other file by its position.
 
         Each readable image is also added to `keys`.
         """
@@ -166,20 +216,21 @@ class Classifier:
                     keys.add(pixels.tobytes(), small)
                 yield pixels
 
-        return self._logits(readable()), unreadable
+        return self._outputs(readable()), unreadable
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         return probabilities_of(logits, multi_label=self.thresholds is not None)
 
-    def _predictions(self, probabilities: Tensor) -> list[Prediction]:
+    def _predictions(self, outputs: Outputs) -> list[Prediction]:
+        probabilities = self._probabilities(outputs.logits)
         highest, labels = (column.tolist() for column in probabilities.max(dim=1))
         best = [(self.classes[label], probability) for label, probability in zip(labels, highest, strict=True)]
         if self.thresholds is None:
-            return [Prediction(*each) for each in best]
+            return [Prediction(*each, unfamiliar=mark) for each, mark in zip(best, outputs.unfamiliar, strict=True)]
         given = predictions_of(probabilities.numpy(), self.thresholds)
         return [
-            MultiLabelPrediction(*each, list(compress(self.classes, row)))
-            for each, row in zip(best, given, strict=True)
+            MultiLabelPrediction(*each, list(compress(self.classes, row)), unfamiliar=mark)
+            for each, row, mark in zip(best, given, outputs.unfamiliar, strict=True)
         ]
 
     def _pixels(self, image: Picture) -> Pixels:
@@ -209,7 +260,7 @@ def load_model(place: StrPath) -> Classifier:
 
     Example:
         >>> hpo.load_model("model/").predict("new.jpg")
-        [Prediction(label='cat', probability=0.75)]
+        [Prediction(label='cat', probability=0.75, unfamiliar=False)]
     """
     with found_model(place) as stored:
         return Classifier(stored)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
 
@@ -14,7 +15,7 @@ from hpo.core.errors import InputError
 from hpo.core.task import VISION
 from hpo.models.architectures import is_builder, weights_key
 from hpo.models.backbones.digests import has_digest
-from hpo.models.card import CARD_KEY, ModelAssets, ModelCard, PretrainedWeights, builder_file
+from hpo.models.card import CARD_KEY, VALIDATED, ModelAssets, ModelCard, PretrainedWeights, builder_file
 from hpo.storage.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
 from hpo.storage.files import read_header
 from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep
@@ -22,12 +23,14 @@ from hpo.user_code.source_code import CODE, SourceCode
 
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
-ONNX = "model.onnx"
+ONNX, PT2 = "model.onnx", "model.pt2"
 _PREPROCESSING = (
     "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, {}. The network then takes "
-    "(pixel / 255 - mean) / std. model.onnx does that last step itself."
+    "(pixel / 255 - mean) / std. model.onnx and model.pt2 do that last step themselves."
 )
 _LEVELS = "If the image has more than 8 bits, scale the range `levels` to 0..255, and clip to that. "
+_TEMPERATURE = "The network's output over `temperature` gives the logits, as in model.onnx and model.pt2. "
+_SOFTMAX = "The softmax of the logits gives the probabilities of `classes`."
 _THRESHOLDS = (
     "An image has each class for which the sigmoid of the logit is at least that class's entry in `thresholds`."
 )
@@ -76,42 +79,63 @@ class StoredModel:
     @property
     def split_file(self) -> Path | None:
         """The record of the images that the model was trained on, from its export or its sweep, if it has one."""
-        file = (self._sweep_folder or self.weights.parent) / SPLIT
+        file = (self.sweep_folder or self.weights.parent) / SPLIT
         return file if file.is_file() else None
+
+    @property
+    def has_seen_val(self) -> bool:
+        """Whether the model was fitted to its sweep's validation images too."""
+        return bool(self.card.config.get("refit_head"))
 
     @property
     def warnings(self) -> list[str]:
         """What a reader of the model's scores should know, as its sweep or its export says."""
-        if self._sweep_folder:
-            from hpo.results.snapshot import Snapshot  # Serving an exported model needs none of its libraries.
-
-            return Snapshot(self._sweep_folder).warnings_of(int(self.weights.parent.name))
-        return warnings_in_export(self.weights.parent)
+        return list(self._history()["warnings"])
 
     @property
-    def _sweep_folder(self) -> Path | None:
+    def sweep_folder(self) -> Path | None:
         trials = self.weights.absolute().parent.parent
         is_in_a_sweep = trials.name == "trials" and self.weights.parent.name.isdecimal()
-        return trials.parent if is_in_a_sweep and (trials.parent / LEDGER).is_file() else None
+        ledger = trials.parent / LEDGER
+        return ledger.resolve().parent if is_in_a_sweep and ledger.is_file() else None
+
+    def _history(self) -> dict[str, Any]:
+        """The `warnings` and the `training` of model.json."""
+        if self.sweep_folder is None:
+            described = _description_in(self.weights.parent)
+            return {"training": described.get("training"), "warnings": described.get("warnings", [])}
+        from hpo.results.snapshot import Snapshot  # Serving an exported model needs none of its libraries.
+
+        snapshot, number = Snapshot(self.sweep_folder), int(self.weights.parent.name)
+        return {"training": snapshot.describe_training(number), "warnings": snapshot.warnings_of(number)}
 
     def copy_to(self, folder: Path) -> None:
+        """Writes the model's files. The README.md also tells how to load any others that the folder has by then."""
+        from hpo.inference.readme import README, render_readme
+
         card = replace(self.card, base_weights=None)
-        if self.base_weights is None:
+        if self.base_weights is None and not self.has_seen_val:
             shutil.copyfile(self.weights, folder / WEIGHTS)
         else:
-            tensors = safetensors.numpy.load_file(self.base_weights) | safetensors.numpy.load_file(self.weights)
+            tensors = safetensors.numpy.load_file(self.base_weights) if self.base_weights else {}
+            tensors |= safetensors.numpy.load_file(self.weights)
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(VALIDATED)}
             content = safetensors.numpy.save(tensors, {CARD_KEY: card.to_json(), **BLANK_CHECKSUM})
             (folder / WEIGHTS).write_bytes(with_checksum(content))
         resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
         resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
-        readable = {
+        description = {
             **json.loads(card.to_json()),
             "preprocessing": _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
+            "postprocessing": _TEMPERATURE * (card.temperature != 1) + (_THRESHOLDS if card.thresholds else _SOFTMAX),
+            **self._history(),
         }
-        readable |= {"postprocessing": _THRESHOLDS} if card.thresholds else {}
-        readable["warnings"] = self.warnings
-        text = json.dumps(readable, indent=2, ensure_ascii=False) + "\n"
-        (folder / CARD).write_text(text, encoding="utf-8", errors="backslashreplace")
+        texts = {
+            CARD: json.dumps(description, indent=2, ensure_ascii=False) + "\n",
+            README: render_readme(description, [file.name for file in folder.iterdir()]),
+        }
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
         if self.split_file is not None:
             shutil.copyfile(self.split_file, folder / SPLIT)
         if self.code is not None:
@@ -119,11 +143,15 @@ class StoredModel:
 
 
 def warnings_in_export(folder: Path) -> list[str]:
+    return list(_description_in(folder).get("warnings", ()))
+
+
+def _description_in(folder: Path) -> dict[str, Any]:
     """Empty if the folder has no readable model.json. The model itself does without that file."""
     try:
-        return list(json.loads((folder / CARD).read_bytes()).get("warnings", ()))
+        return dict(json.loads((folder / CARD).read_bytes()))
     except (OSError, ValueError):
-        return []
+        return {}
 
 
 def _code_of(weights: Path, card: ModelCard) -> SourceCode:

@@ -19,6 +19,7 @@ from hpo.models.card import DEFAULT_THRESHOLD
 Probabilities = NDArray[np.float32]
 """(image, class)"""
 _TOP, _THRESHOLD_FOLDS = 5, 5
+_LARGEST_MATRIX = 20
 
 
 def score(
@@ -39,19 +40,12 @@ def score(
     """
     classes = np.arange(probabilities.shape[1])
     predicted = predictions_of(probabilities, thresholds) if predicted is None else predicted
-    has, is_given = (each if thresholds else each[:, None] == classes for each in (labels, predicted))
-    has = has.astype(bool)
+    has, is_given = class_masks(labels, predicted, len(classes))
     actual, claimed, right = (np.count_nonzero(each, axis=0) for each in (has, is_given, has & is_given))
-    with np.errstate(invalid="ignore"):
-        recall, f1 = right / actual, 2 * right / (actual + claimed)
-        specificity = 1 - (claimed - right) / (len(has) - actual)
+    rates = class_rates(actual, claimed, right, images=len(has), multi_label=bool(thresholds))
     areas = np.array([_areas(column, is_positive) for column, is_positive in zip(probabilities.T, has.T, strict=True)])
-    by_class = {
-        "balanced_accuracy": (recall + specificity) / 2 if thresholds else recall,
-        "f1": f1,
-        "auc": areas[:, 0],
-        "average_precision": areas[:, 1],
-    }
+    by_class = {name: rates[name] for name in ("balanced_accuracy", "f1")}
+    by_class |= {"auc": areas[:, 0], "average_precision": areas[:, 1]}
     metrics = {"loss": loss, "accuracy": float((has == is_given).all(axis=1).mean())}
     metrics |= {name: float(np.nanmean(values)) for name, values in by_class.items() if not np.isnan(values).all()}
     details: dict[str, Any]
@@ -64,6 +58,22 @@ def score(
         pairs = np.unique(np.column_stack([labels, predicted]), axis=0, return_counts=True)
         details = {"confusion": np.column_stack(pairs).tolist()}
     return Evaluation(metrics, len(labels), details)
+
+
+def class_masks(labels: Labels, predicted: Labels, classes: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Two (image, class) masks: of the classes that each image has, and of those that it was given."""
+    has, is_given = (each[:, None] == np.arange(classes) if each.ndim == 1 else each for each in (labels, predicted))
+    return has.astype(bool), is_given
+
+
+def class_rates(
+    actual: NDArray[Any], claimed: NDArray[Any], right: NDArray[Any], *, images: Any, multi_label: bool
+) -> dict[str, NDArray[Any]]:
+    """Each class's scores, from how many images have it, were given it, and both. NaN where one is undefined."""
+    with np.errstate(invalid="ignore"):
+        recall, f1 = right / actual, 2 * right / (actual + claimed)
+        specificity = 1 - (claimed - right) / (images - actual)
+    return {"recall": recall, "balanced_accuracy": (recall + specificity) / 2 if multi_label else recall, "f1": f1}
 
 
 def predictions_of(probabilities: Probabilities, thresholds: Sequence[float] | None) -> Labels:
@@ -115,6 +125,7 @@ class ClassScore:
     recall: float | None
     precision: float | None
     f1: float
+    recall_interval: list[float] | None
 
 
 def class_scores(evaluation: Evaluation, classes: Sequence[str]) -> list[ClassScore]:
@@ -126,6 +137,7 @@ def class_scores(evaluation: Evaluation, classes: Sequence[str]) -> list[ClassSc
         right[label] += images * (label == predicted)
     for label, counts in enumerate(evaluation.details.get("counts", ())):
         actual[label], claimed[label], right[label] = counts
+    recall_intervals = evaluation.details.get("intervals", {}).get("recall") or [None] * len(classes)
     scores = [
         ClassScore(
             index,
@@ -134,7 +146,18 @@ def class_scores(evaluation: Evaluation, classes: Sequence[str]) -> list[ClassSc
             recall=right[index] / actual[index] if actual[index] else None,
             precision=right[index] / claimed[index] if claimed[index] else None,
             f1=2 * right[index] / (actual[index] + claimed[index]),
+            recall_interval=recall_intervals[index],
         )
         for index in actual + claimed
     ]
     return sorted(scores, key=lambda each: (each.f1, each.index))
+
+
+def confusion_rows(test: Evaluation, scores: Sequence[ClassScore]) -> list[tuple[ClassScore, list[int]]]:
+    """Each true class with its counts by predicted class. Of many classes, those most often mixed up are kept."""
+    counts = {(label, predicted): images for label, predicted, images in test.details["confusion"]}
+    mixed = sorted((pair for pair in counts if pair[0] != pair[1]), key=lambda pair: -counts[pair])
+    candidates = [*(index for pair in mixed for index in pair), *(score.index for score in scores)]
+    kept = sorted(list(dict.fromkeys(candidates))[:_LARGEST_MATRIX])
+    by_index = {score.index: score for score in scores}
+    return [(by_index[label], [counts.get((label, predicted), 0) for predicted in kept]) for label in kept]

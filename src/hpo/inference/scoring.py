@@ -1,8 +1,11 @@
 """`hpo evaluate`: scores a trained model on labelled images, in any layout that `init` reads."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +17,20 @@ from hpo.core.trial import Evaluation
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.detection.readings import some_of
 from hpo.datasets.duplicates import ImageKeys, PixelKeys
-from hpo.datasets.image_set import SPLITS, Labels
+from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
 from hpo.datasets.manifest import Manifest, ManifestEntry, encode_labels, spelling_key
 from hpo.datasets.own_images import unreadable_warnings
+from hpo.datasets.readers.path_lists import listed_rows
 from hpo.datasets.source import ProgressCallback
 from hpo.datasets.split_record import SplitRecord
 from hpo.inference.classifier import Classifier
-from hpo.inference.scores import score
+from hpo.inference.scores import Probabilities, class_masks, predictions_of, score
+from hpo.inference.uncertainty import with_uncertainty
 from hpo.models.losses import image_losses, probabilities_of
 from hpo.storage.folder import SPLIT
 
 ALL = "all"
+_BY_IMAGE = ("paths", "splits", "labels", "groups", "logits", "unfamiliar")
 
 
 def labelled_images(
@@ -49,6 +55,12 @@ def labelled_images(
     if split not in (*present, ALL):
         raise InputError(f"{data.path} has no {split} split of its own. Leave out --split.")
     entries = [entry for entry in manifest.entries if split in (entry.split, ALL)]
+    if data.leave_out:
+        listed, warnings = listed_rows(Path(data.leave_out), manifest)
+        left_out = {manifest.entries[row] for row in listed}
+        entries = [entry for entry in entries if entry not in left_out]
+        for warning in warnings:
+            warn(warning)
     return replace(manifest, entries=_in_known_classes(entries, classifier, warn)), split
 
 
@@ -72,42 +84,101 @@ def _in_known_classes(
 
 @dataclass(frozen=True)
 class Classified:
-    """A model's logits for the readable images of a manifest."""
+    """A model's logits for some labelled images."""
 
-    logits: torch.Tensor
-    labels: Labels
-    keys: ImageKeys
+    classes: list[str]
     thresholds: list[float] | None
+    paths: NDArray[np.object_]
+    splits: NDArray[np.object_]
+    labels: Labels
+    groups: Rows
+    logits: NDArray[np.float32]
+    unfamiliar: NDArray[np.object_]
+    split: str
+    """The name of the split that was asked for, or ALL."""
+    seen_images: int = 0
+    """The number of images that are left out, since the model was trained on them."""
 
-    def score(self, is_scored: NDArray[np.bool_]) -> Evaluation:
-        logits, labels = self.logits[torch.from_numpy(is_scored)], self.labels[is_scored]
-        loss = float(np.mean(image_losses(logits, torch.from_numpy(labels)).double().numpy()))
-        probabilities = probabilities_of(logits, multi_label=self.thresholds is not None).numpy()
-        return score(probabilities, labels, loss, self.thresholds)
+    @classmethod
+    def joined(cls, parts: Sequence["Classified"]) -> "Classified":
+        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _BY_IMAGE}
+        return replace(parts[0], split=ALL if len(parts) > 1 else parts[0].split, **arrays)  # type: ignore[arg-type]
+
+    def without_seen(self, is_unseen: NDArray[np.bool_]) -> "Classified":
+        arrays = {name: getattr(self, name)[is_unseen] for name in _BY_IMAGE}
+        return replace(self, seen_images=int((~is_unseen).sum()), **arrays)
+
+    @property
+    def probabilities(self) -> Probabilities:
+        return probabilities_of(torch.from_numpy(self.logits), multi_label=self.thresholds is not None).numpy()
+
+    def score(self) -> Evaluation:
+        loss = float(image_losses(torch.from_numpy(self.logits), torch.from_numpy(self.labels)).double().mean())
+        found = score(self.probabilities, self.labels, loss, self.thresholds)
+        return with_uncertainty(found, self.probabilities, self.labels, self.groups)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The rows of `evaluate --csv`. `probability` is that of the most probable class."""
+        probabilities = self.probabilities
+        masks = class_masks(self.labels, predictions_of(probabilities, self.thresholds), len(self.classes))
+        for path, split, highest, *pair in zip(self.paths, self.splits, probabilities.max(axis=1), *masks, strict=True):
+            label, predicted = ("|".join(compress(self.classes, mask)) for mask in pair)
+            yield {"path": path, "split": split, "label": label, "predicted": predicted, "probability": float(highest)}
 
 
-def classify(
-    classifier: Classifier, manifest: Manifest, progress: ProgressCallback, warn: Callable[[str], None]
-) -> Classified:
-    """Unreadable files are left out with a warning."""
+def classify_files(
+    classifier: Classifier, manifest: Manifest, split: str, progress: ProgressCallback, warn: Callable[[str], None]
+) -> tuple[Classified, ImageKeys]:
+    """Also returns what the images are recognised by. Unreadable files are left out with a warning."""
     files, pixel_keys = manifest.files(), PixelKeys()
-    logits, unreadable = classifier._logits_of_files(files, progress, pixel_keys)
+    outputs, unreadable = classifier._outputs_of_files(files, progress, pixel_keys)
     for warning in unreadable_warnings(list(unreadable.values())):
         warn(warning)
     entries = [entry for position, entry in enumerate(manifest.entries) if position not in unreadable]
     if not entries:
         raise InputError(f"None of the {len(files):,} images can be read.")
-    labels = encode_labels(entries, classifier.classes, multi_label=classifier.thresholds is not None)
     keys = ImageKeys.of_files(entries, pixel_keys.hashes, pixel_keys.signatures())
-    return Classified(logits, labels, keys, classifier.thresholds)
+    has_splits = any(entry.split != "train" for entry in entries)
+    classified = Classified(
+        classifier.classes,
+        classifier.thresholds,
+        paths=np.array(replace(manifest, entries=entries).files(), object),
+        splits=np.array([entry.split if has_splits else split for entry in entries], object),
+        labels=encode_labels(entries, classifier.classes, multi_label=classifier.thresholds is not None),
+        groups=keys.related(keys.copies()),
+        logits=outputs.logits.numpy(),
+        unfamiliar=np.array(outputs.unfamiliar, object),
+        split=split,
+    )
+    return classified, keys
+
+
+def classify_split(classifier: Classifier, images: ImageSet, split: str, progress: ProgressCallback) -> Classified:
+    """Classifies one split of the images that the classifier's own sweep has decoded."""
+    assert images.inventory is not None
+    rows = images.splits[split]
+    tracked = progress(rows, len(rows), f"Classifying {split} images")
+    outputs = classifier._outputs(images.pixels[np.array([row])][0] for row in tracked)
+    return Classified(
+        classifier.classes,
+        classifier.thresholds,
+        paths=np.array(images.inventory.paths(images), object)[rows],
+        splits=np.full(len(rows), split, object),
+        labels=images.labels[rows],
+        groups=images.inventory.related[rows],
+        logits=outputs.logits.numpy(),
+        unfamiliar=np.array(outputs.unfamiliar, object),
+        split=split,
+    )
 
 
 def images_to_score(
-    keys: ImageKeys, record: SplitRecord | None, warn: Callable[[str], None], *, keep_seen: bool
+    keys: ImageKeys, record: SplitRecord | None, warn: Callable[[str], None], *, keep_seen: bool, has_seen_val: bool
 ) -> NDArray[np.bool_]:
     """A mask that is False for the images that the model was trained on, their copies and their groups.
 
-    With `keep_seen` it is True for those too, and a warning counts them.
+    With `keep_seen` it is True for those too, and a warning counts them. `has_seen_val` says that the validation split
+    was trained on as well.
     """
     everything = np.ones(len(keys.pixels), bool)
     if record is None:
@@ -117,7 +188,7 @@ def images_to_score(
         )
         return everything
     overlap = record.overlap(keys)
-    is_seen = overlap["train"]
+    is_seen = overlap["train"] | (overlap["val"] & has_seen_val)
     seen = (
         f"{is_seen.sum():,} of the {len(is_seen):,} images are among those that the model was trained on, are copies "
         "of them, or share a group with them."

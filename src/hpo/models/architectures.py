@@ -76,6 +76,7 @@ _FINE_TUNING = (
     H("layer_decay", float, 1.0, "Each block's learning rate over that of the block after it.", low=0, high=1),
     H("fit_head", bool, False, "First fit the head to the backbone's features."),
     H("head", str, "logistic", "The kind of regression that `fit_head` uses.", choices=("logistic", "ridge")),
+    H("refit_head", bool, False, "Once a linear probe is validated, fit its head to the validation images too."),
     _rate("drop_path", 0.0, "Stochastic depth of the last block; earlier blocks get less."),
     _HEAD_DROPOUT,
 )

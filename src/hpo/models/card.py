@@ -1,9 +1,10 @@
 """What is needed, besides trained weights, to rebuild a classifier and preprocess its input. Imports no torch."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
@@ -11,11 +12,16 @@ from hpo.models.architectures import is_builder
 from hpo.user_code.loading import file_of
 from hpo.user_code.source_code import SourceCode
 
+T = TypeVar("T")
+
 CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""
 FORMAT = 3
 """The version of a model card's JSON. Format 1 had only the fields that have no default."""
 DEFAULT_THRESHOLD = 0.5
+FAMILIARITY, VALIDATED = "hpo.familiarity/", "hpo.validated/"
+"""The prefixes of the tensors in a weights file that are not the network's: those that tell unfamiliar images, and the
+head as it was validated, before `refit_head` replaced it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class ModelCard:
     """Whether the network reverses its input's channels, for an `hf/` backbone that was trained on BGR images."""
     classifier_pooling: bool = False
     """Whether an `hf/` backbone is transformers' image classifier without its head, and not the base model."""
+    temperature: float = 1.0
+    """The network's logits are divided by this, which calibrates its probabilities."""
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}
@@ -76,6 +84,7 @@ class PretrainedWeights:
     content: bytes | Path
     """In the safetensors format. A path serves only workers on the driver's machine."""
     sha256: str
+    licence: str = ""
 
     def read(self) -> bytes:
         return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
@@ -92,6 +101,16 @@ class ModelAssets:
     """That of each builder, by its value of `model`."""
     pretrained: dict[tuple[str, str | None], PretrainedWeights] = field(default_factory=dict)
     """By `weights_key`."""
+
+
+def with_prefix(tensors: Mapping[str, T], prefix: str) -> dict[str, T]:
+    """The tensors whose names start with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def network_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
+    """Those of a weights file's tensors that belong to its network."""
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith((FAMILIARITY, VALIDATED))}
 
 
 def builder_file(model: str) -> PurePath | None:

@@ -2,9 +2,12 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
+from hpo.core.auto_epochs import solved_accuracy
 from hpo.core.formatting import duration, show_epochs
-from hpo.core.trial import TrialState
+from hpo.core.intervals import score_intervals
+from hpo.core.trial import Trial, TrialState
 from hpo.results.warnings import score_warnings
 from hpo.storage.folder import is_held
 from hpo.storage.ledger import Ledger
@@ -28,6 +31,38 @@ class Snapshot:
         """Reasons to doubt the scores of a trial, by default the leader."""
         return score_warnings(self.record, self.ranking.leader if number is None else self.trials[number])
 
+    def describe_training(self, number: int) -> dict[str, Any]:
+        """The data and the scores of an image trial, as plain JSON for its model card."""
+        trial, task, metric = self.trials[number], self.record.task, self.record.metric
+        kept, test = metric.best_checkpoint(trial.history), trial.test
+        is_validated = kept is not None and not kept.unvalidated
+        return {
+            "sweep": self.record.settings.name,
+            "trial": number,
+            "data": task.description,
+            "test_was_cut": task.details.get("test_was_cut"),
+            "licence": task.details.get("licences", {}).get(trial.config["model"]) if _is_pretrained(trial) else None,
+            "validation": {"metric": metric.name, "value": kept.metrics[metric.name]}
+            if kept and is_validated
+            else None,
+            "test": test
+            and {
+                "images": test.samples,
+                "metrics": dict(test.metrics),
+                "intervals": score_intervals(test),
+                "calibration_error": test.details.get("calibration", {}).get("error"),
+            },
+        }
+
+    def reason_for_ending_early(self) -> str | None:
+        """Why a finished sweep did not use all of its time, if that was because its winner leaves nothing to gain."""
+        if self.state is not SweepState.FINISHED or not self.ranking.winner or not self.record.settings.budget.time:
+            return None
+        accuracy = solved_accuracy(self.ranking.winner)
+        if accuracy is None or not self.ranking.winner.has_auto_epochs:
+            return None
+        return f"the winner is right on {accuracy:.1%} of the images in cross-validation, so the search has stopped"
+
     def case_for_more_time(self) -> str | None:
         """Why a larger time budget would have helped, if a finished sweep gives grounds to think so."""
         winner = self.ranking.winner
@@ -42,3 +77,7 @@ class Snapshot:
             return f"the winner has trained {show_epochs(winner.epochs_done, winner.epochs)} epochs{needs}"
         best = metric.best_result(winner.history)
         return "the winner was still improving" if best and best.epoch >= 2 / 3 * winner.epochs_done else None
+
+
+def _is_pretrained(trial: Trial) -> bool:
+    return bool(trial.config.get("pretrained") or trial.config.get("weights"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
+from hpo.core.intervals import score_intervals
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.results.snapshot import Snapshot
 from hpo.storage.folder import (
@@ -53,11 +54,13 @@ class Best(TrialResult):
     """The path of the best weights or, for a function, of the folder that it saved."""
     test_accuracy: float | None
     test_interval: tuple[float, float] | None
-    """The 95% Wilson interval, for the chance in the choice of test images."""
+    """The 95% interval of that accuracy, for the chance in the choice of test images and their groups."""
+    test_intervals: dict[str, tuple[float, float]] | None
+    """Those of the other headline metrics too, by their names in `test_metrics`."""
     test_metrics: dict[str, float] | None
     """Every score on the test split, by the name of its `val_` counterpart less that prefix."""
     confirmation: dict[str, float | None] | None
-    """With `confirm`: seeds, val_mean, test_mean and test_std over the winner's fresh seeds."""
+    """With `confirm` or `data.folds`: the seeds, folds, val_mean, val_std, test_mean and test_std of its repeats."""
 
 
 class Sweep:
@@ -112,7 +115,8 @@ class Sweep:
             or (trial.state is not TrialState.COMPLETED and self.state != "finished"),
             checkpoint=self._checkpoint(trial),
             test_accuracy=_test_accuracy(trial),
-            test_interval=wilson_interval(trial.test.metrics["accuracy"], trial.test.samples) if trial.test else None,
+            test_interval=score_intervals(trial.test)["accuracy"] if trial.test else None,
+            test_intervals=score_intervals(trial.test) if trial.test else None,
             test_metrics=dict(trial.test.metrics) if trial.test else None,
             confirmation=self._confirmation(trial),
         )
@@ -173,7 +177,8 @@ class Sweep:
             ],
             "trials": [vars(trial) for trial in self.trials],
             "replicas": [
-                {**self._fields(t), "replica_of": t.replica_of, "test_accuracy": _test_accuracy(t)} for t in replicas
+                {**self._fields(t), "replica_of": t.replica_of, "fold": t.fold, "test_accuracy": _test_accuracy(t)}
+                for t in replicas
             ],
         }
 
@@ -228,7 +233,9 @@ class Sweep:
         tested = [replica.test.metrics["accuracy"] for replica in self.snapshot.ranking.replicas(trial) if replica.test]
         return {
             "seeds": len(scores),
+            "folds": self.snapshot.ranking.folds,
             "val_mean": fmean(scores),
+            "val_std": stdev(scores) if len(scores) > 1 else None,
             "test_mean": fmean(tested) if tested else None,
             "test_std": stdev(tested) if len(tested) > 1 else None,
         }
@@ -253,10 +260,3 @@ def _flat(result: Result) -> dict[str, Any]:
 
 def _test_accuracy(trial: Trial) -> float | None:
     return trial.test.metrics.get("accuracy") if trial.test else None
-
-
-def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
-    z = 1.959964
-    centre = proportion + z**2 / (2 * count)
-    reach = z * math.sqrt(proportion * (1 - proportion) / count + z**2 / (4 * count**2))
-    return (centre - reach) / (1 + z**2 / count), (centre + reach) / (1 + z**2 / count)

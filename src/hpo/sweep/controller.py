@@ -74,6 +74,7 @@ class Controller:
         config, objectives = self._space.complete(trial.config), self._settings.objectives
         job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
         job = replace(job, earlier_code=self._code.code_for_job(trial), sweep_uuid=self.ledger.sweep.uuid)
+        job = replace(job, is_replica=trial.replica_of is not None, fold=trial.fold)
         self._only_tests &= isinstance(decision, Evaluate)
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:
@@ -82,7 +83,7 @@ class Controller:
             to_beat = best if trial.replica_of is None else None
             job = replace(job, deadline=self.clock.deadline(test_seconds(ranking)), result_to_beat=to_beat)
         if isinstance(decision, Evaluate):
-            is_last_job = not self._jobs and self._settings.confirm is None
+            is_last_job = not self._jobs and self._settings.confirmation is None
             job = replace(job, idle_workers=workers - 1 if is_last_job else 0)
         else:
             job = replace(
@@ -142,7 +143,8 @@ class Controller:
             trial = trial.paused_or_completed()
         failing = self.ledger.sweep.failing
         if result.status is JobStatus.DONE:
-            trial, failing = replace(trial, test=result.test, timings=result.timings or trial.timings), []
+            test = result.test and self._task.with_paths(result.test)
+            trial, failing = replace(trial, test=test, timings=result.timings or trial.timings), []
             if job.until_epoch is not None and trial.checkpoint_epoch == trial.epochs_done:
                 trial = replace(trial, target_epoch=job.until_epoch)  # `should_continue` may have raised it.
         elif result.status is JobStatus.NOT_SAVED:
@@ -249,7 +251,8 @@ class Controller:
                 number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
             )
             if decision.replica_of is not None:
-                trial = replace(trial, code_digest=self.ledger.trials[decision.replica_of].code_digest)
+                code_digest = self.ledger.trials[decision.replica_of].code_digest
+                trial = replace(trial, code_digest=code_digest, fold=decision.fold, folds=self._settings.folds)
         if not self._code.is_outdated(trial):
             trial = replace(trial, code_digest=self._code.todays_digest(trial.config))
         trial = replace(trial, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds)

@@ -14,7 +14,7 @@ from hpo.user_code.loading import file_of, local_imports
 
 def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path, bytes], Path]:
     """Returns the content of each file by its relative path, and the sweep file's path among those."""
-    for name in ("path", "root"):
+    for name in ("path", "root", "leave_out"):
         if (place := getattr(settings.data, name, None)) and not place.startswith(("/", "~")):
             raise document.error(("data", name), "Images are not uploaded. Give their absolute path on the head.")
 

@@ -51,7 +51,7 @@ def refit(
         )
         sweep = run_sweep(document, searched.folder.parent, engine=engine, reporter=reporter, mirrored=mirrored)
     with found_model(sweep.folder) as refitted:
-        files = export(refitted, destination, onnx=False)
+        files = export(refitted, destination)
     return _summary(searched, sweep, f"Wrote {', '.join(files)} to {destination}")
 
 

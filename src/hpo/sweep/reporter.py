@@ -49,7 +49,8 @@ class ProgressReporter:
         score = sweep.metric.score(trial)
         if trial.state not in BROKEN and score is not None:
             searched = {name: value for name, value in trial.params.items() if name in sweep.varied}
-            what = show_config(searched) if trial.replica_of is None else f"trial {trial.replica_of} on a new seed"
+            repeated_on = "a new seed" if trial.fold is None else f"fold {trial.fold + 1} of {trial.folds}"
+            what = show_config(searched) if trial.replica_of is None else f"trial {trial.replica_of} on {repeated_on}"
             self.note(
                 f"[{sweep.seconds:5.0f}s] trial {trial.number} {trial.state} at epoch "
                 f"{show_epochs(trial.epochs_done, trial.epochs)}, {sweep.metric.name} {show_score(score)}  {what}"

@@ -36,7 +36,7 @@ def sweep_file_for(
     file = output_folder(output) / settings.name / STARTER
     is_replaced = file.is_file()
     if is_replaced:
-        data = _data_about(file, images, overrides)
+        data = data_about(file, images, overrides)
         if not has_gained_weights(file.read_text(encoding="utf-8"), announce_download):
             reporter.note(f"Using {file}")
             return file, 0.0
@@ -72,7 +72,7 @@ def _set_aside(folder: Path) -> Path:
         return folder.rename(next(name for name in names if not name.exists()))
 
 
-def _data_about(file: Path, images: Path, overrides: Sequence[str]) -> Data:
+def data_about(file: Path, images: Path, overrides: Sequence[str]) -> Data:
     """The `data` of a starter file, which must be about `images`. It may name a table in their folder."""
     document, settings = read_sweep(file, overrides)
     data = settings.data

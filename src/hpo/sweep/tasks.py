@@ -46,16 +46,16 @@ def outputs_of(kind: str) -> TaskOutputs:
     return VisionOutputs()
 
 
-def export(place: str, destination: Path, *, trial: int | None, onnx: bool) -> tuple[str, list[str]]:
+def export(place: str, destination: Path, *, trial: int | None, format: str = "safetensors") -> tuple[str, list[str]]:
     """Exports from a sweep, an MLflow URI or an earlier export. Returns the task's kind and the files written."""
     from hpo.inference.model_folder import found_model
     from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
 
     if is_mlflow_uri(place):
         with download_checkpoint(place, trial) as (kind, checkpoint):
-            return kind, outputs_of(kind).export(checkpoint, destination, onnx=onnx)
+            return kind, outputs_of(kind).export(checkpoint, destination, format=format)
     if not is_sweep(place):
         with found_model(place, trial) as model:
-            return VISION, outputs_of(VISION).export(model.weights, destination, onnx=onnx)
+            return VISION, outputs_of(VISION).export(model.weights, destination, format=format)
     with found_checkpoint(place, trial) as (kind, checkpoint):
-        return kind, outputs_of(kind).export(checkpoint, destination, onnx=onnx)
+        return kind, outputs_of(kind).export(checkpoint, destination, format=format)

@@ -86,6 +86,7 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
     name = f"{sweep_name}-{trial.number:03d}"
     if trial.replica_of is not None:
         name, tags["replica_of"] = f"{name} (confirms {trial.replica_of:03d})", str(trial.replica_of)
+        tags["fold"] = None if trial.fold is None else f"{trial.fold + 1} of {trial.folds}"
     return RunContent(
         name,
         "RUNNING" if trial.state is TrialState.RUNNING else "FAILED" if trial.state in BROKEN else "FINISHED",

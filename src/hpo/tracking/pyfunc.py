@@ -14,7 +14,7 @@ class _Model:
     def predict(self, model_input: pandas.DataFrame, params: Any = None) -> pandas.DataFrame:
         """Takes the content of image files, in a column named `image`."""
         predictions = self._classifier.predict(bytes(content) for content in model_input["image"])
-        columns = ["label", "probability", *(["labels"] if self._classifier.thresholds else [])]
+        columns = ["label", "probability", *(["labels"] if self._classifier.thresholds else []), "unfamiliar"]
         table = pandas.DataFrame(map(vars, predictions), index=model_input.index, columns=columns)
         return table.assign(labels=table["labels"].map("|".join)) if "labels" in table else table
 

@@ -22,13 +22,15 @@ def route(experiment_id: str, key: str) -> str:
 
 def experiment_tags(sweep: SweepRecord, trials: Sequence[Trial], name: str, parent_id: str) -> dict[str, str]:
     """The UI keeps each view as JSON in a tag of the experiment."""
-    params = [f"params.`{mlflow_name(parameter)}`" for parameter in sweep.varied]
+    in_all_trials = [name for name in sweep.varied if all(name in trial.params for trial in trials)]
+    in_order = sorted(sweep.varied, key=lambda name: (name != "model", name not in in_all_trials))
+    params = [f"params.`{mlflow_name(parameter)}`" for parameter in in_order]
     metric, *costs = (mlflow_name(objective.name) for objective in sweep.objectives)
     score, has_images = score_name(trials), sweep.settings.data is not None
     sizes = [*costs, "num_parameters"] if has_images else costs
     metrics = [f"metrics.`{key}`" for key in dict.fromkeys([score, *sizes, *(["test_accuracy"] if has_images else [])])]
     # The chart leaves out any run that lacks one of its parameters.
-    shared = [mlflow_name(name) for name in sweep.varied if all(name in trial.params for trial in trials)]
+    shared = list(map(mlflow_name, in_all_trials))
     charts = [_line(metric), *([_line("train_loss")] if has_images else [])]
     if sizes:
         x, y = ({"key": key, "type": "METRIC"} for key in (sizes[0], score))

@@ -1,5 +1,6 @@
 """Serves batches of an `ImageSet` as tensors on the training device."""
 
+import copy
 import warnings
 from collections.abc import Iterable
 
@@ -35,6 +36,12 @@ class BatchLoader:
         self._uncropped = self._open(images.uncropped.pixels) if images.uncropped else self._pixels
         self.cache = DeviceCache(self._spare_gpu_bytes)
 
+    def validating_on(self, fold: int) -> "BatchLoader":
+        """A loader that shares this one's pixels and cache, and has the splits of one fold of a cross-validation."""
+        loader = copy.copy(self)
+        loader.images = self.images.validated_on(fold)
+        return loader
+
     def rows(self, split: str, *, shuffle: bool = False) -> Tensor:
         """The row indices of a split, to be cut into batches and passed to `batch`."""
         rows = torch.tensor(self.images.splits[split])
@@ -57,6 +64,11 @@ class BatchLoader:
 
     def labels_of(self, rows: Tensor) -> Tensor:
         return self._take(self.labels, rows)
+
+    def groups_of(self, rows: Tensor) -> Tensor:
+        """A number for each image, which it shares with its copies and the rest of its group."""
+        related = self.images.related
+        return (rows if related is None else torch.from_numpy(related[rows.numpy()])).to(self.device)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Copies from the host without waiting for the work that a CUDA device has queued."""

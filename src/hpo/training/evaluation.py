@@ -1,22 +1,16 @@
 """Scores a network on a split, and measures what it costs to use."""
 
-import base64
-import io
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpo.core.trial import SAMPLE_SIZES, Evaluation, Result
-from hpo.datasets.decoding import from_array
-from hpo.datasets.image_set import Labels
-from hpo.inference.scores import Probabilities, choose_thresholds, cross_validated_predictions, predictions_of, score
+from hpo.inference.familiarity import HeadInput
+from hpo.inference.scores import choose_thresholds, cross_validated_predictions, score
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
 from hpo.models.network import measure
@@ -24,87 +18,80 @@ from hpo.training.batch_loader import BatchLoader
 from hpo.training.inputs import Inputs, predict
 from hpo.training.model import Model
 
-_MISTAKES_KEPT = 24
-_THUMBNAIL_SIDE = 96
+_MOST_FEATURES_KEPT = 4_000
 _WARM_UP_PASSES = 3
 _PASSES = 30
 _ENOUGH_SECONDS = 1.0
 
-IsEnough = Callable[[int, Callable[[], Evaluation]], bool]
-"""Takes the number of images that have been evaluated, and a function that scores them."""
-
 
 def evaluation_order(loader: BatchLoader, split: str, *, shuffle: bool) -> Tensor:
+    """With `shuffle`, a fixed random order, so that the first images are a fair sample of the split."""
     rows = loader.rows(split)
     if not shuffle:
         return rows
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
-def evaluate(
-    model: Model,
-    inputs: Inputs,
-    split: str,
-    *,
-    detailed: bool = False,
-    is_enough: IsEnough | None = None,
-    shuffle: bool = False,
-) -> Evaluation:
-    """Scores the model on one split.
+@dataclass(frozen=True)
+class Outputs:
+    """What a network made of some images."""
 
-    A multi-label model is tested with the thresholds in its card. A validation chooses them anew, and scores each
-    image by thresholds that were chosen without it.
+    rows: Tensor
+    logits: Tensor
+    labels: Tensor
+    features: Tensor | None = None
+    """The head's input for the first of the images."""
+    cut_short: bool = False
+    """Whether the images are only a part of their split."""
 
-    Args:
-        detailed: Adds `mistakes` to the details: the most confident errors, each with its label, prediction,
-            probability and image as base64 PNG. In a multi-label set, it has the one class that was most wrong, as
-            the label if that was missed and else as the prediction, and None for the other.
-        is_enough: Asked after each batch. If it returns True, only the images so far are scored.
-        shuffle: Takes the images in a fixed random order, so that those so far are a fair sample of the split.
-            For the validation split, the details then have `samples`: the metrics at each of `SAMPLE_SIZES`.
-    """
-    loader, is_test = model.loader, split != "val"
-    rows, done = evaluation_order(loader, split, shuffle=shuffle), 0
-    thresholds = model.card.thresholds if is_test else None
-    is_multi_label, parts = loader.images.multi_label, list[tuple[Tensor, ...]]()
+    def score(self, thresholds: Sequence[float] | None = None, *, with_samples: bool = False) -> Evaluation:
+        """Without `thresholds`, a multi-label model's are chosen anew, and each image is scored by those of others.
 
-    def columns() -> list[Any]:
-        return [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
-
-    def score_so_far() -> Evaluation:
-        losses, probabilities, labels = columns()
-        used, predicted = thresholds, None
+        `with_samples` adds `samples` to the details: the metrics of the first images, for each of `SAMPLE_SIZES`.
+        """
+        is_multi_label, predicted = self.labels.ndim > 1, None
+        losses, labels = image_losses(self.logits, self.labels).cpu().numpy(), self.labels.cpu().numpy()
+        probabilities = probabilities_of(self.logits, multi_label=is_multi_label).cpu().numpy()
         if is_multi_label and not thresholds:
-            used = choose_thresholds(probabilities, labels)
+            thresholds = choose_thresholds(probabilities, labels)
             predicted = cross_validated_predictions(probabilities, labels)
 
         def score_first(images: int) -> Evaluation:
             loss = float(losses[:images].mean(dtype=float))
             given = None if predicted is None else predicted[:images]
-            return score(probabilities[:images], labels[:images], loss, used, given)
+            return score(probabilities[:images], labels[:images], loss, thresholds, given)
 
-        evaluation = replace(score_first(len(labels)), cut_short=len(labels) < len(rows))
-        if is_test or not shuffle:
+        evaluation = replace(score_first(len(labels)), cut_short=self.cut_short)
+        if not with_samples:
             return evaluation
         samples = [score_first(images).metrics for images in SAMPLE_SIZES if images <= len(labels)]
         return replace(evaluation, details={**evaluation.details, "samples": samples})
 
-    model.network.eval()
-    # The test is run in fp32, as `predict` and an exported model are, so that they reproduce its score.
-    for batch, logits in predict(model, inputs, rows, torch.float32 if is_test else model.dtype):
-        labels = loader.labels_of(batch)
-        parts.append((image_losses(logits, labels), probabilities_of(logits, multi_label=is_multi_label), labels))
-        done += len(batch)
-        if is_enough is not None and is_enough(done, score_so_far):
-            break
 
-    evaluation = score_so_far()
-    if not detailed:
-        return evaluation
-    _, probabilities, all_labels = columns()
-    worst = islice(_mistakes(probabilities, all_labels, evaluation.details.get("thresholds")), _MISTAKES_KEPT)
-    mistakes = [mistake | {"png": _thumbnail(loader, int(rows[index]))} for index, mistake in worst]
-    return replace(evaluation, details={**evaluation.details, "mistakes": mistakes})
+IsEnough = Callable[[int, Callable[[], Outputs]], bool]
+"""Takes the number of images that have been evaluated, and a function that gives their outputs."""
+
+
+def compute_outputs(
+    model: Model, inputs: Inputs, rows: Tensor, dtype: torch.dtype, is_enough: IsEnough | None = None
+) -> Outputs:
+    """Runs the network on `rows`. `is_enough` is asked after each batch, and ends the run by returning True."""
+    logits, features, done = list[Tensor](), list[Tensor](), 0
+
+    def so_far() -> Outputs:
+        labels = model.loader.labels_of(rows[:done])
+        return Outputs(rows[:done], torch.cat(logits), labels, torch.cat(features), cut_short=done < len(rows))
+
+    model.network.eval()
+    with HeadInput(model.network) as head_input:
+        for batch, batch_logits in predict(model, inputs, rows, dtype):
+            logits.append(batch_logits)
+            if done < _MOST_FEATURES_KEPT:
+                features.append(head_input.features(batch_logits))
+            done += len(batch)
+            if is_enough is not None and is_enough(done, so_far):
+                break
+    return so_far()
 
 
 def validation_result(val: Evaluation, metric: str | None) -> Result:
@@ -122,29 +109,11 @@ def validation_result(val: Evaluation, metric: str | None) -> Result:
     )
 
 
-def _mistakes(
-    probabilities: Probabilities, labels: Labels, thresholds: Sequence[float] | None
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each wrong image's position and its error, the most confident first."""
-    predicted = predictions_of(probabilities, thresholds)
-    if thresholds:
-        errors = (predicted != labels) * abs(probabilities - labels)
-    else:
-        errors = (predicted != labels)[:, None] * probabilities
-    confidence = errors.max(axis=1)
-    for index in np.argsort(-confidence, kind="stable")[: np.count_nonzero(confidence)].tolist():
-        worst = int(errors[index].argmax())
-        pair = (
-            (int(labels[index]), worst) if not thresholds else (worst, None) if labels[index, worst] else (None, worst)
-        )
-        yield index, {"label": pair[0], "predicted": pair[1], "probability": float(probabilities[index, worst])}
-
-
-def _thumbnail(loader: BatchLoader, row: int) -> str:
-    image = from_array(loader.images.pixels[np.array([row])][0])
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    image.save(png := io.BytesIO(), "PNG")
-    return base64.b64encode(png.getvalue()).decode()
+def with_cross_validation(result: Result, scores: Evaluation, metric: str) -> Result:
+    """The result with the accuracy and the sweep's `metric` as a cross-validation gave them."""
+    name = metric.removeprefix("val_")
+    metrics = {f"cv_{each}": scores.metrics[each] for each in ("accuracy", name) if each in scores.metrics}
+    return replace(result, metrics={**result.metrics, **metrics}, cv_score=scores.metrics.get(name))
 
 
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from hpo.datasets.image_set import ImageSet, strata_of
 from hpo.models.backbones.layers import heads
 from hpo.models.backbones.splitting import split_at_head
 from hpo.training.augment import changes_images
+from hpo.training.evaluation import Outputs
 from hpo.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
 from hpo.training.inputs import Inputs, plain_images
+from hpo.training.linear_head import LinearHead
 from hpo.training.model import Model
 from hpo.training.ridge_regression import fit_ridge
 
@@ -30,6 +33,24 @@ def is_linear_probe(config: Config) -> bool:
     return bool(config["fit_head"]) and config["freeze"] == 1 and not changes_images(config)
 
 
+def head_features(model: Model) -> FrozenFeatures:
+    """What the head reads of each image, while the backbone has its published weights."""
+    split = split_at_head(model.network, plain_images(model, model.loader.rows("train")[:2]))
+    if split is None:
+        raise InputError(f"The head of {model.config['model']} is not one linear layer. Remove `fit_head`.")
+    return FrozenFeatures(model, split)
+
+
+@dataclass(frozen=True)
+class Refit:
+    """What remains of a head that has been fitted again, to the training and the validation images together."""
+
+    validated_weights: dict[str, Tensor]
+    """Those that got the validation score."""
+    cross_validated: Outputs | None
+    """For ridge, the logits that the images get from fits that have not seen their groups."""
+
+
 class FittedHead:
     """The `Learner` of a linear probe.
 
@@ -38,10 +59,7 @@ class FittedHead:
     """
 
     def __init__(self, model: Model) -> None:
-        split = split_at_head(model.network, plain_images(model, model.loader.rows("train")[:2]))
-        if split is None:
-            raise InputError(f"The head of {model.config['model']} is not one linear layer. Remove `fit_head`.")
-        self.model, self._frozen = model, FrozenFeatures(model, split)
+        self.model, self._frozen = model, head_features(model)
         self.inputs: Inputs = self._frozen
         self._rows = stratified_order(model.loader.images)
         self._features: list[Tensor] = []
@@ -69,14 +87,26 @@ class FittedHead:
         self.images += self._images_read - before
 
     def fit(self) -> float:
-        model, rows = self.model, self._rows[: self._images_read]
-        features, labels, class_weights = torch.cat(self._features), model.loader.labels_of(rows), model.class_weights
+        self.recent_loss = self._fit(self._rows[: self._images_read], torch.cat(self._features)).loss
+        return self.recent_loss
+
+    def refit(self, val: Outputs) -> Refit | None:
+        if not self.model.config["refit_head"]:
+            return None
+        validated = {name: tensor.clone() for name, tensor in self.model.changed_tensors().items()}
+        rows = torch.cat([val.rows, self._rows[: self._images_read]])
+        held_out = self._fit(rows, torch.cat([*self.inputs.take(val.rows), *self._features])).held_out
+        if held_out is None:
+            return Refit(validated, None)
+        rows = rows[held_out[0].cpu()]
+        return Refit(validated, Outputs(rows, held_out[1], self.model.loader.labels_of(rows)))
+
+    def _fit(self, rows: Tensor, features: Tensor) -> LinearHead:
+        model, labels, class_weights = self.model, self.model.loader.labels_of(rows), self.model.class_weights
         if class_weights is None:
             class_weights = features.new_ones(len(model.card.classes))
         if model.config["head"] == "ridge":
-            related = model.loader.images.related
-            groups = rows if related is None else torch.from_numpy(related[rows.numpy()])
-            fitted = fit_ridge(features, labels, class_weights, groups.to(model.device))
+            fitted = fit_ridge(features, labels, class_weights, model.loader.groups_of(rows))
         else:
             from hpo.training.logistic_regression import fit_head  # scipy takes a second to import.
 
@@ -86,8 +116,7 @@ class FittedHead:
         head.weight.detach().copy_(fitted.weight)
         if head.bias is not None:
             head.bias.detach().copy_(fitted.bias)
-        self.recent_loss = fitted.loss
-        return fitted.loss
+        return fitted
 
     def fit_for_fine_tuning(self) -> Iterator[None]:
         """Fits the head once, to as many images as are cheap to have. It yields between batches."""

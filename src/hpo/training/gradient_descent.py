@@ -10,10 +10,12 @@ from hpo.core.hashing import derive_seed
 from hpo.devices.backend_flags import cudnn_tuning
 from hpo.devices.setup import autocast
 from hpo.models.backbones.splitting import split_after_frozen
+from hpo.models.card import with_prefix
 from hpo.training.augment import changes_images
 from hpo.training.averaging import BatchNorm
 from hpo.training.compilation import Compile
 from hpo.training.cuda_graph import GraphedStep
+from hpo.training.evaluation import Outputs
 from hpo.training.fitted_head import FittedHead
 from hpo.training.frozen_features import FrozenFeatures
 from hpo.training.inputs import Inputs, Pixels, plain_images
@@ -108,6 +110,9 @@ class GradientDescent:
         set_random_state(random_state, self.model.device)
         self._begin_next_result()
 
+    def refit(self, val: Outputs) -> None:
+        return None
+
     def state(self) -> dict[str, Tensor]:
         parts = {
             "network": self.model.changed_tensors(),
@@ -124,18 +129,14 @@ class GradientDescent:
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """A state of format 1 does not say how far training had come. Set `step` before restoring one."""
-
-        def part(prefix: str) -> dict[str, Tensor]:
-            return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-
-        self.model.load_weights(part("network/"))
+        self.model.load_weights(with_prefix(state, "network/"))
         # Fused kernels ignore strides, so each tensor must keep its weight's memory layout. `copy_` ensures that.
         for name, tensor in self._step.state().items():
             if name in state or not name.startswith("scaler/"):  # Its last device may have had no need of fp16.
                 tensor.copy_(state[name])
-        self._batches, self._restored_random_state = [], part("random/")
+        self._batches, self._restored_random_state = [], with_prefix(state, "random/")
         self._begin_next_result()
-        if progress := part("progress/"):
+        if progress := with_prefix(state, "progress/"):
             self.step, self.images = int(progress["step"]), int(progress["images"])
             self._loss_sum.copy_(progress["loss_sum"])
             self.model.micro_batch.size = int(progress.get("micro_batch_size", self.model.micro_batch.size))

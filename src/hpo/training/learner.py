@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from hpo.core.trial import Evaluation, Result
-from hpo.training.evaluation import IsEnough, evaluate, validation_result
-from hpo.training.fitted_head import FittedHead, is_linear_probe
+from hpo.training.evaluation import IsEnough, Outputs, compute_outputs, evaluation_order, validation_result
+from hpo.training.fitted_head import FittedHead, Refit, is_linear_probe
 from hpo.training.gradient_descent import GradientDescent
 from hpo.training.inputs import Inputs
 from hpo.training.model import Model
@@ -46,6 +46,9 @@ class Learner(Protocol):
 
     def predicting(self) -> AbstractContextManager[None]:
         """Gives the network the weights to be scored. Afterwards, the learner goes on towards its next result."""
+
+    def refit(self, val: Outputs) -> Refit | None:
+        """While `predicting`, learns from the images that it was just validated on, if the config asks for that."""
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs to go on from this step."""
@@ -84,11 +87,16 @@ def train_epoch(learner: Learner) -> float:
 
 def validate(
     learner: Learner, is_enough: IsEnough | None = None, shuffle: bool = False, metric: str | None = None
-) -> Result:
-    """Scores a learner that is `predicting`, and puts the thresholds that this chooses into its model's card."""
-    model, val = learner.model, Evaluation({}, samples=0)
-    if len(model.loader.images.splits["val"]):
-        val = evaluate(model, learner.inputs, "val", is_enough=is_enough, shuffle=shuffle)
+) -> tuple[Result, Outputs | None]:
+    """Scores a learner that is `predicting`, and puts the thresholds that this chooses into its model's card.
+
+    Also returns the outputs that were scored, unless there is no validation split.
+    """
+    model, val, outputs = learner.model, Evaluation({}, samples=0), None
+    if len(rows := evaluation_order(model.loader, "val", shuffle=shuffle)):
+        outputs = compute_outputs(model, learner.inputs, rows, model.dtype, is_enough)
+        val = outputs.score(with_samples=shuffle)
         require_finite(learner, val.metrics["loss"], "validation")
         model.card = replace(model.card, thresholds=val.details.get("thresholds"))
-    return replace(validation_result(val, metric), epoch=epochs_done(learner), single_pass=bool(learner.milestones))
+    result = replace(validation_result(val, metric), epoch=epochs_done(learner), single_pass=bool(learner.milestones))
+    return result, outputs

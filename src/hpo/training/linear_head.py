@@ -12,6 +12,8 @@ class LinearHead:
     bias: Tensor
     loss: float
     """The mean cross-entropy on images that it was fitted to."""
+    held_out: tuple[Tensor, Tensor] | None = None
+    """The positions of some of those images, and the logits that each gets from a fit that has not seen its group."""
 
 
 def feature_scales(features: Tensor) -> Tensor:

@@ -18,12 +18,15 @@ _INVERSE_TEMPERATURES = tuple(2 ** (exponent / 2) for exponent in range(15))
 _HELD_OUT_IMAGES = 2_000
 
 
-def fit_ridge(features: Tensor, labels: Tensor, class_weights: Tensor, groups: Tensor) -> LinearHead:
+def fit_ridge(
+    features: Tensor, labels: Tensor, class_weights: Tensor, groups: Tensor, *, hold_out_all: bool = False
+) -> LinearHead:
     """Standardises the features, and fits them with the penalty that is best on held-out groups.
 
     Args:
         labels: Class numbers, or a multi-label matrix. `class_weights` apply only to the former.
         groups: A number for each image, which it shares with its copies and the rest of its group.
+        hold_out_all: Gives held-out logits for every image, and not only for those that choose the penalty.
     """
     classes = len(class_weights)
     weights = class_weights[labels] if labels.ndim == 1 else features.new_ones(len(labels))
@@ -38,26 +41,30 @@ def fit_ridge(features: Tensor, labels: Tensor, class_weights: Tensor, groups: T
     else:
         moments = coordinates.T @ labels
 
-    first = _by_group(groups)[:_HELD_OUT_IMAGES]
-    targets = F.one_hot(labels[first], classes).to(features) if labels.ndim == 1 else labels[first]
-    weighted_targets = targets * roots[first]
+    order = _by_group(groups)
+    first = order[:_HELD_OUT_IMAGES]
+
+    def targets(positions: Tensor) -> Tensor:
+        return F.one_hot(labels[positions], classes).to(features) if labels.ndim == 1 else labels[positions]
 
     def inverse_gram(penalty: float) -> Tensor:
         return torch.cat([eigenvalues + penalty * features.shape[1], weights.sum()[None]]).reciprocal()
 
-    def errors(penalty: float) -> Tensor:
-        return held_out_errors(coordinates[first], inverse_gram(penalty), moments, weighted_targets, groups[first])
+    def errors(penalty: float, at: Tensor) -> Tensor:
+        return held_out_errors(coordinates[at], inverse_gram(penalty), moments, targets(at) * roots[at], groups[at])
 
-    penalty = min(PENALTIES, key=lambda penalty: float(errors(penalty).square().sum()))
+    penalty = min(PENALTIES, key=lambda penalty: float(errors(penalty, first).square().sum()))
+    held = order if hold_out_all else first
     # A score estimates a label of 0 or 1, so one half is the logit 0.
-    held_out = targets - errors(penalty) / roots[first] - 0.5
-    losses = {scale: float(image_losses(scale * held_out, labels[first]).mean()) for scale in _INVERSE_TEMPERATURES}
+    held_out = targets(held) - errors(penalty, held) / roots[held] - 0.5
+    losses = {scale: float(image_losses(scale * held_out, labels[held]).mean()) for scale in _INVERSE_TEMPERATURES}
     scale = min(losses, key=losses.__getitem__)
 
     coefficients = inverse_gram(penalty)[:, None] * moments
     weight = scale * (directions @ coefficients[:-1]).T / std
     bias = scale * (coefficients[-1] - 0.5) - weight @ mean
-    return LinearHead(weight, bias, float(image_losses(F.linear(features[first], weight, bias), labels[first]).mean()))
+    loss = float(image_losses(F.linear(features[first], weight, bias), labels[first]).mean())
+    return LinearHead(weight, bias, loss, (held, scale * held_out))
 
 
 def _by_group(groups: Tensor) -> Tensor:

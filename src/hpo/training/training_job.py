@@ -10,10 +10,11 @@ import safetensors.torch
 import torch
 
 from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
-from hpo.core.trial import MICRO_BATCH_SIZE, Evaluation, Timings
+from hpo.core.trial import MICRO_BATCH_SIZE, Timings
 from hpo.models.card import CARD_KEY
 from hpo.training.checkpoint_writer import CheckpointWriter
-from hpo.training.evaluation import IsEnough, validation_result
+from hpo.training.evaluation import IsEnough, Outputs, validation_result, with_cross_validation
+from hpo.training.finishing import finish_model
 from hpo.training.learner import Learner, epochs_done, require_finite, validate
 from hpo.training.planner import Planner, Policy, Workload
 
@@ -94,19 +95,23 @@ class TrainingJob:
         began, frozen_seconds, weights = time.perf_counter(), learner.inputs.frozen_seconds, None
         train_loss = require_finite(learner, learner.fit())
         fitted = time.perf_counter()
-        training_seconds = planner.seconds + fitted - began
-        speed = {"images_per_second": learner.images / training_seconds}
+        speed = {"images_per_second": learner.images / (planner.seconds + fitted - began)}
         with learner.predicting():
-            result = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
+            result, val = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
+            seconds = time.perf_counter() - fitted
+            refit = val and learner.refit(val)
+            if refit and refit.cross_validated:
+                result = with_cross_validation(result, refit.cross_validated.score(), metric.name)
             if model.micro_batch.size < model.config["batch_size"]:
                 speed[MICRO_BATCH_SIZE] = model.micro_batch.size
-            seconds = time.perf_counter() - fitted
-            metrics = {"train_loss": train_loss, **result.metrics, **speed}
-            result = replace(result, metrics=metrics, seconds=training_seconds + seconds, validation_seconds=seconds)
+            result = replace(result, metrics={"train_loss": train_loss, **result.metrics, **speed})
             if metric.best_result([*planner.history, result]) is result:
-                weights = self._writer.copy_weights(model.weights(), {CARD_KEY: model.card.to_json()})
+                tensors, card = finish_model(learner, val, refit)
+                weights = self._writer.copy_weights(tensors, {CARD_KEY: card.to_json()})
+        fitting_seconds = time.perf_counter() - began - seconds
+        result = replace(result, seconds=planner.seconds + fitting_seconds + seconds, validation_seconds=seconds)
         self._log(result.epoch, "trained")
-        planner.record_result(result, fitted - began, learner.inputs.frozen_seconds - frozen_seconds)
+        planner.record_result(result, fitting_seconds, learner.inputs.frozen_seconds - frozen_seconds)
         progress = replace(self._progress, history=planner.history, done=planner.is_trial_done())
         self._writer.add_result(replace(progress, timings=planner.timings()), weights)
 
@@ -116,13 +121,13 @@ class TrainingJob:
         sample_size, began = self._planner.sample_size(), time.perf_counter() - inputs.frozen_seconds
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
-        def is_enough(images: int, score: Callable[[], Evaluation]) -> bool:
+        def is_enough(images: int, outputs: Callable[[], Outputs]) -> bool:
             nonlocal sample_size
             self._checkpoints.heartbeat(lambda: validating)
             is_late = deadline is not None and time.time() >= deadline.validation_cut_at
             if not (is_late or images >= sample_size):
                 return False
-            sample = validation_result(score(), metric)
+            sample = validation_result(outputs().score(with_samples=deadline is not None), metric)
             if metric not in sample.metrics:  # As the AUC, until a second class has turned up.
                 return False
             sample_size = math.inf

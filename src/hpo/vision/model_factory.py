@@ -36,6 +36,8 @@ class ModelFactory:
     """The sweep file's, from which the paths of local weights start."""
     thresholds: list[float] | None = None
     """Those of a multi-label model that has no validation split to choose its own on."""
+    temperature: float = 1.0
+    """Likewise, for any model."""
     class_names: dict[str, str] | None = None
     _backbones: dict[tuple[str, str | None], Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
@@ -70,6 +72,7 @@ class ModelFactory:
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
         decoded_size = None if size == images.image_size else images.image_size
         card = replace(card, decoded_size=decoded_size, levels=images.levels, class_names=self.class_names)
+        card = replace(card, temperature=self.temperature)
         if images.multi_label:
             card = replace(card, thresholds=self.thresholds or [DEFAULT_THRESHOLD] * len(images.classes))
         if (code := self.assets.code.get(model)) and code.files:

@@ -19,8 +19,8 @@ class VisionOutputs:
     def copy_checkpoint(self, checkpoint: Path, folder: Path) -> None:
         StoredModel.at(checkpoint).copy_to(folder)
 
-    def export(self, checkpoint: Path, destination: Path, *, onnx: bool) -> list[str]:
-        return export(StoredModel.at(checkpoint), destination, onnx=onnx)
+    def export(self, checkpoint: Path, destination: Path, *, format: str) -> list[str]:
+        return export(StoredModel.at(checkpoint), destination, format=format)
 
     def pyfunc_model(self, checkpoint: Path) -> PyfuncModel:
         model = StoredModel.at(checkpoint)
@@ -28,7 +28,8 @@ class VisionOutputs:
             "hpo.tracking.pyfunc",
             inputs={"image": "binary"},
             outputs={"label": "string", "probability": "double"}
-            | ({"labels": "string"} if model.card.thresholds else {}),
+            | ({"labels": "string"} if model.card.thresholds else {})
+            | {"unfamiliar": "boolean"},
             libraries=_libraries(model),
         )
 

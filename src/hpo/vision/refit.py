@@ -44,7 +44,7 @@ def refit_document(
     """
     settings, card = sweep.settings, model.card
     assert settings.data is not None
-    data = settings.data.model_dump(exclude_defaults=True, exclude={"duplicates"})
+    data = settings.data.model_dump(exclude_defaults=True, exclude={"duplicates", "folds"})
     if images is not None:
         data = {"path": str(images), **({"multi_label": True} if card.thresholds else {})}
         data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels"})
@@ -62,6 +62,8 @@ def refit_document(
         "tracking": {"experiment": settings.tracking.experiment, "uri": uri},
         "parameters": {key: {"value": value} for key, value in _config(sweep, winner, model, epochs).items()},
     }
+    if card.temperature != 1:
+        content["refit"]["temperature"] = card.temperature
     document = Document(content, f"The refit of {name}", Path(sweep.task.details.get("sweep_file_folder", Path.cwd())))
     for assignment in overrides:
         document.override(assignment)

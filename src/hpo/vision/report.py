@@ -1,34 +1,55 @@
-"""The report's sections on the winning classifier: its confusion matrix, scores by class and worst mistakes."""
+"""The report's sections on the winning classifier, and the page of an audit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from hpo.core.trial import Evaluation, Trial
-from hpo.inference.scores import ClassScore, class_scores
+from hpo.core.intervals import score_intervals
+from hpo.core.trial import Trial
+from hpo.inference.scores import class_scores, confusion_rows
 from hpo.results.report.page import template_environment
-
-_LARGEST_MATRIX = 20
 
 
 def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
+    """The winner's worst mistakes, its confusion matrix, its scores, its calibration, and any suspect images."""
     if winner is None or winner.test is None:
         return ""
-    scores = class_scores(winner.test, classes)
+    scores, details = class_scores(winner.test, classes), winner.test.details
+    calibration = details.get("calibration")
     template = template_environment(__package__).get_template("winner.html")
     return template.render(
         number=winner.number,
         test=winner.test,
         classes=classes,
         scores=scores,
-        thresholds=winner.test.details.get("thresholds"),
-        confusion=confusion_rows(winner.test, scores) if "confusion" in winner.test.details else None,
+        intervals=score_intervals(winner.test),
+        thresholds=details.get("thresholds"),
+        confusion=confusion_rows(winner.test, scores) if "confusion" in details else None,
+        calibration=calibration,
+        reliability=calibration and _reliability_chart(calibration["bins"]),
+        audit=details.get("audit"),
     )
 
 
-def confusion_rows(test: Evaluation, scores: Sequence[ClassScore]) -> list[tuple[ClassScore, list[int]]]:
-    """Each true class with its counts by predicted class. Of many classes, those most often mixed up are kept."""
-    counts = {(label, predicted): images for label, predicted, images in test.details["confusion"]}
-    mixed = sorted((pair for pair in counts if pair[0] != pair[1]), key=lambda pair: -counts[pair])
-    candidates = [*(index for pair in mixed for index in pair), *(score.index for score in scores)]
-    kept = sorted(list(dict.fromkeys(candidates))[:_LARGEST_MATRIX])
-    by_index = {score.index: score for score in scores}
-    return [(by_index[label], [counts.get((label, predicted), 0) for predicted in kept]) for label in kept]
+def render_audit(name: str, description: str, audit: Mapping[str, Any], warnings: Sequence[str]) -> str:
+    template = template_environment(__package__).get_template("audit.html")
+    return template.render(name=name, description=description, audit=audit, warnings=warnings)
+
+
+def _reliability_chart(bins: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+    most = max(each["predictions"] for each in bins)
+    diagonal = {"x": [0, 1], "y": [0, 1], "mode": "lines", "line": {"color": "#a9b6cf", "dash": "dot"}}
+    dots = {
+        "x": [each["probability"] for each in bins],
+        "y": [each["accuracy"] for each in bins],
+        "hovertext": [f"{each['accuracy']:.1%} of {each['predictions']:,} predictions are right" for each in bins],
+        "mode": "markers",
+        "marker": {"color": "#e8590c", "size": [5 + 19 * (each["predictions"] / most) ** 0.5 for each in bins]},
+    }
+    axis = {"range": [-0.04, 1.06], "tickformat": ".0%"}
+    return {
+        "data": [{**diagonal, "hoverinfo": "skip"}, {**dots, "hoverinfo": "text"}],
+        "layout": {
+            "xaxis": {**axis, "title": {"text": "probability of the prediction"}},
+            "yaxis": {**axis, "title": {"text": "accuracy"}},
+        },
+    }

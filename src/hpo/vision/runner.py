@@ -4,27 +4,26 @@ import time
 import traceback
 from collections.abc import Callable
 
-import safetensors.torch
 import torch
 
 from hpo.core.errors import StorageError
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.task import WorkerResources
-from hpo.devices.backend_flags import true_fp32
 from hpo.devices.check import device_name
 from hpo.devices.setup import set_up_device
 from hpo.host.memory import is_out_of_memory
-from hpo.models.card import ModelAssets, ModelCard
+from hpo.models.card import ModelAssets
 from hpo.models.network import count_parameters
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.compilation import Compiler
-from hpo.training.evaluation import evaluate, measure_cost
-from hpo.training.inputs import Forward, Pixels
+from hpo.training.evaluation import measure_cost
+from hpo.training.inputs import Forward
 from hpo.training.learner import DivergedError, create_learner
 from hpo.training.model import Model
 from hpo.training.out_of_memory import free_memory
 from hpo.training.training_job import TrainingJob
 from hpo.vision.model_factory import ModelFactory
+from hpo.vision.testing import run_test
 
 _SECONDS_TO_COMPILE = 300
 """With less of the time budget left, nothing more is compiled."""
@@ -56,9 +55,10 @@ class VisionRunner:
                 factory = self._factory
                 if job.earlier_code is not None:
                     factory = factory.with_code(job.config["model"], job.earlier_code)
-                model = Model(factory.card(job.config), factory.assets, self._loader, job.seed)
+                loader = self._loader if job.fold is None else self._loader.validating_on(job.fold)
+                model = Model(factory.card(job.config), factory.assets, loader, job.seed)
                 if job.until_epoch is None:
-                    return _test(job, model, checkpoints)
+                    return JobResult(JobStatus.DONE, test=run_test(job, model, checkpoints))
                 return self._train(job, model, factory.assets, checkpoints)
             finally:
                 checkpoints.finish_saving()
@@ -94,20 +94,3 @@ class VisionRunner:
         )
         timings = TrainingJob(job, learner, checkpoints, progress, self._checkpoint_interval).run()
         return JobResult(JobStatus.DONE, timings=timings, warning=" ".join(warnings) or None)
-
-
-def _test(job: Job, model: Model, checkpoints: CheckpointIO) -> JobResult:
-    weights = job.objectives[0].best_weights(job.history)
-    assert weights is not None
-    content = checkpoints.read(weights.name)
-    model.load_weights(safetensors.torch.load(content))
-    model.card = ModelCard.in_weights(content)  # It has the thresholds that were chosen with these weights.
-
-    def is_out_of_time(images: int, score: object) -> bool:
-        checkpoints.heartbeat(lambda: Heartbeat(Phase.TESTING))
-        return job.deadline is not None and time.time() >= job.deadline.test_cut_at
-
-    with true_fp32():
-        shuffle = job.deadline is not None
-        test = evaluate(model, Pixels(model), "test", detailed=True, is_enough=is_out_of_time, shuffle=shuffle)
-    return JobResult(JobStatus.DONE, test=test)

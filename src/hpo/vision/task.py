@@ -14,13 +14,10 @@ from hpo.config.settings import Settings
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
-from hpo.datasets.detection.misreading import misreading_warnings, unused_group_warnings
+from hpo.core.trial import Evaluation
 from hpo.datasets.feature_cache import limit_bytes
 from hpo.datasets.image_set import ImageSet, PixelFile
-from hpo.datasets.loading import load
-from hpo.datasets.readers.files import list_images
-from hpo.datasets.source import ProgressCallback, Source
-from hpo.datasets.split_record import SplitRecord
+from hpo.datasets.source import ProgressCallback
 from hpo.inference.model_folder import base_weights_name
 from hpo.models.architectures import is_backbone, weights_key
 from hpo.models.backbones.catalogue import CATALOGUE
@@ -36,6 +33,7 @@ from hpo.vision.backbone_checks import (
     require_same_input,
     require_usable,
 )
+from hpo.vision.images import load_images
 from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
@@ -68,19 +66,7 @@ class VisionTask:
         self._cuda_graphs = settings.cuda_graphs
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
-        crops = any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"]))
-        source = replace(
-            Source.of(settings.data, document.folder),
-            largest_trial_size=max(sizes, default=0),
-            keep_uncropped=crops,
-            train_on_all=settings.refit is not None,
-            known_classes=earlier.sweep.task.details["classes"] if earlier and earlier.sweep.settings.data else (),
-        )
-        with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
-            manifest = list_images(source.path, source) if source.path else None
-            for warning in misreading_warnings(source, manifest) if manifest else ():
-                warn(warning)
-            images = load(source, progress, manifest, _split_record(earlier))
+        images = load_images(document, settings, progress, warn, earlier)
         assert images.inventory is not None
         self.inventory = images.inventory
         self.images = images = replace(images, inventory=None)  # Every worker gets a copy of the rest.
@@ -94,6 +80,7 @@ class VisionTask:
         factory.class_names = settings.data.class_names or None
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
+        factory.temperature = settings.refit.temperature if settings.refit else 1.0
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
         self.parameters = parameter_schema(
             document,
@@ -119,10 +106,9 @@ class VisionTask:
             "classes": images.classes,
             "training_images": len(images.splits["train"]),
             "sweep_file_folder": str(document.folder),
+            "test_was_cut": images.test_was_cut,
         }
         about_scores = images.score_warnings
-        if manifest and not settings.refit and "groups" not in settings.data.model_fields_set:
-            about_scores += tuple(unused_group_warnings(manifest))
         self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details=details, warnings=about_scores)
         for warning in (*images.warnings, *about_scores):
             warn(warning)
@@ -138,7 +124,9 @@ class VisionTask:
             if recorded != weights.sha256 and isinstance(file, Path) and has_digest(file, recorded):
                 pretrained[key] = replace(weights, sha256=recorded)
         digests = {_weights_input(*key): each.sha256 for key, each in pretrained.items()}
-        self.record = replace(self.record, inputs=digests | {name: code.digest for name, code in self.code.items()})
+        inputs = digests | {name: code.digest for name, code in self.code.items()}
+        licences = {model: each.licence for (model, _), each in pretrained.items()}
+        self.record = replace(self.record, inputs=inputs, details={**self.record.details, "licences": licences})
 
     def inputs_of(self, config: Config) -> list[str]:
         key = weights_key(config)
@@ -148,6 +136,12 @@ class VisionTask:
         """Copies of the pretrained weights make the sweep's models loadable wherever it goes."""
         weights = {base_weights_name(each.sha256): each.read() for each in self._factory.assets.pretrained.values()}
         return {**weights, SPLIT: self.inventory.record.to_bytes()}
+
+    def with_paths(self, test: Evaluation) -> Evaluation:
+        details = {**test.details, "mistakes": self.inventory.with_paths(self.images, test.details["mistakes"])}
+        if audit := details.get("audit"):
+            details["audit"] = audit | {"suspects": self.inventory.with_paths(self.images, audit["suspects"])}
+        return replace(test, details=details)
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:
         if config.get("fit_head"):
@@ -178,14 +172,6 @@ class VisionTask:
             cuda_graphs=self._cuda_graphs,
             checkpoint_interval=self._checkpoint_interval,
         )
-
-
-def _split_record(earlier: Ledger | None) -> SplitRecord | None:
-    """None if the sweep has none, or a damaged one, which this run then replaces."""
-    try:
-        return SplitRecord.read(earlier.folder / SPLIT) if earlier else None
-    except InputError:
-        return None
 
 
 def _code_input(model: str) -> str:

@@ -35,7 +35,7 @@ def test_a_sweep_on_weights_from_the_shared_store_exports_and_continues(digest_o
     with monkeypatch.context() as first_run:
         first_run.setattr("hpo.models.backbones.published.sha256_of", digest_of)
         sweep = run_here(backbone_sweep(parameters, budget={"trials": 1}), tmp_path)
-    export(str(sweep.folder), tmp_path / "model", trial=None, onnx=False)
+    export(str(sweep.folder), tmp_path / "model", trial=None)
     image = small_folder() / "bag/0.png"
     assert hpo.load_model(tmp_path / "model").predict(image) == hpo.load_model(sweep.folder).predict(image)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpo.config.domains import Range
+from hpo.config.domains import Choice, Range
 from hpo.core.trial import SavedFile, TrialState
 from hpo.results.report import page as report
 from hpo.results.sweep import Sweep
@@ -68,7 +68,7 @@ def test_the_command_writes_a_page_that_shows_the_sweep_offline(finished, page):
 
     ranked = finished.to_dataframe()
     assert page.locator("#leaderboard td:nth-child(1)").all_inner_texts() == [str(n) for n in ranked["number"]]
-    assert page.locator("#leaderboard td:nth-child(3)").all_inner_texts() == [f"{v:.4f}" for v in ranked["value"]]
+    assert page.locator("#leaderboard td:nth-child(2)").all_inner_texts() == [f"{v:.4f}" for v in ranked["value"]]
     assert page.evaluate("document.getElementById('progress').data[0].y.at(-1)") == ranked["value"].max()
     assert page.locator("#curves .trace").count() == page.locator("#size .point").count() == 4
     assert sorted(page.locator("#parameters .xtitle").all_text_contents()) == ["dropout", "lr", "optimizer"]
@@ -76,7 +76,11 @@ def test_the_command_writes_a_page_that_shows_the_sweep_offline(finished, page):
 
     right, cells = (sum(int(n or 0) for n in page.locator(f".matrix {c}").all_inner_texts()) for c in (".right", "td"))
     assert right / cells == pytest.approx(finished.best.test_accuracy)
-    assert page.eval_on_selector_all("#mistakes img", "all => all.map(i => i.naturalWidth)") == [28] * (cells - right)
+    widths = page.eval_on_selector_all("#mistakes img", "all => all.map(i => i.naturalWidth)")
+    assert widths == [28, 128] * (cells - right), "a picture and its heat map"
+    assert all((small_folder() / name).is_file() for name in page.locator("#mistakes figure code").all_inner_texts())
+    assert f"is right on {right / cells:.1%} of 18 test images" in page.inner_text("#headline")
+    assert page.locator("section[id]").evaluate_all("all => all.map(s => s.id)")[:2] == ["summary", "mistakes"]
 
 
 def test_names_and_labels_stay_text(tmp_path, page):
@@ -92,7 +96,7 @@ def test_names_and_labels_stay_text(tmp_path, page):
 
     assert page.title() == f"{MARKUP[0]} · hpo report"
     assert sorted(page.locator("#classes td.text").all_inner_texts()) == sorted(MARKUP)
-    assert sorted(page.locator("#parameters .xtick").all_text_contents()) == sorted(notes)
+    assert sorted(page.locator("#parameters .ytick").all_text_contents()) == sorted(notes)
     assert page.locator("img[onerror], a").count() == 0
 
 
@@ -229,3 +233,36 @@ def test_a_report_that_cannot_be_written_costs_the_sweep_only_a_warning(sweep_of
     (folder / "report.html").mkdir()
     write_final_report(folder, notes)
     assert "The report was not written" in notes
+
+
+def test_on_a_phone_the_trial_and_its_score_stay_in_view_and_a_click_puts_the_best_first(finished, page):
+    phone = page.context.browser.new_page(viewport={"width": 390, "height": 800})
+    visit(phone, finished.folder / "report.html")
+    cells = phone.locator("#leaderboard tbody tr:first-child td")
+    before = [cells.nth(index).bounding_box()["x"] for index in range(3)]
+    phone.eval_on_selector("#leaderboard .scroll", "box => box.scrollLeft = 1000")
+    after = [cells.nth(index).bounding_box()["x"] for index in range(3)]
+    assert before[:2] == after[:2] and after[2] < before[2]
+    phone.locator("#leaderboard").get_by_role("button", name="val_accuracy").click()
+    assert cells.nth(1).inner_text() == f"{max(trial.value for trial in finished.trials):.4f}"
+    phone.close()
+
+
+def test_a_chart_with_nothing_to_compare_is_left_out_and_a_single_result_is_a_dot(sweep_of, page):
+    names = ["hf/facebook/dinov2-small", "timm/resnet18.a1_in1k"]
+    trials = [
+        invented_trial(n, {"model": name, "lr": 0.1}, 0, history=(invented_result(2, 0.5),))
+        for n, name in enumerate(names)
+    ]
+    visit(page, write_sweep_report(sweep_of(trials, model=[CaseRecord(Choice(tuple(names)))])))
+    assert page.locator("#curves .point").count() == 2
+    assert page.locator("#parameters .ytick").all_text_contents() == names
+    assert page.locator("#parameters .chart").bounding_box()["width"] > 1000
+    assert page.locator("#size, #progress, #importance").count() == 0
+
+
+def test_no_depth_below_one_is_advised(sweep_of):
+    trials = [invented_trial(n, {"depth": 1 + n % 10}, 0.9 - n % 10 / 20) for n in range(60)]
+    assert "lower bound of depth (1). Try leaving it at 1." in render(
+        sweep_of(trials, depth=[CaseRecord(Range(1, 10))])
+    )

@@ -50,3 +50,11 @@ def test_a_trial_that_cannot_catch_up_waits_for_a_larger_budget(scheduler, secon
     trials = probe_and_trained(scheduler, 0.94, 0.82, probe_epoch=1, trained_seconds=32)
     decision = scheduler.decide(trials, seconds_left=seconds_left)
     assert (type(decision), decision.trial) == (kind, trial)
+
+
+@pytest.mark.parametrize(("cv_accuracy", "kind"), [(0.997, Evaluate), (0.98, Continue)])
+def test_the_search_ends_once_a_probe_leaves_nothing_to_gain(scheduler, cv_accuracy, kind):
+    probe, trained = probe_and_trained(scheduler, 0.98, 0.97, probe_epoch=1)
+    (result,) = probe.history
+    probe = replace(probe, history=(replace(result, metrics={**result.metrics, "cv_accuracy": cv_accuracy}),))
+    assert type(scheduler.decide([probe, trained], seconds_left=3000)) is kind

@@ -101,7 +101,7 @@ def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:
         licence = "the one that they came with" if backbone.local else _licence(model, may_download=False)
         digest, size = hashlib.sha256(content).hexdigest(), len(content)
     note(f"Weights: {model}, {size / 1e6:,.0f} MB from {backbone.local or 'huggingface.co'}, licence: {licence}")
-    return PretrainedWeights(content, digest)
+    return PretrainedWeights(content, digest, licence)
 
 
 def fetch_catalogued(model: str, note: Note) -> Path:

@@ -58,7 +58,8 @@ def _about_parameter(name: str, sweep: SweepRecord, best: Sequence[Trial]) -> It
     if position >= 1 - _EDGE:
         yield f"The best trials sit at the upper bound of {name} ({show(usual.high)}). Try higher values."
     elif position <= _EDGE:
-        remedy = "Try lower values." if usual.low else "Try leaving it at 0."
+        is_least = usual.low == 0 or (usual.low == 1 and type(values[0]) is int)  # Such as a depth, or a count.
+        remedy = f"Try leaving it at {show(usual.low)}." if is_least else "Try lower values."
         yield f"The best trials sit at the lower bound of {name} ({show(usual.low)}). {remedy}"
     else:
         low, high = show(min(values)), show(max(values))

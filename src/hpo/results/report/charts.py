@@ -14,7 +14,11 @@ from hpo.storage.records import SweepRecord
 Chart = dict[str, Any]
 _WINNER, _FULL, _PARTIAL, _FRONT = "#e8590c", "#2b5fd9", "#a9b6cf", "#14925a"
 _MOST_CURVES = 200
+_LONGEST_LABEL = 12
+"""A parameter with a longer value, such as a backbone's name, gets a wide chart with a row for each value."""
 _MOST_TICKS = 5
+_MOST_MARKERS = 8
+"""A curve with more results than this is drawn as a plain line."""
 _MOST_PARAMETERS_IN_A_TOOLTIP = 8
 """There is a chart for each parameter, so naming them all in each would make the page grow with their square."""
 
@@ -27,8 +31,9 @@ class Charts:
         self._sweep, self._ranking, self._metric = sweep, ranking, ranking.metric
         self._scored = [trial for trial in ranking.leaderboard if ranking.metric.score(trial) is not None]
 
-    def progress(self) -> Chart:
-        steps = best_so_far(self._ranking.leaderboard, self._metric)
+    def progress(self) -> Chart | None:
+        if len(steps := best_so_far(self._ranking.leaderboard, self._metric)) < 2:
+            return None
         total = sum(trial.seconds for trial in self._ranking.leaderboard)
         unit, size = ("hours", 3600) if total > 3 * 3600 else ("minutes", 60) if total > 180 else ("seconds", 1)
         line = {
@@ -54,23 +59,32 @@ class Charts:
                 "y": [_plotted(result.metrics.get(name)) for result in trial.history],
                 "meta": [escape(name, quote=False), self._label(trial)],
                 "hovertemplate": "<b>%{meta[0]} %{y} at epoch %{x:.3~f}</b><br>%{meta[1]}<extra></extra>",
-                "mode": "lines" if trial.epochs_done > 1 else "markers",
+                "mode": "lines" if len(trial.history) > _MOST_MARKERS else "lines+markers",
                 "line": {"color": (colour := self._colour(trial)), "width": 3 if colour == _WINNER else 1.3},
                 "marker": {"color": colour, "size": 5},
             }
             for trial in self._back_to_front(self._scored[:_MOST_CURVES])
         ]
         longest = max(trial.epochs_done for trial in self._scored)
-        return self._chart(lines, {"title": {"text": "epoch"}, **({"dtick": 1} if longest <= 12 else {})}, name)
+        epochs = [trial.history[0].epoch for trial in self._scored] + [longest]
+        # A probe's whole curve lies within the first epoch, next to others of a hundred epochs.
+        axis = _log_axis(epochs, "{:g}".format) if min(epochs) < 1 else {"dtick": 1} if longest <= 12 else {}
+        return self._chart(lines, {"title": {"text": "epoch"}, **axis}, name)
+
+    def parameters(self) -> list[Chart]:
+        return list(filter(None, map(self.parameter, self._parameters)))
 
     def parameter(self, name: str) -> Chart | None:
-        if not (trials := [trial for trial in self._scored if name in trial.params]):
-            return None
+        """None unless the trials with a score have had different values of it."""
+        trials = [trial for trial in self._scored if name in trial.params]
         values = [trial.params[name] for trial in trials]
+        if len(set(map(repr, values))) < 2:
+            return None
         axis: dict[str, Any] = {"title": {"text": escape(name, quote=False)}}
         if not all(type(value) in (int, float) for value in values):
             axis |= {"type": "category", "categoryorder": "category ascending"}
-            return self._scatter(trials, lambda trial: escape(show(trial.params[name]), quote=False), axis)
+            chart = self._scatter(trials, lambda trial: escape(show(trial.params[name]), quote=False), axis)
+            return _sideways(chart) if max(len(show(value)) for value in values) > _LONGEST_LABEL else chart
         if len(distinct := sorted(set(values))) <= 6:
             axis |= {"tickvals": distinct, "ticktext": [show(value) for value in distinct]}
         span = span_of(self._sweep.domain_of(name, trials[0]))
@@ -82,6 +96,8 @@ class Charts:
         """The score against a measurement or a further objective. A Pareto front is ringed."""
         found = {t.number: t.measurements.get(name, self._ranking.values(t).get(name)) for t in self._scored}
         values = {number: value for number, value in found.items() if value is not None}
+        if len(set(values.values())) < 2 and not self._ranking.front:
+            return None
         if not (trials := [trial for trial in self._scored if trial.number in values]):
             return None
         axis = {"title": {"text": escape(name, quote=False)}, **_log_axis(list(values.values()), count)}
@@ -131,6 +147,15 @@ class Charts:
             lines += [show_config({name: trial.params[name]}) for name in shown] + [f"and {others} more"] * (others > 0)
             self._labels[trial.number] = "<br>".join(escape(line, quote=False) for line in lines)
         return self._labels[trial.number]
+
+
+def _sideways(chart: Chart) -> Chart:
+    (points,), layout = chart["data"], chart["layout"]
+    return {
+        "data": [{**points, "x": points["y"], "y": points["x"]}],
+        "layout": {"xaxis": layout["yaxis"], "yaxis": {**layout["xaxis"], "title": None}},
+        "is_wide": True,
+    }
 
 
 def _plotted(value: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from hpo.core.errors import InputError
@@ -10,6 +10,7 @@ from hpo.core.formatting import count, duration, show, show_epochs, show_score
 from hpo.core.task import TaskOutputs
 from hpo.results.report.advice import advise
 from hpo.results.report.charts import Charts
+from hpo.results.report.headline import headline
 from hpo.results.report.importance import effects
 from hpo.results.sweep import Sweep
 from hpo.search.schedulers.rungs import percentiles_of
@@ -45,8 +46,8 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
         ranking=ranking,
         has_sizes=any("num_parameters" in trial.measurements for trial in ranking.leaderboard),
         advice=[*more_time, *advise(record, ranking, percentiles, importance)],
+        headline=headline(sweep.snapshot),
         importance=importance,
-        parameters=parameters,
         warnings=sweep.snapshot.warnings_of(),
         kept=ranking.leader and record.metric.best_checkpoint(ranking.leader.history),
         charts=Charts(record, ranking, parameters),
@@ -56,9 +57,9 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
 
 
 def template_environment(package: str) -> Environment:
-    """Renders the files in a package's `templates` folder, with every value escaped."""
+    """Renders the files in a package's `templates` folder, which may include the report's. Every value is escaped."""
     templates = Environment(
-        loader=PackageLoader(package, "templates"),
+        loader=ChoiceLoader([PackageLoader(each, "templates") for each in (package, __package__)]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -11,7 +11,7 @@ is behind the leader's score stays paused.
 import math
 from dataclasses import replace
 
-from hpo.core.auto_epochs import next_rung_seconds
+from hpo.core.auto_epochs import next_rung_seconds, solved_accuracy
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
@@ -64,6 +64,8 @@ class AutoEpochsScheduler(BaseScheduler):
 
         if self.searcher.has_points_to_evaluate(ranking.trials) and (started := start()):
             return started
+        if ranking.leader and solved_accuracy(ranking.leader) and not ranking.is_pareto:
+            return None
         promising = most_promising(ranking, time)
         if promising and (favourite := self._favourite(ranking, promising, time)).number in paused:
             return extend(favourite)

@@ -166,7 +166,7 @@ def _checkpoint_interval(trial: Trial) -> float:
 
 
 def _confirm(ranking: Ranking, time: TimeLeft | None) -> Start | Continue | None:
-    """The next job that retrains a finalist on a fresh seed."""
+    """The next job that retrains a finalist on a fresh seed and, with cross-validation, on the next fold."""
     if time is not None:
         time = replace(time, for_training=time.seconds - test_seconds(ranking))
     for finalist in (trial for trial in ranking.finalists if time is None or time.has_room_for(trial)):
@@ -176,5 +176,5 @@ def _confirm(ranking: Ranking, time: TimeLeft | None) -> Start | Continue | None
             return Continue(interrupted.number, epochs)
         if len(replicas) < ranking.confirm_seeds:
             point = Point(dict(finalist.params), dict(finalist.config))
-            return Start(point, epochs, replica_of=finalist.number)
+            return Start(point, epochs, replica_of=finalist.number, fold=len(replicas) if ranking.folds else None)
     return None

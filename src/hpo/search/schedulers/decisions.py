@@ -12,6 +12,7 @@ class Start:
     point: Point
     until_epoch: float
     replica_of: int | None = None
+    fold: int | None = None
     until_seconds: float | None = None
     """The job also ends once the trial has trained for this long."""
     pause_after: float | None = None

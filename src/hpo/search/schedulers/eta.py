@@ -29,8 +29,8 @@ def _seconds_for_trial_budget(settings: Settings, trials: Sequence[Trial], worke
         math.ceil(settings.trial_limit / policy.final_reduction_factor**rung) * (end - rung_epochs[rung])
         for rung, end in enumerate(rung_epochs[1:])
     )
-    if settings.confirm:
-        planned += settings.confirm.top * settings.confirm.seeds * epochs
+    if settings.confirmation:
+        planned += settings.confirmation.top * settings.confirmation.seeds * epochs
     done = sum(trial.epochs_done for trial in timed)
     targets = ((t, epochs if t.target_epoch == math.inf else t.target_epoch) for t in trials if t.state in RESUMABLE)
     in_progress = [max(0, target - trial.epochs_done) for trial, target in targets]

@@ -43,7 +43,9 @@ def test_seconds(ranking: Ranking) -> float:
 
 def confirmation_seconds(ranking: Ranking, workers: int, policy: SchedulerPolicy) -> float:
     """The time that it takes to train today's finalists again on fresh seeds, and to test the winner's replicas."""
-    durations = [trial.seconds for trial in ranking.finalists for _ in range(ranking.confirm_seeds)]
+    # Most of a probe's time went into its features, which its replicas find in the cache.
+    seconds = [t.seconds / ranking.confirm_seeds if t.is_single_pass else t.seconds for t in ranking.finalists]
+    durations = seconds * ranking.confirm_seeds
     if not durations:
         return 0.0
     training = sum(sorted(durations, reverse=True)[::workers])  # The longest job of each round.

@@ -92,6 +92,8 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
     resources = {"gpus_per_trial": 0, "cpus_per_trial": hardware.cores, "max_concurrent": hardware.workers}
 
+    # A user who has set only a validation split aside will want to score the model on it.
+    val_is_users_test = len(annotations.splits["val"]) > 0 and not len(annotations.splits["test"])
     lines = [
         comment(f"{len(files):,} images in {work.classes:,} classes, in a search for {time} on {hardware.describe()}."),
         comment(
@@ -125,7 +127,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         setting("  batch_size", batch_size(work)),
         *([setting("  class_weights", "balanced")] if metric == "val_balanced_accuracy" else []),
         *([setting("  label_smoothing", 0)] if metric in ("val_loss", "val_average_precision") else []),
-        *model_lines(work, candidates, is_multi_label=annotations.labels.ndim > 1),
+        *model_lines(work, candidates, is_multi_label=annotations.labels.ndim > 1, refits=not val_is_users_test),
         *training_lines(work, candidates, resize),
     ]
     return "\n".join(lines) + "\n"

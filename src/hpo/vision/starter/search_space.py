@@ -41,7 +41,7 @@ def first_points(work: Workload, candidates: list[Candidate]) -> list[dict[str, 
     return [*probes, *tuned, *({"model": _SCRATCH, "image_size": size} for size in sizes)]
 
 
-def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: bool) -> list[str]:
+def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: bool, refits: bool) -> list[str]:
     if not candidates:
         return [setting("  model", _SCRATCH), setting("  image_size", scratch_sizes(work)), *_scratch_lines(work)]
 
@@ -66,6 +66,8 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
     ]
     if any(1 in each.freeze for each in candidates) and not is_multi_label:
         lines.append(setting("  head", {"values": ["ridge", "logistic"], "start": "ridge", "when": "freeze == 1"}))
+    if any(1 in each.freeze for each in candidates) and refits:
+        lines.append(setting("  refit_head", {"value": True, "when": "freeze == 1"}, "with the validation images too"))
     if models != [RESNET18]:
         lines.append(setting("  features", {"value": "multi_layer", "when": "freeze == 1"}))
     return lines

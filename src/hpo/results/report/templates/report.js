@@ -20,7 +20,8 @@ for (const chart of document.querySelectorAll(".chart")) {
 // Numbers are sorted by value and the rest as text. Empty cells come last in both directions.
 function sortBy(heading) {
   const table = heading.closest("table");
-  const sign = heading.ariaSort === "ascending" ? -1 : 1;
+  const descends = heading.ariaSort ? heading.ariaSort === "ascending" : heading.dataset.first === "descending";
+  const sign = descends ? -1 : 1;
   const keyed = [...table.tBodies[0].rows].map((row) => {
     const cell = row.cells[heading.cellIndex];
     return { row, key: cell.dataset.value ?? cell.textContent.trim() };

@@ -1,0 +1,139 @@
+"""Replays the scheduler of `epochs: auto` over the recorded trials of the starter, with each rule switched off in turn.
+
+    python -m experiments.search.replay_starter [RECORDS.jsonl]
+
+It prints the winner's test accuracy on each set of images, as the mean over several budgets up to the recorded one.
+`record_starter.py` makes the records, and docs/benchmarks.md has the method.
+"""
+
+import argparse
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+
+from hpo.config.building import build_space
+from hpo.config.document import document_of
+from hpo.config.settings import parse_settings
+from hpo.core.hyperparameter import Hyperparameter, declare
+from hpo.core.job import Deadline
+from hpo.core.task import ParameterSchema
+from hpo.core.trial import Result, Timings, Trial
+from hpo.search.schedulers.decisions import Continue, Start
+from hpo.search.schedulers.policy import SchedulerPolicy
+from hpo.search.schedulers.scheduler import create_scheduler
+from hpo.training.hyperparameters import TRAINING
+from hpo.training.planner import Policy
+
+START_UP_SECONDS = 25
+FRACTIONS_OF_THE_BUDGET = (0.6, 0.7, 0.8, 0.9, 1.0)
+RULES_OFF = {
+    "All rules": {},
+    "No forecast: trials stay as they are": {"probe_exponent": 0, "training_exponent": 0},
+    "No suited probe goes first": {"suited_error": 0},
+    "No time kept for the leaders": {"leaders_fraction": 0},
+    "No limit on that after a plateau": {"leaders_time_after_plateau": math.inf},
+    "Any trial is a contender": {"contender_fraction": 0},
+    "No comparison of slow trials by epochs": {"slow_epoch_ratio": math.inf},
+}
+
+
+def value_at(recorded, name, seconds):
+    """Interpolated on a logarithmic scale of time. A curve stays flat beyond its ends."""
+    points = [point for point in recorded["curve"] if name in point]
+    return float(np.interp(math.log(seconds), [math.log(p["seconds"]) for p in points], [p[name] for p in points]))
+
+
+def scheduler_for(record, seconds, policy):
+    listed = [{"candidate": number} for number in range(len(record["trials"]))]
+    document = document_of(
+        {
+            "name": "replay",
+            "train": "records:trial",
+            "metric": {"name": record["metric"], "mode": "min" if record["metric"] == "val_loss" else "max"},
+            "budget": {"time": seconds, "trials": len(listed)},
+            "search": {"sampler": "random", "points_to_evaluate": listed},
+            "parameters": {"epochs": "auto", "candidate": list(range(len(listed)))},
+        }
+    )
+    settings = parse_settings(document)
+    space = build_space(
+        document, settings, ParameterSchema(declare(TRAINING["epochs"], Hyperparameter("candidate", int, 0)))
+    )
+    return create_scheduler(settings, space, policy=policy)
+
+
+def run_job(trial, recorded, metric, until_seconds, seconds_left):
+    """The trial after a job that ends at `until_seconds` of training or in time for its test, and the job's seconds."""
+    curve, is_first, trained = recorded["curve"], not trial.history, trial.training_seconds
+    validation = curve[0]["validation"] if is_first else median(point["validation"] for point in curve)
+    overhead = recorded["set_up"] + is_first * recorded["first_job"] + validation
+    end = max(until_seconds, min(curve[0]["seconds"], Policy().longest_extension * until_seconds))
+    end = min(end, trained + seconds_left - overhead, curve[-1]["seconds"] if recorded["is_probe"] else math.inf)
+    if end <= trained:
+        return replace(trial, timings=replace(trial.timings, step=math.inf)), recorded["set_up"]
+    milestones = [point["seconds"] for point in curve if recorded["is_probe"] and trained < point["seconds"] < end]
+    for seconds in (*milestones, end):
+        scores = {name: value_at(recorded, name, seconds) for name in (metric, "val_accuracy")}
+        epoch, spent = seconds * curve[-1]["epoch"] / curve[-1]["seconds"], seconds - trial.training_seconds
+        result = Result(epoch, scores, spent + validation, 0, None, None, validation, recorded["is_probe"])
+        trial = replace(trial, history=(*trial.history, result))
+    trial = replace(trial, done=recorded["is_probe"] and end == curve[-1]["seconds"])
+    return trial.paused_or_completed(), end - trained + overhead
+
+
+def replay(record, budget, policy, log=lambda line: None):
+    """The test accuracy of the sweep's winner."""
+    scheduler, trials, now = scheduler_for(record, budget, policy), [], START_UP_SECONDS
+    while isinstance(decision := scheduler.decide(trials, seconds_left=budget - now), Start | Continue):
+        if isinstance(decision, Start):
+            trials.append(Trial(len(trials), decision.point.params, decision.point.config, seed=0))
+        trial = trials[decision.trial if isinstance(decision, Continue) else -1]
+        recorded, leader = record["trials"][trial.params["candidate"]], scheduler.settings.rank(trials).leader
+        test = max(0, recorded["test"] - Deadline(0, budget).test_allowance)
+        timings = Timings(recorded["step"], recorded["curve"][-1]["validation"], test)
+        trial = replace(trial, timings=timings, target_epoch=math.inf, target_seconds=decision.until_seconds)
+        seconds_left = budget - now - max(test, leader.timings.test if leader else 0)
+        trials[trial.number], spent = run_job(trial, recorded, record["metric"], decision.until_seconds, seconds_left)
+        now += spent
+        log(f"{now:4.0f} s: {recorded['point']} has trained for {trials[trial.number].training_seconds:.0f} s")
+    winner, metric = scheduler.settings.rank(trials).winner, scheduler.metric
+    history = winner.history[: winner.history.index(metric.best_result(winner.history)) + 1]
+    return test_accuracy(record["trials"][winner.params["candidate"]], sum(each.training_seconds for each in history))
+
+
+def test_accuracy(recorded, seconds):
+    """Early results were not tested. They are taken to differ from their validation as the first tested one did."""
+    first = next(point for point in recorded["curve"] if "test_accuracy" in point)
+    shortfall = first["val_accuracy"] - value_at(recorded, "val_accuracy", min(seconds, first["seconds"]))
+    return value_at(recorded, "test_accuracy", seconds) - shortfall
+
+
+def best_alone(record, budget):
+    """What the best trial would reach if it had been known in advance."""
+    costs = ((each, each["test"] + each["curve"][0]["validation"]) for each in record["trials"])
+    return max(test_accuracy(each, max(1, budget - START_UP_SECONDS - cost)) for each, cost in costs)
+
+
+def mean_accuracies(records, run):
+    return [fmean(run(record, each * record["seconds"]) for each in FRACTIONS_OF_THE_BUDGET) for record in records]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("records", type=Path, nargs="?", default=Path(__file__).with_name("starter_curves.jsonl"))
+    records = list(map(json.loads, parser.parse_args().records.read_text().splitlines()))
+    rows = {"The best trial, known in advance": mean_accuracies(records, best_alone)}
+    for name, changes in RULES_OFF.items():
+        policy = SchedulerPolicy(**changes)
+        rows[name] = mean_accuracies(records, lambda record, budget, policy=policy: replay(record, budget, policy))
+    print("| |", " | ".join(record["images"] for record in records), "| Mean |\n|---|" + "--:|" * (len(records) + 1))
+    for name, accuracies in rows.items():
+        print(f"| {name} |", " | ".join(f"{100 * each:.1f}" for each in (*accuracies, fmean(accuracies))), "|")
+
+
+if __name__ == "__main__":
+    main()

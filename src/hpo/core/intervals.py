@@ -1,0 +1,19 @@
+"""The 95% intervals of scores."""
+
+import math
+
+from hpo.core.trial import Evaluation
+
+_Z = 1.959964
+
+
+def wilson_interval(proportion: float, count: float) -> tuple[float, float]:
+    centre = proportion + _Z**2 / (2 * count)
+    reach = _Z * math.sqrt(proportion * (1 - proportion) / count + _Z**2 / (4 * count**2))
+    return (centre - reach) / (1 + _Z**2 / count), (centre + reach) / (1 + _Z**2 / count)
+
+
+def score_intervals(test: Evaluation) -> dict[str, tuple[float, float]]:
+    """By metric. A test that hpo 0.2 ran has only that of its accuracy, which takes the images as independent."""
+    found = test.details.get("intervals") or {"accuracy": wilson_interval(test.metrics["accuracy"], test.samples)}
+    return {name: (found[name][0], found[name][1]) for name in test.metrics if name in found}

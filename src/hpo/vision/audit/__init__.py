@@ -1,0 +1,1 @@
+"""`hpo audit`: finds wrong labels, copies and outliers among labelled images."""

@@ -1,0 +1,111 @@
+"""Picks out the images that deserve a second look, from a backbone's features, the labels and the copies."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpo.datasets.image_set import ImageSet, Rows
+from hpo.models.losses import probabilities_of
+from hpo.training.linear_head import feature_scales
+from hpo.training.ridge_regression import fit_ridge
+
+_CONFLICT_SCORE, _DUPLICATE_SCORE = 0.5, 0.1
+_LARGEST_BLANK_RANGE = 8
+"""In levels of 255, between an image's darkest and brightest pixel."""
+_NEIGHBOURS, _MOST_COMPARED = 10, 4_000
+_OUTLIER_SIMILARITY = 0.25
+"""An image is an outlier if it has less than this fraction of the usual similarity to its nearest neighbours."""
+_IMAGES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Suspect:
+    row: int
+    problem: str
+    """`label`, `outlier`, `conflict` or `duplicate`."""
+    score: float
+    """From 0 to 1, and higher for a worse problem. Likely wrong labels and outliers have at least 0.5."""
+    suggestion: str = ""
+    """The label that the image is likely to deserve."""
+    copy_of: int | None = None
+    """The row of another copy. In a conflict, that one has another label."""
+
+
+def find_suspects(images: ImageSet, rows: Rows, features: Tensor | None) -> list[Suspect]:
+    """The suspects among `rows`, worst first. Without their `features`, only copies and blank images are found."""
+    outliers = dict.fromkeys(_blank_rows(images, rows), 1.0)
+    suspects, predicted = list[Suspect](), dict[int, str]()
+    if features is not None:
+        groups = torch.from_numpy(rows if images.related is None else images.related[rows])
+        outliers = dict(_outliers(rows, features, groups)) | outliers
+        for row, label, score in _held_out_predictions(images, rows, features, groups):
+            predicted[row] = label
+            if label != images.label_of(row) and row not in outliers:
+                suspects.append(Suspect(row, "label", score, label))
+    suspects += [Suspect(row, "outlier", score) for row, score in outliers.items()]
+    suspects += _copies(images, rows, predicted)
+    return sorted(suspects, key=lambda suspect: -suspect.score)
+
+
+def _held_out_predictions(
+    images: ImageSet, rows: Rows, features: Tensor, groups: Tensor
+) -> Iterator[tuple[int, str, float]]:
+    """Each row, with the label that a head gives it which has not seen its group, and a score.
+
+    That is 0.5 if the predicted label is no more probable than the given one, and 1 if it is certain.
+    """
+    labels = torch.from_numpy(images.labels[rows])
+    held_out = fit_ridge(features, labels, torch.ones(len(images.classes)), groups, hold_out_all=True).held_out
+    assert held_out is not None
+    positions, logits = held_out
+    labels, probabilities = labels[positions], probabilities_of(logits, multi_label=images.multi_label)
+    if images.multi_label:
+        scores = (probabilities - labels).abs().amax(dim=1)
+        names = ["|".join(compress(images.classes, given)) for given in (probabilities >= 0.5).tolist()]
+    else:
+        highest, predicted = probabilities.max(dim=1)
+        scores = (1 + highest - probabilities.gather(1, labels[:, None])[:, 0]) / 2
+        names = [images.classes[label] for label in predicted.tolist()]
+    return zip(rows[positions.numpy()].tolist(), names, scores.tolist(), strict=True)
+
+
+def _outliers(rows: Rows, features: Tensor, groups: Tensor) -> Iterator[tuple[int, float]]:
+    """The rows that resemble no images of other groups, with their scores."""
+    points = F.normalize((features - features.mean(dim=0)) / feature_scales(features), dim=1)
+    compared = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_COMPARED]
+    others, nearest = points[compared], []
+    for some, own_groups in zip(points.split(_IMAGES_AT_ONCE), groups.split(_IMAGES_AT_ONCE), strict=True):
+        similarities = (some @ others.T).masked_fill(own_groups[:, None] == groups[compared], 0)
+        nearest.append(similarities.topk(min(_NEIGHBOURS, len(compared))).values.mean(dim=1))
+    similarity = torch.cat(nearest)
+    limit = _OUTLIER_SIMILARITY * float(similarity.median())
+    for position in (similarity < limit).nonzero().flatten().tolist():
+        yield int(rows[position]), 1 - max(0.0, float(similarity[position])) / limit / 2
+
+
+def _blank_rows(images: ImageSet, rows: Rows) -> Iterator[int]:
+    for some in np.array_split(rows, 1 + len(rows) // _IMAGES_AT_ONCE):
+        ranges = np.ptp(images.pixels[some].transpose(0, 3, 1, 2).reshape(len(some), images.channels, -1), axis=2)
+        yield from some[ranges.max(axis=1) <= _LARGEST_BLANK_RANGE].tolist()
+
+
+def _copies(images: ImageSet, rows: Rows, predicted: dict[int, str]) -> Iterator[Suspect]:
+    """Every image that has a copy, with the copies of one picture next to each other."""
+    pictures: dict[int, list[int]] = defaultdict(list)
+    for row in rows.tolist():
+        pictures[row if images.copies is None else int(images.copies[row])].append(row)
+    for copies in (copies for copies in pictures.values() if len(copies) > 1):
+        labels = {row: images.label_of(row) for row in copies}
+        for row, label in labels.items():
+            rival = next((other for other in copies if labels[other] != label), None)
+            if rival is None:
+                yield Suspect(row, "duplicate", _DUPLICATE_SCORE, copy_of=copies[row == copies[0]])
+            else:
+                suggestion = predicted.get(copies[0], "")
+                yield Suspect(row, "conflict", _CONFLICT_SCORE, suggestion * (suggestion in labels.values()), rival)

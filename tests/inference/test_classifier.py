@@ -55,11 +55,12 @@ def test_each_metric_for_imbalance_is_scikit_learns(metric, photos, tmp_path):
     sweep, files = train(photos, tmp_path, metric), files_of(photos, "val")
     classifier, truth = hpo.load_model(sweep.folder), [file.parent.name for file in files]
     labels = [prediction.label for prediction in classifier.predict(files)]
+    uncalibrated = (classifier.probabilities(files).log() * classifier.module[-1].temperature).softmax(dim=1).numpy()
     expected = {
         "val_balanced_accuracy": metrics.balanced_accuracy_score(truth, labels),
         "val_f1": metrics.f1_score(truth, labels, average="macro"),
-        "val_loss": metrics.log_loss(truth, classifier.probabilities(files).numpy()),
-        "val_auc": metrics.roc_auc_score(truth, classifier.probabilities(files).numpy(), multi_class="ovr"),
+        "val_loss": metrics.log_loss(truth, uncalibrated),
+        "val_auc": metrics.roc_auc_score(truth, uncalibrated, multi_class="ovr"),
     }
     scores = [epoch[metric] for epoch in sweep.best.history]
     assert sweep.best.value == (min if metric == "val_loss" else max)(scores)

@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -93,6 +94,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=["hpo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the sweeps, which are otherwise deleted")
     options = parser.parse_args()
 
     runs = list(map(json.loads, options.results.read_text().splitlines())) if options.results.exists() else []
@@ -104,6 +106,10 @@ def main() -> None:
                 images, stolen = options.images.absolute(), stolen_core_seconds()
                 with tempfile.TemporaryDirectory() as home:
                     run = measure(arm, images, options.minutes, seed, options.python, Path(home))
+                    if options.keep and arm == "hpo":
+                        shutil.move(
+                            Path(home, images.name), options.keep / f"{images.name}-{options.minutes:g}m-{seed}"
+                        )
                 runs.append(key | run | {"stolen_seconds": round(stolen_core_seconds() - stolen)})
                 with options.results.open("a") as file:
                     print(json.dumps(runs[-1]), file=file)

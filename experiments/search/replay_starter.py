@@ -1,6 +1,6 @@
 """Replays the scheduler of `epochs: auto` over the recorded trials of the starter, with each rule switched off in turn.
 
-    python -m experiments.search.replay_starter [RECORDS.jsonl]
+    python -m experiments.search.replay_starter [RECORDS.jsonl] [--tables TABLE...]
 
 It prints the winner's test accuracy on each set of images, as the mean over several budgets up to the recorded one.
 `record_starter.py` makes the records, and docs/benchmarks.md has the method.
@@ -10,11 +10,16 @@ import argparse
 import json
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 
+from experiments.search.replaying.ours import Ours
+from experiments.search.replaying.simulation import simulate
+from experiments.search.replaying.table import read_table
 from hpo.config.building import build_space
 from hpo.config.document import document_of
 from hpo.config.settings import parse_settings
@@ -30,13 +35,13 @@ from hpo.training.planner import Policy
 
 START_UP_SECONDS = 25
 FRACTIONS_OF_THE_BUDGET = (0.6, 0.7, 0.8, 0.9, 1.0)
+TRAININGS, TRAINING_SECONDS = (2, 6), 100
 RULES_OFF = {
     "All rules": {},
     "No forecast: trials stay as they are": {"probe_exponent": 0, "training_exponent": 0},
-    "No suited probe goes first": {"suited_error": 0},
+    "No trial's own pace in its forecast": {"results_for_own_exponent": math.inf},
     "No time kept for the leaders": {"leaders_fraction": 0},
     "No limit on that after a plateau": {"leaders_time_after_plateau": math.inf},
-    "Any trial is a contender": {"contender_fraction": 0},
     "No comparison of slow trials by epochs": {"slow_epoch_ratio": math.inf},
 }
 
@@ -85,7 +90,7 @@ def run_job(trial, recorded, metric, until_seconds, seconds_left):
     return trial.paused_or_completed(), end - trained + overhead
 
 
-def replay(record, budget, policy, log=lambda line: None):
+def replay(record, budget, policy):
     """The test accuracy of the sweep's winner."""
     scheduler, trials, now = scheduler_for(record, budget, policy), [], START_UP_SECONDS
     while isinstance(decision := scheduler.decide(trials, seconds_left=budget - now), Start | Continue):
@@ -99,7 +104,6 @@ def replay(record, budget, policy, log=lambda line: None):
         seconds_left = budget - now - max(test, leader.timings.test if leader else 0)
         trials[trial.number], spent = run_job(trial, recorded, record["metric"], decision.until_seconds, seconds_left)
         now += spent
-        log(f"{now:4.0f} s: {recorded['point']} has trained for {trials[trial.number].training_seconds:.0f} s")
     winner, metric = scheduler.settings.rank(trials).winner, scheduler.metric
     history = winner.history[: winner.history.index(metric.best_result(winner.history)) + 1]
     return test_accuracy(record["trials"][winner.params["candidate"]], sum(each.training_seconds for each in history))
@@ -122,17 +126,53 @@ def mean_accuracies(records, run):
     return [fmean(run(record, each * record["seconds"]) for each in FRACTIONS_OF_THE_BUDGET) for record in records]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("records", type=Path, nargs="?", default=Path(__file__).with_name("starter_curves.jsonl"))
-    records = list(map(json.loads, parser.parse_args().records.read_text().splitlines()))
+def without_probes(records):
+    """The sets that still have two trials to compare. The forecast then plays no part, and the halving decides."""
+    reduced = ({**each, "trials": [trial for trial in each["trials"] if not trial["is_probe"]]} for each in records)
+    return [each for each in reduced if len(each["trials"]) > 1]
+
+
+def print_table(records):
     rows = {"The best trial, known in advance": mean_accuracies(records, best_alone)}
     for name, changes in RULES_OFF.items():
-        policy = SchedulerPolicy(**changes)
-        rows[name] = mean_accuracies(records, lambda record, budget, policy=policy: replay(record, budget, policy))
+        rows[name] = mean_accuracies(records, partial(replay, policy=SchedulerPolicy(**changes)))
     print("| |", " | ".join(record["images"] for record in records), "| Mean |\n|---|" + "--:|" * (len(records) + 1))
     for name, accuracies in rows.items():
         print(f"| {name} |", " | ".join(f"{100 * each:.1f}" for each in (*accuracies, fmean(accuracies))), "|")
+
+
+def print_ranks(tables, seeds=20):
+    """Sweeps of many sampled trials, which the starter's few cannot show. Lower is better."""
+
+    def share_ahead(table, trainings, seed, policy):
+        table, seconds = replace(table, costs=table.costs * TRAINING_SECONDS), trainings * TRAINING_SECONDS
+        options = {"workers": 1, "time": seconds, "search": {"sampler": "random"}, "auto_policy": policy}
+        search = Ours(table, seed, len(table.costs), **options)
+        simulate(table, search, 1, budget=seconds)
+        best = min(search.scheduler.metric.trial_loss(trial) for trial in search.trials)
+        return (table.bests < best).mean()
+
+    print("| |", " | ".join(f"{each} trainings" for each in TRAININGS), "|\n|---|" + "--:|" * len(TRAININGS))
+    for name, changes in RULES_OFF.items():
+        runs = list(product(tables, range(seeds)))
+        shares = (
+            fmean(share_ahead(t, each, seed, SchedulerPolicy(**changes)) for t, seed in runs) for each in TRAININGS
+        )
+        print(f"| {name} |", " | ".join(f"{share:.1%}" for share in shares), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("records", type=Path, nargs="?", default=Path(__file__).with_name("starter_curves.jsonl"))
+    parser.add_argument("--tables", type=Path, nargs="+", help="replays these tables of `replay.py` instead")
+    options = parser.parse_args()
+    if options.tables:
+        print_ranks([read_table(path, 50) for path in options.tables])
+        return
+    records = list(map(json.loads, options.records.read_text().splitlines()))
+    print_table(records)
+    print("\nWithout the probes:\n")
+    print_table(without_probes(records))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from hpo.config.space import COMMON, Space
 from hpo.core.task import ParameterSchema
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Start
+from hpo.search.schedulers.policy import SchedulerPolicy
 from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.storage.records import WarmStartTrial
 
@@ -31,7 +32,9 @@ class Ours:
         time: float | None,
         search: dict[str, str],
         warm_start: Sequence[WarmStartTrial] = (),
+        auto_policy: SchedulerPolicy | None = None,
     ) -> None:
+        """With `auto_policy`, the trials have `epochs: auto`, and end only where their curves do."""
         settings = Settings(
             name="replay",
             train="table:row",
@@ -41,8 +44,8 @@ class Ours:
             parameters={},
         )
         self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
-        self.space = space_of(table)
-        self.scheduler = create_scheduler(settings, self.space, warm_start)
+        self.space = space_of(table, "auto" if auto_policy else table.steps)
+        self.scheduler = create_scheduler(settings, self.space, warm_start, policy=auto_policy)
         self.trials: list[Trial] = []
         self._rows: list[int] = []
         self._jobs: dict[int, tuple[int, float]] = {}
@@ -76,20 +79,22 @@ class Ours:
             self.trials[number] = replace(trial, state=TrialState.DIVERGED)
             return False
         result = Result(trial.epochs_done + 1, {"loss": loss}, seconds=cost, finished_at=now)
-        trial = replace(trial, history=(*trial.history, result))
-        stays = trial.is_short_of_target and now < deadline
+        trial = replace(trial, history=(*trial.history, result), done=result.epoch == self._table.steps)
+        stays = trial.is_short_of_target and now < deadline and not trial.done
         self.trials[number] = trial if stays else trial.paused_or_completed()
         return stays
 
 
-def space_of(table: Table) -> Space:
+def space_of(table: Table, epochs: int | str) -> Space:
     parameters = []
     for column in table.columns:
         name = _name(column)
         domain = Choice(tuple(_value(column, code) for code in range(column.levels))) if column.levels else Range(0, 1)
         parameters.append(Parameter(name, (Case(domain, None, NO_START, ("parameters", name)),)))
+    if epochs == "auto":
+        parameters.append(Parameter("epochs", (Case(Choice((epochs,)), None, NO_START, ("parameters", "epochs")),)))
     schema = ParameterSchema(dict.fromkeys(parameter.name for parameter in parameters))
-    return Space(Document({}, table.name, Path()), tuple(parameters), (), schema, {COMMON: {"epochs": table.steps}})
+    return Space(Document({}, table.name, Path()), tuple(parameters), (), schema, {COMMON: {"epochs": epochs}})
 
 
 def _name(column: Column) -> str:

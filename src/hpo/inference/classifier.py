@@ -3,7 +3,9 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress, islice
 from pathlib import Path
 
@@ -24,11 +26,12 @@ from hpo.datasets.signatures import thumbnail
 from hpo.datasets.source import ProgressCallback
 from hpo.devices.backend_flags import true_fp32
 from hpo.inference.calibration import Temperature
-from hpo.inference.familiarity import Familiarity, HeadInput
+from hpo.inference.familiarity import Familiarity
 from hpo.inference.heat_maps import heat_map, overlay
 from hpo.inference.model_folder import StoredModel, found_model
 from hpo.inference.resizing import resized
 from hpo.inference.scores import predictions_of
+from hpo.models.backbones.layers import heads
 from hpo.models.card import FAMILIARITY, VALIDATED, network_tensors, with_prefix
 from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
@@ -92,8 +95,7 @@ class Classifier:
         weights = safetensors.torch.load_file(stored.weights)
         if any(tensor.isnan().any() for tensor in weights.values()):  # A file of format 1 has no checksum to show that.
             raise InputError(f"{stored.weights} is damaged: some weights are NaN. Export or copy it again.")
-        familiarity = with_prefix(weights, FAMILIARITY)
-        self._familiarity = Familiarity.from_tensors(familiarity) if familiarity else None
+        self._familiarity = Familiarity.from_tensors(with_prefix(weights, FAMILIARITY))
         weights = network_tensors(weights) | (with_prefix(weights, VALIDATED) if as_validated else {})
         try:
             network.load_state_dict(weights, strict=stored.base_weights is None)
@@ -103,7 +105,7 @@ class Classifier:
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
         self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
-        self.thresholds, self._temperature = card.thresholds, card.temperature
+        self.thresholds = card.thresholds
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
@@ -178,14 +180,13 @@ class Classifier:
         rows, unfamiliar = [torch.empty(0, len(self.classes))], list[bool | None]()
         while batch := list(islice(images, _BATCH_SIZE)):
             pixels = torch.from_numpy(np.stack(batch))
-            with true_fp32(), HeadInput(self.module) as head_input:  # In fp32, as the sweep's test score was.
-                logits = self.module(self._input(pixels)).cpu()
-            rows.append(logits)
-            if self._familiarity is None:
-                unfamiliar += [None] * len(batch)
-            else:
-                features = head_input.features(logits * self._temperature)
-                unfamiliar += self._familiarity.is_unfamiliar(pixels, features).tolist()
+            features: list[Tensor] = []
+            with true_fp32(), ExitStack() as hooks:  # In fp32, as the sweep's test score was.
+                if self._familiarity.by_features:
+                    (head,) = heads(self.module[1])  # type: ignore[index]
+                    hooks.enter_context(head.register_forward_pre_hook(partial(_keep_input, features)))
+                rows.append(self.module(self._input(pixels)).cpu())
+            unfamiliar += self._familiarity.is_unfamiliar(pixels, features[0] if features else None)
         return Outputs(torch.cat(rows), unfamiliar)
 
     def _outputs_of_files(
@@ -240,6 +241,10 @@ class Classifier:
             return to_pixels(image if is_deep_colour(image) else image.copy(), *self._decoding)
         with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
             return to_pixels(file, *self._decoding)
+
+
+def _keep_input(kept: list[Tensor], layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    kept.append(arguments[0])
 
 
 def load_model(place: StrPath) -> Classifier:

@@ -1,7 +1,7 @@
 """Shows which parts of an image raise a class's logit, for convolutional networks, ViTs and users' models alike.
 
-Each layer that has a grid of positions gives a map of its output times its gradient, as in HiResCAM (Draelos and Carin,
-2020). No one layer suits every architecture, so the maps of the later half of them are averaged.
+Each layer that has a grid of positions gives a map from its output and that output's gradient, much as in LayerCAM
+(Jiang et al., 2021). No one layer suits every architecture, so the maps of all of them are averaged.
 """
 
 import math
@@ -41,26 +41,31 @@ def heat_map(module: nn.Module, pixels: Tensor, label: int) -> Tensor:
         evidence = logits[label] - logits.mean()
     tensors = [image, *outputs]
     gradients = torch.autograd.grad(evidence, tensors, materialize_grads=True)
-    grids = (_as_grid(tensor.detach() * gradient) for tensor, gradient in zip(tensors, gradients, strict=True))
-    maps = [grid.relu() for grid in grids if grid is not None and grid.max() > 0]
+    grids = [(_as_grid(tensor.detach()), _as_grid(each)) for tensor, each in zip(tensors, gradients, strict=True)]
+    effects = [_effects(values, slopes) for values, slopes in grids if values is not None and slopes is not None]
     heat = torch.zeros_like(image[:, :1])
-    for each in maps[len(maps) // 2 :]:
+    for each in (each for each in effects if each.max() > 0):
         heat += F.interpolate(each[None, None] / each.max(), image.shape[2:], mode="bilinear")
     return (heat[0, 0] / heat.max().clamp(min=1e-12)).cpu()
 
 
+def _effects(values: Tensor, gradients: Tensor) -> Tensor:
+    """What each position adds to the logit by differing from the grid's mean, over the channels in which it adds."""
+    return ((values - values.mean(dim=(0, 1))) * gradients).relu().sum(dim=2)
+
+
 def _as_grid(values: Tensor) -> Tensor | None:
-    """One image's values, summed over the channels. None unless they are a square grid or a square's tokens."""
+    """One image's values as (row, column, channel). None unless they are a square grid or a square's tokens."""
     if len(values) != 1:
         return None
     if values.ndim == 4 and values.shape[2] == values.shape[3] > 1:
-        return values[0].sum(dim=0)
+        return rearrange(values, "1 c row col -> row col c")
     if values.ndim == 4 and values.shape[1] == values.shape[2] > 1:
-        return values[0].sum(dim=2)
+        return values[0]
     side = math.isqrt(values.shape[1]) if values.ndim == 3 else 0
     if side < 2 or values.shape[1] - side**2 > _MOST_EXTRA_TOKENS:
         return None
-    return rearrange(values[0, -(side**2) :].sum(dim=1), "(row col) -> row col", row=side)
+    return rearrange(values[0, -(side**2) :], "(row col) c -> row col c", row=side)
 
 
 def overlay(pixels: Pixels, heat: Tensor, side: int) -> Image.Image:

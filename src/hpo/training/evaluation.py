@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from hpo.core.trial import SAMPLE_SIZES, Evaluation, Result
-from hpo.inference.familiarity import HeadInput
 from hpo.inference.scores import choose_thresholds, cross_validated_predictions, score
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
@@ -18,7 +17,6 @@ from hpo.training.batch_loader import BatchLoader
 from hpo.training.inputs import Inputs, predict
 from hpo.training.model import Model
 
-_MOST_FEATURES_KEPT = 4_000
 _WARM_UP_PASSES = 3
 _PASSES = 30
 _ENOUGH_SECONDS = 1.0
@@ -39,8 +37,6 @@ class Outputs:
     rows: Tensor
     logits: Tensor
     labels: Tensor
-    features: Tensor | None = None
-    """The head's input for the first of the images."""
     cut_short: bool = False
     """Whether the images are only a part of their split."""
 
@@ -76,21 +72,17 @@ def compute_outputs(
     model: Model, inputs: Inputs, rows: Tensor, dtype: torch.dtype, is_enough: IsEnough | None = None
 ) -> Outputs:
     """Runs the network on `rows`. `is_enough` is asked after each batch, and ends the run by returning True."""
-    logits, features, done = list[Tensor](), list[Tensor](), 0
+    logits, done = list[Tensor](), 0
 
     def so_far() -> Outputs:
-        labels = model.loader.labels_of(rows[:done])
-        return Outputs(rows[:done], torch.cat(logits), labels, torch.cat(features), cut_short=done < len(rows))
+        return Outputs(rows[:done], torch.cat(logits), model.loader.labels_of(rows[:done]), cut_short=done < len(rows))
 
     model.network.eval()
-    with HeadInput(model.network) as head_input:
-        for batch, batch_logits in predict(model, inputs, rows, dtype):
-            logits.append(batch_logits)
-            if done < _MOST_FEATURES_KEPT:
-                features.append(head_input.features(batch_logits))
-            done += len(batch)
-            if is_enough is not None and is_enough(done, so_far):
-                break
+    for batch, batch_logits in predict(model, inputs, rows, dtype):
+        logits.append(batch_logits)
+        done += len(batch)
+        if is_enough is not None and is_enough(done, so_far):
+            break
     return so_far()
 
 

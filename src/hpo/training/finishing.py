@@ -1,15 +1,25 @@
 """Makes a learner's best weights into a model to keep: calibrated, and able to tell unfamiliar images."""
 
+from functools import lru_cache
+
+import torch
 from torch import Tensor
 
 from hpo.inference.calibration import calibrated, fit_temperature
-from hpo.inference.familiarity import FEWEST_IMAGES, Familiarity, Neighbourhood, pixel_statistics
+from hpo.inference.familiarity import (
+    Familiarity,
+    Neighbourhood,
+    feature_neighbourhood,
+    pixel_neighbourhood,
+    pixel_statistics,
+)
 from hpo.models.card import FAMILIARITY, VALIDATED, ModelCard
-from hpo.training.evaluation import Outputs, compute_outputs
+from hpo.training.batch_loader import BatchLoader
+from hpo.training.evaluation import Outputs, evaluation_order
 from hpo.training.fitted_head import Refit, stratified_order
 from hpo.training.learner import Learner
 
-_MOST_KNOWN_IMAGES, _FEWEST_KNOWN_IMAGES = 1_000, 128
+_MOST_KNOWN_IMAGES = 1_000
 
 
 def finish_model(learner: Learner, val: Outputs | None, refit: Refit | None) -> tuple[dict[str, Tensor], ModelCard]:
@@ -20,23 +30,25 @@ def finish_model(learner: Learner, val: Outputs | None, refit: Refit | None) -> 
         card = calibrated(card, fit_temperature(val.logits, val.labels))
     if refit is not None:
         tensors |= {VALIDATED + name: tensor for name, tensor in refit.validated_weights.items()}
-    if familiarity := _familiarity(learner, val):
-        tensors |= {FAMILIARITY + name: tensor for name, tensor in familiarity.tensors().items()}
-    return tensors, card
-
-
-def _familiarity(learner: Learner, val: Outputs | None) -> Familiarity | None:
-    model, loader = learner.model, learner.model.loader
-    if val is None:
-        val = compute_outputs(
-            model, learner.inputs, stratified_order(loader.images)[:_FEWEST_KNOWN_IMAGES], model.dtype
-        )
-    assert val.features is not None
-    rows = val.rows[:_MOST_KNOWN_IMAGES]
-    groups = loader.groups_of(rows).cpu()
-    if len(groups.unique()) < FEWEST_IMAGES:
-        return None
-    statistics = pixel_statistics(loader.batch(rows).cpu())
-    return Familiarity(
-        Neighbourhood.around(val.features[: len(rows)].cpu(), groups), Neighbourhood.around(statistics, groups)
+    familiarity = Familiarity(
+        _known_pixels(model.loader), _known_features(learner, val) if learner.milestones else None
     )
+    return tensors | {FAMILIARITY + name: tensor for name, tensor in familiarity.tensors().items()}, card
+
+
+@lru_cache(maxsize=1)
+def _known_pixels(loader: BatchLoader) -> Neighbourhood | None:
+    """The same for every trial of a worker."""
+    val = evaluation_order(loader, "val", shuffle=True)[: _MOST_KNOWN_IMAGES // 3]
+    rows = torch.cat([val, stratified_order(loader.images)])[:_MOST_KNOWN_IMAGES]
+    statistics = torch.cat([pixel_statistics(loader.batch(some).cpu()) for some in rows.split(64)])
+    return pixel_neighbourhood(statistics, loader.groups_of(rows).cpu())
+
+
+def _known_features(probe: Learner, val: Outputs | None) -> Neighbourhood | None:
+    """Those of images that a linear probe has read, and so has at hand."""
+    loader, half = probe.model.loader, _MOST_KNOWN_IMAGES // 2
+    trained = stratified_order(loader.images)
+    rows = trained[: min(half, round(len(trained) * probe.step / probe.steps_per_epoch))]
+    rows = rows if val is None else torch.cat([val.rows[:half], rows])
+    return feature_neighbourhood(probe.inputs.take(rows)[0].cpu(), loader.groups_of(rows).cpu())

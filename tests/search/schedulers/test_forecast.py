@@ -32,17 +32,19 @@ def probe_and_trained(scheduler, probed, trained, *, probe_epoch=0.05, trained_s
 
 @pytest.mark.parametrize(
     ("probed", "trained", "seconds_left", "continued"),
-    [(0.4, 0.1, 300, 1), (0.4, 0.1, 20, 0), (0.9, 0.8, 300, 0)],
-    ids=["training overtakes a poor probe", "unless time is short", "a probe that suits the images is finished first"],
+    [(0.4, 0.1, 300, 1), (0.4, 0.1, 20, 0)],
+    ids=["training overtakes a poor probe", "unless time is short"],
 )
 def test_the_time_goes_to_the_best_forecast(scheduler, probed, trained, seconds_left, continued):
     decision = scheduler.decide(probe_and_trained(scheduler, probed, trained), seconds_left=seconds_left)
     assert isinstance(decision, Continue) and decision.trial == continued
 
 
-def test_a_trial_is_not_judged_by_one_result_from_its_first_steps(scheduler):
-    decision = scheduler.decide(probe_and_trained(scheduler, 0.4, 0.1, results=1), seconds_left=20)
-    assert isinstance(decision, Continue) and decision.trial == 1
+@pytest.mark.parametrize(("results", "continued"), [(2, 1), (3, 0)])
+def test_a_curve_that_stays_flat_loses_the_benefit_of_the_doubt(scheduler, results, continued):
+    assert (
+        scheduler.decide(probe_and_trained(scheduler, 0.4, 0.1, results=results), seconds_left=300).trial == continued
+    )
 
 
 @pytest.mark.parametrize(("seconds_left", "kind", "trial"), [(140, Evaluate, 0), (3000, Continue, 1)])

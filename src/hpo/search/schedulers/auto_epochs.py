@@ -57,10 +57,6 @@ class AutoEpochsScheduler(BaseScheduler):
 
         paused = {t.number: t for t in rungs.trials if t.state is TrialState.PAUSED and time.has_room_for(t)}
         improving = next((trial for trial in ranking.scored if trial.state in RESUMABLE), None)
-        longest = time.for_training + (improving.training_seconds if improving else 0)
-
-        def is_contender(training_seconds: float) -> bool:
-            return training_seconds + time.for_training >= self.policy.contender_fraction * longest
 
         if self.searcher.has_points_to_evaluate(ranking.trials) and (started := start()):
             return started
@@ -74,7 +70,7 @@ class AutoEpochsScheduler(BaseScheduler):
         beaten_probes = {number for number, trial in paused.items() if trial.is_single_pass and trial is not promising}
 
         slow_but_ahead, slow_and_untested = _slow_trials_to_extend(ranking, self.policy.slow_epoch_ratio)
-        if is_contender(0) and time.for_training > self._seconds_for_leaders(ranking, time):
+        if time.for_training > self._seconds_for_leaders(ranking, time):
             interrupted = (trial for trial in paused.values() if trial.is_short_of_target)
             for trial in (*interrupted, *rungs.promotable(no_new_trials=False), *slow_but_ahead, *slow_and_untested):
                 if trial.number in paused.keys() - beaten_probes:
@@ -88,23 +84,16 @@ class AutoEpochsScheduler(BaseScheduler):
 
         percentiles = rungs.percentiles() | {trial.number: 0.0 for trial in slow_but_ahead}
 
-        def priority(trial: Trial) -> tuple[bool, bool, bool, float]:
+        def priority(trial: Trial) -> tuple[bool, bool, float]:
             # With several workers, one stays with the best trial so far, whatever the ranks of shorter trials promise.
             keeps_a_worker = trial is improving and workers > 1
-            is_behind = not is_contender(trial.training_seconds)
-            return trial.number in beaten_probes, not keeps_a_worker, is_behind, percentiles.get(trial.number, 1.0)
+            return trial.number in beaten_probes, not keeps_a_worker, percentiles.get(trial.number, 1.0)
 
         return extend(min(paused.values(), key=priority)) if paused else start()
 
     def _favourite(self, ranking: Ranking, probe: Trial, time: TimeLeft) -> Trial:
         """Sampled trials are left to the halving, since each would look like a winner until it had used much time."""
-        if probe.state in RESUMABLE and final_error(probe, ranking.metric, time) < self.policy.suited_error:
-            return probe
         listed = [trial for trial in ranking.scored if not trial.is_single_pass and self.searcher.is_listed(trial)]
-        for trial in listed:
-            # One result from a few steps is close to chance, however good the trial is going to be.
-            if len(trial.history) == 1 and trial.epochs_done < 1 and time.has_room_for(trial):
-                return trial
         return min((probe, *listed), key=lambda trial: final_error(trial, ranking.metric, time))
 
     def _seconds_for_leaders(self, ranking: Ranking, time: TimeLeft) -> float:

@@ -1,8 +1,12 @@
 """Forecasts a trial's error for the case that it gets all the time that is left.
 
 Learning curves are close to power laws. A probe's error falls slowly with its images, and ends with the last of them.
-That of a trial which is trained falls fast with its time. So such a trial may be far behind, and yet the one to back.
+That of a trial which is trained falls fast with its time, until it levels off. So such a trial may be far behind, and
+yet the one to back.
 """
+
+import math
+from dataclasses import replace
 
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Trial
@@ -26,4 +30,13 @@ def reachable_epoch(trial: Trial, time: TimeLeft) -> float:
 
 def final_error(trial: Trial, metric: Metric, time: TimeLeft) -> float:
     exponent = time.policy.probe_exponent if trial.is_single_pass else time.policy.training_exponent
+    if not trial.is_single_pass and len(trial.history) >= time.policy.results_for_own_exponent:
+        exponent = min(exponent, _recent_exponent(trial, metric))
     return error(trial, metric) * float((trial.epochs_done / reachable_epoch(trial, time)) ** exponent)
+
+
+def _recent_exponent(trial: Trial, metric: Metric) -> float:
+    """The power of its time with which the trial's error has fallen over about the last half of its training."""
+    earlier = tuple(result for result in trial.history if result.epoch <= 0.6 * trial.epochs_done) or trial.history[:1]
+    before, now = error(replace(trial, history=earlier), metric), error(trial, metric)
+    return math.log(before / now) / math.log(trial.epochs_done / earlier[-1].epoch) if before > now > 0 else 0.0

@@ -28,8 +28,6 @@ class SchedulerPolicy:
     """The fraction of the time that is kept for the best trials, for as long as the very best is still improving."""
     leaders_time_after_plateau: float = 3
     """Once the best trial has plateaued, only this many times its training time is kept."""
-    contender_fraction: float = 0.7
-    """A trial can still win while it can get this fraction of the training time that the leader can."""
     slow_epoch_ratio: float = 4
     """A trial whose epochs cost this many times the leader's is also compared with it by epochs."""
     longest_job_seconds: float = 600
@@ -40,5 +38,5 @@ class SchedulerPolicy:
     """A probe's error is forecast to fall with this power of its images."""
     training_exponent: float = 0.5
     """Any other trial's is forecast to fall with this power of its time, which few exceed."""
-    suited_error: float = 0.1
-    """A probe that is heading for less is finished first. Where features are that good, training seldom adds much."""
+    results_for_own_exponent: float = 3
+    """From this many results on, it is forecast to fall no faster than it lately has. Earlier, it may yet take off."""

@@ -18,7 +18,7 @@ from hpo.training.ridge_regression import fit_ridge
 _CONFLICT_SCORE, _DUPLICATE_SCORE = 0.5, 0.1
 _LARGEST_BLANK_RANGE = 8
 """In levels of 255, between an image's darkest and brightest pixel."""
-_NEIGHBOURS, _MOST_COMPARED = 10, 4_000
+_NEIGHBOURS, _MOST_COMPARED = 10, 8_000
 _OUTLIER_SIMILARITY = 0.25
 """An image is an outlier if it has less than this fraction of the usual similarity to its nearest neighbours."""
 _IMAGES_AT_ONCE = 512
@@ -58,35 +58,43 @@ def _held_out_predictions(
 ) -> Iterator[tuple[int, str, float]]:
     """Each row, with the label that a head gives it which has not seen its group, and a score.
 
-    That is 0.5 if the predicted label is no more probable than the given one, and 1 if it is certain.
+    Where that is not the given label, the score is at least 0.5. It is the higher, the less the head believes the given
+    label, and the fewer of the image's nearest neighbours have it.
     """
     labels = torch.from_numpy(images.labels[rows])
     held_out = fit_ridge(features, labels, torch.ones(len(images.classes)), groups, hold_out_all=True).held_out
     assert held_out is not None
     positions, logits = held_out
-    labels, probabilities = labels[positions], probabilities_of(logits, multi_label=images.multi_label)
+    probabilities = probabilities_of(logits[positions.argsort()], multi_label=images.multi_label)
     if images.multi_label:
         scores = (probabilities - labels).abs().amax(dim=1)
         names = ["|".join(compress(images.classes, given)) for given in (probabilities >= 0.5).tolist()]
     else:
-        highest, predicted = probabilities.max(dim=1)
-        scores = (1 + highest - probabilities.gather(1, labels[:, None])[:, 0]) / 2
-        names = [images.classes[label] for label in predicted.tolist()]
-    return zip(rows[positions.numpy()].tolist(), names, scores.tolist(), strict=True)
+        similarities, neighbours = _nearest_neighbours(features, apart=torch.arange(len(rows)))
+        agreement = ((10 * similarities).softmax(dim=1) * (labels[neighbours] == labels[:, None])).sum(dim=1)
+        belief = probabilities.gather(1, labels[:, None])[:, 0] * (0.05 + 0.95 * agreement)
+        scores = 1 - (2 * belief) ** 0.25 / 2  # The root spreads out beliefs that are all near 0.
+        names = [images.classes[label] for label in probabilities.argmax(dim=1).tolist()]
+    return zip(rows.tolist(), names, scores.tolist(), strict=True)
 
 
 def _outliers(rows: Rows, features: Tensor, groups: Tensor) -> Iterator[tuple[int, float]]:
     """The rows that resemble no images of other groups, with their scores."""
-    points = F.normalize((features - features.mean(dim=0)) / feature_scales(features), dim=1)
-    compared = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_COMPARED]
-    others, nearest = points[compared], []
-    for some, own_groups in zip(points.split(_IMAGES_AT_ONCE), groups.split(_IMAGES_AT_ONCE), strict=True):
-        similarities = (some @ others.T).masked_fill(own_groups[:, None] == groups[compared], 0)
-        nearest.append(similarities.topk(min(_NEIGHBOURS, len(compared))).values.mean(dim=1))
-    similarity = torch.cat(nearest)
+    similarity = _nearest_neighbours(features, apart=groups)[0].clamp(min=0).mean(dim=1)
     limit = _OUTLIER_SIMILARITY * float(similarity.median())
     for position in (similarity < limit).nonzero().flatten().tolist():
-        yield int(rows[position]), 1 - max(0.0, float(similarity[position])) / limit / 2
+        yield int(rows[position]), 1 - float(similarity[position]) / limit / 2
+
+
+def _nearest_neighbours(features: Tensor, apart: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosine similarities and the positions of each image's nearest ones, of those with another `apart`."""
+    points = F.normalize((features - features.mean(dim=0)) / feature_scales(features), dim=1)
+    compared = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_MOST_COMPARED]
+    others, nearest = points[compared], []
+    for some, own in zip(points.split(_IMAGES_AT_ONCE), apart.split(_IMAGES_AT_ONCE), strict=True):
+        similarities = (some @ others.T).masked_fill(own[:, None] == apart[compared], -1)
+        nearest.append(similarities.topk(min(_NEIGHBOURS, len(compared))))
+    return torch.cat([each.values for each in nearest]), compared[torch.cat([each.indices for each in nearest])]
 
 
 def _blank_rows(images: ImageSet, rows: Rows) -> Iterator[int]:

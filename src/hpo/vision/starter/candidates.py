@@ -27,7 +27,7 @@ _FINE_TUNING_OF_TIME = 0.4
 _FINE_TUNING_EPOCHS = 3
 _WHOLE_OF_TIME, _TRYING_OF_TIME = 0.75, 0.08
 """The most that a whole fine-tuning may cost, and its first job, which is time lost wherever a probe wins."""
-_WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 4, 2
+_WHOLE_EPOCHS, _FEWEST_WHOLE_EPOCHS = 4, 1.5
 """The epochs that must fit to fine-tune all of a DINOv2 above 112 px, and up to it, where pixels gain more."""
 _TUNED_WHOLE = (*((DINOV2_SMALL, size) for size in _DINOV2_SIZES[DINOV2_SMALL]), (DINOV2_BASE, 224))
 

@@ -65,7 +65,7 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
         ),
     ]
     if any(1 in each.freeze for each in candidates) and not is_multi_label:
-        lines.append(setting("  head", {"values": ["ridge", "logistic"], "start": "ridge", "when": "freeze == 1"}))
+        lines.append(setting("  head", {"value": "ridge", "when": "freeze == 1"}))
     if any(1 in each.freeze for each in candidates) and refits:
         lines.append(setting("  refit_head", {"value": True, "when": "freeze == 1"}, "with the validation images too"))
     if models != [RESNET18]:

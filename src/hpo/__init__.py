@@ -5,20 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpo import models
+    from hpo.api.models import audit, evaluate, export
+    from hpo.api.sweeps import refit, run
     from hpo.core.errors import HpoError
     from hpo.inference.classifier import load_model
     from hpo.results.sweep import open_sweep
-    from hpo.sweep.runner import run
 
-__all__ = ["HpoError", "load_model", "models", "open_sweep", "run"]
+__all__ = ["HpoError", "audit", "evaluate", "export", "load_model", "models", "open_sweep", "refit", "run"]
 
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
 _MODULES = {
     "HpoError": "hpo.core.errors",
     "load_model": "hpo.inference.classifier",
     "open_sweep": "hpo.results.sweep",
-    "run": "hpo.sweep.runner",
+    **dict.fromkeys(("run", "refit"), "hpo.api.sweeps"),
+    **dict.fromkeys(("audit", "evaluate", "export"), "hpo.api.models"),
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

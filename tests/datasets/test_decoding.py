@@ -1,5 +1,6 @@
 import io
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -87,3 +88,26 @@ def test_a_damaged_file_decodes_or_is_named(name, tmp_path):
             refused.append(str(error))
     assert refused
     assert all(message.startswith(name) for message in refused)
+
+
+def test_white_strokes_on_a_clear_ground_stay_visible(tmp_path):
+    Image.fromarray(np.dstack([np.full_like(SANDAL, 255), SANDAL])).save(tmp_path / "a.png")
+    assert np.array_equal(decode(tmp_path / "a.png", channels=1)[..., 0], SANDAL)
+
+
+def test_a_mistyped_exif_tag_costs_neither_the_picture_nor_its_rotation(tmp_path):
+    tags = struct.pack("<2HI2H", 0x0112, 3, 1, 6, 0) + struct.pack(
+        "<2HI4s", 0x011A, 2, 3, b"72\0\0"
+    )  # A resolution as text.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(np.rot90(SANDAL)).save(tmp_path / "a.jpg", quality=100, exif=exif)
+    assert np.abs(decode(tmp_path / "a.jpg").astype(int) - SANDAL[..., None]).max() <= 3
+
+
+def test_a_very_large_image_is_shrunk_first_and_running_out_of_memory_names_it(tmp_path, monkeypatch):
+    Image.fromarray(SANDAL).convert("RGBA").resize((1120, 1120), Image.Resampling.BILINEAR).save(tmp_path / "a.png")
+    whole = decode(tmp_path / "a.png")
+    monkeypatch.setattr("hpo.datasets.decoding._LARGE_PIXELS", 1000)
+    assert np.abs(decode(tmp_path / "a.png").astype(int) - whole).mean() < 1.5
+    with pytest.raises(InputError, match=r"memory ran out while .*a\.png"), opened(tmp_path / "a.png"):
+        raise MemoryError

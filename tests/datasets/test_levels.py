@@ -63,4 +63,4 @@ def test_a_sweep_of_the_first_release_goes_on_reading_its_images_as_it_did(tmp_p
     for trials in (2, 3):
         continued = run_here(sweep | {"budget": {"trials": trials}}, tmp_path, notes=(notes := Notes()))
         assert len(continued.trials) == trials and "they match **/*.pgm in data.exclude" in notes
-        assert hpo.load_model(continued.folder)._decoding[-1] is None and "Changed data" not in notes
+        assert hpo.load_model(continued.folder)._decoding[3] is None and "Changed data" not in notes

@@ -73,4 +73,16 @@ def test_the_model_requires_what_its_builder_imports(publish, tmp_path):
     publish(builder_sweep(tmp_path, source, {"lr": 0.01, "epochs": 1}, name="own", tracking={"register": "own"}))
     lines = Path(mlflow.pyfunc.get_model_dependencies("models:/own@best")).read_text().split()
     required = {line.partition("==")[0] for line in lines}
-    assert required == {"mlflow", "torch", "einops", "safetensors", "pillow", "pillow-heif", "numpy", "pandas", "scipy"}
+    assert required == {
+        "mlflow",
+        "torch",
+        "einops",
+        "safetensors",
+        "pillow",
+        "pillow-heif",
+        "tifffile",
+        "imagecodecs",
+        "numpy",
+        "pandas",
+        "scipy",
+    }

@@ -82,34 +82,42 @@ class LiveReporter(ProgressReporter):
         if time.monotonic() - self._drawn_at < _REDRAW_SECONDS or (self._phase and not heartbeats):
             return
         self._drawn_at = time.monotonic()
-        sweep, ranking = ledger.sweep, ledger.sweep.rank(ledger.trials)
-        left = seconds_left(sweep.settings, ledger.trials, seconds, workers)
-        limit = sweep.settings.trial_limit
-        started = sum(trial.uses_budget for trial in ledger.trials)
-        heading = Table.grid(padding=(0, 2))
-        heading.add_row(
-            ProgressBar(
-                total=seconds + left if left is not None else 1,
-                completed=0 if left is None else seconds,
-                width=_BAR_WIDTH,
-            ),
-            f"trial {started}{f' of {limit}' if limit else ''}, {duration(seconds)} gone"
-            + ("" if left is None else f", about {duration(left)} left"),
-        )
-        rows = max(2, min(_ROWS, (self._console.height - 7) * 2 // 3))
-        running = [trial for trial in ledger.trials if trial.state is TrialState.RUNNING][: rows // 2]
-        shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][: rows - len(running)]
-        shown = sorted([*shown, *running], key=lambda t: (not t.in_space, sweep.metric.trial_loss(t)))
-        active = {trial.number for trial in running} | set(heartbeats)
-        jobs = _jobs([ledger.trials[number] for number in sorted(active)][: rows // 2], heartbeats)
-        board = leaderboard(ranking, shown, sweep.varied, self._console.width)
-        self._trials, self._phase = Group("", board, "", jobs, heading), ""
+        view = progress_view(ledger, heartbeats, seconds, workers, self._console.width, self._console.height)
+        self._trials, self._phase = view, ""
 
     def _render(self) -> RenderableType:
         if not self._phase:
             return self._trials
         self._spinner.update(text=Text(f"{self._phase} ({duration(time.monotonic() - self._phase_began)})"))
         return self._spinner
+
+
+def progress_view(
+    ledger: Ledger, heartbeats: Mapping[int, Heartbeat], seconds: float, workers: int, width: int, height: int
+) -> RenderableType:
+    """The leaderboard, a line for each running trial, and how much of the sweep is done."""
+    sweep, ranking = ledger.sweep, ledger.sweep.rank(ledger.trials)
+    left = seconds_left(sweep.settings, ledger.trials, seconds, workers)
+    limit = sweep.settings.trial_limit
+    started = sum(trial.uses_budget for trial in ledger.trials)
+    heading = Table.grid(padding=(0, 2))
+    heading.add_row(
+        ProgressBar(
+            total=seconds + left if left is not None else 1,
+            completed=0 if left is None else seconds,
+            width=_BAR_WIDTH,
+        ),
+        f"trial {started}{f' of {limit}' if limit else ''}, {duration(seconds)} gone"
+        + ("" if left is None else f", about {duration(left)} left"),
+    )
+    rows = max(2, min(_ROWS, (height - 7) * 2 // 3))
+    running = [trial for trial in ledger.trials if trial.state is TrialState.RUNNING][: rows // 2]
+    shown = [trial for trial in ranking.leaderboard if trial.state is not TrialState.RUNNING][: rows - len(running)]
+    shown = sorted([*shown, *running], key=lambda t: (not t.in_space, sweep.metric.trial_loss(t)))
+    active = {trial.number for trial in running} | set(heartbeats)
+    jobs = _jobs([ledger.trials[number] for number in sorted(active)][: rows // 2], heartbeats)
+    board = leaderboard(ranking, shown, sweep.varied, width)
+    return Group("", board, "", jobs, heading)
 
 
 def _jobs(trials: list[Trial], heartbeats: Mapping[int, Heartbeat]) -> Table:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,10 @@ def predict_rows(
             reporter.warn(f"{reason} It is left out.")
     probabilities = classifier._probabilities(logits)
     read = (file for position, file in enumerate(files) if position not in unreadable)
-    rows = [{"path": file, **vars(each)} for file, each in zip(read, classifier._predictions(outputs), strict=True)]
+    rows = [
+        {"path": "", **vars(replace(each, path=file))}
+        for file, each in zip(read, classifier._predictions(outputs), strict=True)
+    ]
     if top is not None:
         values, indices = (each.tolist() for each in probabilities.topk(min(top, len(classifier.classes))))
         for row, own_values, own_indices in zip(rows, values, indices, strict=True):

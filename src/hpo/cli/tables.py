@@ -38,7 +38,7 @@ class _EscapingConsole(Console):
 
 def console(file: IO[str] | None = None) -> Console:
     """Users' names are shown as they are, never read as markup. A pipe gets lines of any length."""
-    terminal = _EscapingConsole(file=file, markup=False, highlight=False, emoji=False)
+    terminal = _EscapingConsole(file=file, markup=False, highlight=False, emoji=False, force_jupyter=False)
     if not terminal.is_terminal:
         terminal.width = 1000
     return terminal

@@ -41,6 +41,9 @@ _LAYOUT_KEYS = (
     "label_separator",
     "class_names",
     "levels",
+    "bands",
+    "join",
+    "sheet",
 )
 _MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -171,6 +174,12 @@ def _levels(values: Any) -> Any:
     return low, high
 
 
+def _bands(values: Any) -> Any:
+    if len(values := _texts(values)) not in (0, 1, 3):
+        raise ValueError("Give one band for grey, or three for red, green and blue. They are counted from 1.")
+    return values
+
+
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
 Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
@@ -209,6 +218,8 @@ class Data(Section):
     leave_out: str | None = None
     images: Texts = []
     groups: Texts = []
+    join: Texts = []
+    sheet: str | None = None
     columns: Columns = Columns()
     split_values: BySplit = BySplit()
     multi_label: bool | None = None
@@ -216,6 +227,7 @@ class Data(Section):
     skip_unlabelled: bool = False
     class_names: dict[str, str] = {}
     levels: Annotated[tuple[float, float] | Literal["full"], BeforeValidator(_levels)] | None = None
+    bands: Annotated[list[Count], BeforeValidator(_bands)] = []
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None
     """Unset is `crop`, with a warning if that cuts off much."""
@@ -240,9 +252,8 @@ class Data(Section):
         if self.dataset and self.duplicates == "group":
             raise ValueError("A built-in set keeps its published splits. Remove `duplicates`.")
         for place in (*self.splits.train, *self.splits.val, *self.splits.test, *self.groups, *self.exclude):
-            for wildcard in ("<class>", "<group>"):
-                if place.count(wildcard) > 1:
-                    raise ValueError(f"The pattern '{place}' has {wildcard} twice. Write * for one of them.")
+            if place.count("<group>") > 1:
+                raise ValueError(f"The pattern '{place}' has <group> twice. Write * for one of them.")
         return self
 
     @property

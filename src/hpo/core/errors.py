@@ -18,6 +18,10 @@ class HpoError(Exception):
 
     exit_code = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [f"HpoError: {self}"]
+
 
 class InputError(HpoError, ValueError):
     """Bad input or unusable resources."""
@@ -46,6 +50,9 @@ class NoResultError(HpoError):
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the sweep, which can be continued."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["Interrupted. No finished epoch is lost. To continue, run this cell again."]
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

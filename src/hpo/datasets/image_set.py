@@ -96,6 +96,7 @@ class ImageSet:
     uncropped: Uncropped | None = None
     levels: tuple[float, float] | None = None
     """The values that became black and white, if some images have more than 8 bits."""
+    bands: list[int] | None = None
     score_warnings: tuple[str, ...] = ()
     """What anyone who reads a score on these splits should know. `warnings` are about reading the files."""
     test_was_cut: bool = False

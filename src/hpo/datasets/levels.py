@@ -1,21 +1,21 @@
 """Chooses the range of values that becomes black to white, for a set of 12-bit, 16-bit or float images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from hpo.datasets.decoding import Levels, opened
-from hpo.datasets.deep_colour import is_deep_colour, read_deep_colour
+from hpo.datasets.scans import Scan
 
 STANDARD_LEVELS = ((0.0, 1.0), (0.0, 255.0), (0.0, 65535.0))
 _IGNORED_FRACTION = 1e-4
 """Of each image's values at either end, so that a few dead or hot pixels do not decide the range."""
 
 
-def range_of(file: str) -> Levels | None:
+def range_of(file: str, bands: Sequence[int] | None = None) -> Levels | None:
     """The lowest and the highest value of one image. None if it has no finite value."""
     with opened(file) as image:
-        values = np.asarray(read_deep_colour(image)[..., :3] if is_deep_colour(image) else image, dtype=np.float32)
+        values = np.asarray(image.colours_and_alpha(bands)[0] if isinstance(image, Scan) else image, dtype=np.float32)
     values = values[np.isfinite(values)]
     if not values.size:
         return None

@@ -10,7 +10,7 @@ from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts
 from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import STANDARD_LEVELS
 from hpo.datasets.manifest import Manifest
-from hpo.datasets.own_images import read_own_images
+from hpo.datasets.own_images import DECODER_VERSION, read_own_images
 from hpo.datasets.readers.builtin import read_builtin
 from hpo.datasets.readers.files import list_images
 from hpo.datasets.readers.path_lists import listed_rows
@@ -50,6 +50,7 @@ def load(
     # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
     preprocessing: tuple[object, ...] = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
     preprocessing += () if decoded.levels in (None, *STANDARD_LEVELS) else (decoded.levels,)
+    preprocessing += (list(source.bands),) if source.bands else ()
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
     fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
     about_scores = (*inventory.warnings(labels), *_missing_class_warnings(labels, classes, splits))
@@ -64,9 +65,10 @@ def load(
         fingerprint,
         warnings=(*decoded.warnings, *list_warnings),
         resize=resize,
-        pixels_digest=digest(*preprocessing),
+        pixels_digest=digest(*preprocessing, DECODER_VERSION),
         uncropped=decoded.uncropped,
         levels=decoded.levels,
+        bands=list(source.bands) or None,
         score_warnings=() if source.train_on_all else about_scores,
         test_was_cut=len(splits["test"]) > 0
         and not np.isin(splits["test"], decoded.annotations.splits.get("test", ())).any(),

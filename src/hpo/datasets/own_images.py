@@ -4,7 +4,8 @@ import base64
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +16,7 @@ from hpo.core.hashing import digest
 from hpo.datasets.cache import Index, cached_pixels, require_room
 from hpo.datasets.decoding import (
     MAX_PIXELS,
+    ON_BLACK,
     UnreadableImageError,
     is_deep,
     is_grey,
@@ -27,6 +29,7 @@ from hpo.datasets.image_set import PixelFile, Pixels, Uncropped
 from hpo.datasets.levels import common_levels, range_of
 from hpo.datasets.manifest import Manifest, annotate, spelling_key
 from hpo.datasets.parallel import read_in_parallel, size_and_times
+from hpo.datasets.scans import Scan, too_many_bands
 from hpo.datasets.signatures import SIGNATURE_SIZE, thumbnail
 from hpo.datasets.source import DecodedImages, ProgressCallback, Source
 from hpo.datasets.splitting import complete_splits
@@ -34,7 +37,8 @@ from hpo.datasets.splitting import complete_splits
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
-_INDEX_FORMAT = 4
+DECODER_VERSION = 5
+"""Raised whenever some file decodes to other pixels than before, so that no cache serves the earlier ones."""
 _UNREADABLE_FILES_NAMED = 20
 
 
@@ -44,7 +48,7 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
     # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
     complete_splits(annotate(path, manifest.entries, multi_label=source.multi_label), source)
     resize = source.resize or "crop"
-    options = _needs_uncropped(source), source.levels, _INDEX_FORMAT
+    options = _needs_uncropped(source), source.levels, source.bands, DECODER_VERSION
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, resize),
         digest(files, list(map(size_and_times, files)), *options),
@@ -66,6 +70,7 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
         warnings=[
             *manifest.warnings,
             *similar_class_warnings(annotations.classes),
+            *index["warnings"],
             *_lost_detail_warnings(index, source),
         ],
         uncropped=uncropped,
@@ -88,6 +93,19 @@ class ImageShapes:
     is_grey: bool
     deep_files: list[str]
     """Those of more than 8 bits."""
+    banded: Scan | None = None
+    """The image with the most bands, if any has several pages, or is a scan with other than one or three bands."""
+
+    def warnings_about_bands(self) -> list[str]:
+        """For a set without `data.bands`. Raises an InputError if it cannot do without."""
+        if (scan := self.banded) is None:
+            return []
+        if scan.pages > 1 or not (scan.bands == 4 or (scan.bands == 2 and scan.has_alpha)):
+            raise InputError(too_many_bands(scan.name, scan.bands * scan.pages))
+        return [
+            f"{scan.name} has {scan.bands} bands. The last is used only where it is transparency. To train on it, "
+            "choose the bands with data.bands."
+        ]
 
     @property
     def elongation(self) -> float:
@@ -108,26 +126,32 @@ def read_shapes(files: Sequence[str], progress: ProgressCallback) -> ImageShapes
     headers = [header for header in results if not isinstance(header, UnreadableImageError)]
     if not headers:
         raise InputError(f"None of the {len(files)} images can be read. The first: {results[0]}")
-    sides, greys, deep_files = zip(*headers, strict=True)
-    return ImageShapes(list(sides), all(greys), list(filter(None, deep_files)))
+    sides, greys, deep_files, scans = zip(*headers, strict=True)
+    banded = max(filter(None, scans), key=lambda scan: (scan.pages, scan.bands), default=None)
+    return ImageShapes(list(sides), all(greys), list(filter(None, deep_files)), banded)
 
 
 def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progress: ProgressCallback) -> Index:
     """Writes the pixels of every readable file to `pixels_file`, and returns the cache entry's index."""
     shapes, resize = read_shapes(files, progress), source.resize or "crop"
     size = source.image_size or shapes.natural_size(resize, _largest_size(source))
-    channels = source.channels or (1 if shapes.is_grey else 3)
+    bands, warnings = source.bands, [] if source.bands else shapes.warnings_about_bands()
+    channels = source.channels or len(bands or ()) or (1 if shapes.is_grey else 3)
     keeps_uncropped = _needs_uncropped(source) and any(shorter < longer for shorter, longer in shapes.sizes)
     versions = [resize, "squash"] if keeps_uncropped else [resize]
     require_room((len(versions) * len(shapes.sizes), size, size, channels))
     levels, deep = None if source.levels == "full" else source.levels, shapes.deep_files
     if source.levels is None and deep:
-        ranges = progress(read_in_parallel(range_of, deep), len(deep), "Measuring levels")
+        ranges = progress(read_in_parallel(partial(range_of, bands=bands), deep), len(deep), "Measuring levels")
         levels = common_levels(each for each in ranges if isinstance(each, tuple))
+
+    on_black: list[str] = []
 
     def decode(file: str) -> tuple[str, float, list[bytes], Pixels]:
         with opened(file) as encoded:
-            image = upright(encoded, size, channels, levels)
+            image = upright(encoded, size, channels, levels, bands)
+            if image.info.get(ON_BLACK):
+                on_black.append(file)
             squares = [to_square(image, size, version).tobytes() for version in versions]
             return digest(Path(file).read_bytes()), image.width / image.height, squares, thumbnail(image)
 
@@ -142,12 +166,15 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
             file_digests.append(file_digest)
             aspect_ratios += [round(aspect_ratio, 3)] * keeps_uncropped
             pixels_file.writelines(squares)
+    if on_black:
+        warnings.append(f"{len(on_black):,} image(s) are white on a transparent ground, so they are put on black.")
     return {
         "shape": [len(file_digests), size, size, channels],
         "versions": len(versions),
         "digest": digest(file_digests),
         "unreadable": unreadable,
         "levels": levels,
+        "warnings": warnings,
         "pixel_hashes": keys.hashes,
         "signatures": base64.b64encode(keys.signatures().tobytes()).decode(),
         "aspect_ratios": aspect_ratios,
@@ -177,10 +204,13 @@ def _lost_detail_warnings(index: Index, source: Source) -> Iterator[str]:
         )
 
 
-def _header(file: str) -> tuple[tuple[int, int], bool, str | None]:
-    """An image's shorter and longer side, whether it is grey, and its file if it has more than 8 bits."""
+def _header(file: str) -> tuple[tuple[int, int], bool, str | None, Scan | None]:
+    """An image's shorter and longer side, whether it is grey, its file if it is deep, and itself if it is `banded`."""
     with opened(file) as image:
-        return (min(image.size), max(image.size)), is_grey(image), file if is_deep(image) else None
+        banded = None
+        if isinstance(image, Scan) and (image.pages > 1 or image.bands not in (1, 3)):
+            banded = replace(image, read=lambda: np.empty(0))  # So that it holds none of the file.
+        return (min(image.size), max(image.size)), is_grey(image), file if is_deep(image) else None, banded
 
 
 def similar_class_warnings(classes: list[str]) -> Iterator[str]:

@@ -42,6 +42,8 @@ class Source:
     leave_out: Path | None = None
     images: Sequence[str] = ()
     groups: Sequence[str] = ()
+    join: Sequence[str] = ()
+    sheet: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     """The headers of the path, split and group columns."""
     label_columns: Sequence[str] = ()
@@ -54,6 +56,7 @@ class Source:
     class_names: Mapping[str, str] = field(default_factory=dict)
     levels: tuple[float, float] | Literal["full"] | None = None
     """None measures them, and `full` takes the whole range of each image's format."""
+    bands: Sequence[int] = ()
     image_size: int | None = None
     resize: str | None = None
     channels: int | None = None
@@ -72,7 +75,12 @@ class Source:
 
     @classmethod
     def of(cls, data: "Data", folder: Path) -> "Source":
-        """`folder` is the one from which relative paths start."""
+        """`folder` is the one from which relative paths start.
+
+        An archive, or another file with images inside, is unpacked into the cache. `path` is then the folder there.
+        """
+        from hpo.datasets.containers.unpacking import unpacked
+
         keys: dict[str, Any] = data.model_dump(exclude={"folds"})
         keys |= {
             "splits": data.splits.model_dump(exclude_defaults=True),
@@ -85,7 +93,7 @@ class Source:
             "duplicates": data.duplicates or "group",
         }
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
-        return cls(**keys)
+        return cls(**keys | {"path": keys["path"] and unpacked(keys["path"])})
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,28 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from einops import rearrange
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, ImageFile
 from torch import Tensor, nn
 
 from hpo.core.errors import InputError, suggest
+from hpo.datasets.containers.records import as_values
 from hpo.datasets.decoding import UnreadableImageError, opened, to_pixels, to_square, upright
-from hpo.datasets.deep_colour import is_deep_colour
 from hpo.datasets.duplicates import PixelKeys
 from hpo.datasets.image_set import Pixels
 from hpo.datasets.parallel import read_in_parallel
+from hpo.datasets.readers.listing import list_files
+from hpo.datasets.scans import array_scan
 from hpo.datasets.signatures import thumbnail
 from hpo.datasets.source import ProgressCallback
 from hpo.devices.backend_flags import true_fp32
@@ -34,8 +38,10 @@ from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
 from hpo.storage.folder import StrPath
 
-Picture = StrPath | bytes | Image.Image
-"""An image file's path, an image file's bytes, or a PIL image."""
+Picture = StrPath | bytes | Image.Image | NDArray[Any] | Tensor
+"""An image file's path or bytes, a PIL image, or pixels in 0..255 or 0..1 with their channels first or last."""
+Pictures = Picture | Iterable[Picture]
+_MOST_BANDS = 16
 _BATCH_SIZE = 64
 _SMALLEST_HEAT_MAP = 224
 
@@ -48,6 +54,8 @@ class Prediction:
     probability: float
     unfamiliar: bool | None = field(default=None, kw_only=True)
     """Whether the image is unlike the training images, so that its label is a guess. None for a model of hpo 0.2."""
+    path: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """The image's file, if it was given as one or found in a folder."""
 
 
 @dataclass(frozen=True)
@@ -102,17 +110,17 @@ class Classifier:
                 f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
-        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
+        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels, card.bands
         self.thresholds, self._temperature = card.thresholds, card.temperature
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
 
-    def probabilities(self, images: Picture | Iterable[Picture]) -> Tensor:
+    def probabilities(self, images: Pictures) -> Tensor:
         """Computes the probability of every class for each image.
 
         Args:
-            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+            images: One image, a folder, a batch as an array or a tensor, or an iterable of images of any size.
 
         Returns:
             A CPU tensor with a row for each image, and a column for each of `classes`. The rows of a multi-label
@@ -128,11 +136,11 @@ class Classifier:
         """
         return self._probabilities(self._outputs(self._decoded(images)).logits)
 
-    def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
+    def predict(self, images: Pictures) -> list[Prediction]:
         """Finds the most probable class of each image and, with a multi-label model, all its `labels`.
 
         Args:
-            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+            images: One image, a folder, a batch as an array or a tensor, or an iterable of images of any size.
 
         Returns:
             A `Prediction` for each image, in order. A single image gives a list of one.
@@ -144,13 +152,20 @@ class Classifier:
             >>> classifier.predict(["a.jpg", "b.jpg"])
             [Prediction(label='cat', probability=0.75, unfamiliar=False), Prediction(label='dog', ...)]
         """
-        return self._predictions(self._outputs(self._decoded(images)))
+        paths: list[str | None] = []
+
+        def decode(image: Any) -> Pixels:
+            paths.append(str(image) if isinstance(image, str | os.PathLike) else None)
+            return self._pixels(image)
+
+        predictions = self._predictions(self._outputs(map(decode, self._pictures(images))))
+        return [replace(each, path=path) for each, path in zip(predictions, paths, strict=True)]
 
     def explain(self, image: Picture, label: str | None = None) -> Image.Image:
         """Draws a heat map over an image, which is brightest where the image speaks most for a class.
 
         Args:
-            image: A path, a file's bytes or a PIL image.
+            image: A path, a file's bytes, a PIL image, an array or a tensor.
             label: One of `classes`. The default is the most probable one.
 
         Returns:
@@ -166,8 +181,8 @@ class Classifier:
         heat = heat_map(self.module, self._input(torch.from_numpy(np.stack([pixels])))[0], number)
         return overlay(pixels, heat, max(_SMALLEST_HEAT_MAP, len(pixels)))
 
-    def _decoded(self, images: Picture | Iterable[Picture]) -> Iterator[Pixels]:
-        return map(self._pixels, [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images)
+    def _decoded(self, images: Pictures) -> Iterator[Pixels]:
+        return map(self._pixels, self._pictures(images))
 
     def _input(self, pixels: Tensor) -> Tensor:
         on_device = pixels.to(next(self.module.buffers()).device)
@@ -195,12 +210,12 @@ class Classifier:
 
         Each readable image is also added to `keys`.
         """
-        unreadable, (size, channels, resize, levels) = {}, self._decoding
+        unreadable, (size, channels, resize, levels, bands) = {}, self._decoding
 
         def pixels_or_fault(file: str) -> tuple[Pixels, Pixels]:
             try:
                 with opened(Path(file)) as encoded:
-                    image = upright(encoded, size, channels, levels)
+                    image = upright(encoded, size, channels, levels, bands)
                     return to_square(image, size, resize), thumbnail(image)
             except InputError as error:  # An image past the size limit does not cost the others either.
                 raise UnreadableImageError(str(error)) from None
@@ -233,13 +248,52 @@ class Classifier:
             for each, row, mark in zip(best, given, outputs.unfamiliar, strict=True)
         ]
 
-    def _pixels(self, image: Picture) -> Pixels:
+    def _pictures(self, images: Any) -> Iterator[Any]:
+        """Each image among `images`, with the folders among them listed."""
+        if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+            listing = list_files(Path(images))
+            if not listing.images:
+                raise InputError(f"{images} holds no images. Name image files, or a folder that has some.")
+            yield from (listing.root / image for image in listing.images)
+        elif isinstance(images, str | os.PathLike | bytes | Image.Image) or self._is_one_array(images):
+            yield images
+        elif isinstance(images, Iterable) and not isinstance(images, Mapping) and not hasattr(images, "columns"):
+            for each in images:
+                yield from [each] if hasattr(each, "ndim") else self._pictures(each)
+        else:
+            raise InputError(
+                f"A {type(images).__name__} is no image. Give a path, a folder, a file's bytes, a PIL image, an array "
+                "or a tensor, or several of those."
+            )
+
+    def _is_one_array(self, images: Any) -> bool:
+        """Three axes are one image if the last can be its channels, or if the first are as many as the model's."""
+        shape = getattr(images, "shape", ())
+        if len(shape) == 2:
+            return bool(shape[1] != self._decoding[0] ** 2 and not hasattr(images, "columns"))  # Or flattened images.
+        return len(shape) == 3 and (shape[2] in (1, 3, 4, *self._bands()) or shape[0] == self.channels)
+
+    def _bands(self) -> range:
+        """The numbers of bands that an array may have, if the model was trained on some of many."""
+        return range(max(bands), _MOST_BANDS) if (bands := self._decoding[-1]) else range(0)
+
+    def _pixels(self, image: Any) -> Pixels:
         if isinstance(image, Image.Image):
-            # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
-            # But a copy of a 16-bit colour image has 8 bits.
-            return to_pixels(image if is_deep_colour(image) else image.copy(), *self._decoding)
-        with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
-            return to_pixels(file, *self._decoding)
+            is_unread = isinstance(image, ImageFile.ImageFile) and image.tile and image.fp and not image.tell()
+            if not (is_unread and image.format in ("PNG", "TIFF", "PPM")):
+                # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
+                return to_pixels(image.copy(), *self._decoding)
+            with opened("The image", image.fp) as again:  # type: ignore[attr-defined]  # Pillow may lose bits or bands.
+                return to_pixels(again, *self._decoding)
+        if isinstance(image, str | os.PathLike | bytes):
+            with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
+                return to_pixels(file, *self._decoding)
+        values = as_values(image)
+        if values.min() < 0 <= (self._decoding[3] or (0,))[0]:
+            raise InputError(
+                "An image has negative values. Give its pixels in 0..1 or 0..255, without normalising them."
+            )
+        return to_pixels(array_scan("An array", values), *self._decoding)
 
 
 def load_model(place: StrPath) -> Classifier:
@@ -262,5 +316,7 @@ def load_model(place: StrPath) -> Classifier:
         >>> hpo.load_model("model/").predict("new.jpg")
         [Prediction(label='cat', probability=0.75, unfamiliar=False)]
     """
+    if not isinstance(place, str | os.PathLike):
+        raise InputError(f"A {type(place).__name__} names no model. Give the path of an export, or a sweep.")
     with found_model(place) as stored:
         return Classifier(stored)

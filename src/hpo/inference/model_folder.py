@@ -25,9 +25,11 @@ WEIGHTS = "model.safetensors"
 CARD = "model.json"
 ONNX, PT2 = "model.onnx", "model.pt2"
 _PREPROCESSING = (
-    "Apply the EXIF rotation, put transparency on white, convert to `channels` channels, {}. The network then takes "
+    "Apply the EXIF rotation, put transparency on white (on black if all else is white), convert to `channels` "
+    "channels, {}. The network then takes "
     "(pixel / 255 - mean) / std. model.onnx and model.pt2 do that last step themselves."
 )
+_BANDS = "Take the `bands` of the image, counted from 1. "
 _LEVELS = "If the image has more than 8 bits, scale the range `levels` to 0..255, and clip to that. "
 _TEMPERATURE = "The network's output over `temperature` gives the logits, as in model.onnx and model.pt2. "
 _SOFTMAX = "The softmax of the logits gives the probabilities of `classes`."
@@ -126,7 +128,7 @@ class StoredModel:
         resizing += ", then scale that square to `image_size` (bicubic)" if card.decoded_size else ""
         description = {
             **json.loads(card.to_json()),
-            "preprocessing": _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
+            "preprocessing": _BANDS * bool(card.bands) + _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
             "postprocessing": _TEMPERATURE * (card.temperature != 1) + (_THRESHOLDS if card.thresholds else _SOFTMAX),
             **self._history(),
         }

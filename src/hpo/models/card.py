@@ -49,6 +49,8 @@ class ModelCard:
     code_files: list[str] | None = None
     levels: tuple[float, float] | None = None
     """The values of an image of more than 8 bits that become black and white."""
+    bands: list[int] | None = None
+    """The bands of an image that are read, counted from 1, if they are not simply its grey or its colours."""
     thresholds: list[float] | None = None
     """Only a multi-label model has them. It gives a label if the sigmoid of that logit is at least its threshold."""
     class_names: dict[str, str] | None = None

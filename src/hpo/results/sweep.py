@@ -1,5 +1,6 @@
 """A sweep as its users read it, from Python or as JSON."""
 
+import html
 import math
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
+from hpo.core.formatting import show, show_score
 from hpo.core.intervals import score_intervals
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.results.snapshot import Snapshot
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     import pandas
 
 _MEASUREMENTS = ("num_parameters", "flops", "latency_ms")
+_ROWS_IN_A_NOTEBOOK = 15
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,29 @@ class Sweep:
 
     def __repr__(self) -> str:
         return f"<Sweep {self.name!r}: {self.state}, {len(self.trials)} trials>"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the result in words, any warnings, and the top of the leaderboard."""
+        from hpo.results.report.headline import headline
+
+        texts = [f"{self.name}: {self.state}. {' '.join(headline(self.snapshot))}", *self.warnings]
+        board = self.to_dataframe().rename(columns={"value": self.metric}).head(_ROWS_IN_A_NOTEBOOK)
+        fixed = [
+            f"params.{name}" for name in self.snapshot.record.settings.parameters.keys() - self.snapshot.record.varied
+        ]
+        board = board.drop(columns=["in_space", *fixed], errors="ignore").dropna(axis=1, how="all")
+        board = board.rename(columns=lambda name: name.removeprefix("params."))
+        table: str = (
+            board.astype(object)
+            .where(board.notna(), "")
+            .map(lambda value: show_score(value) if isinstance(value, float) else show(value))
+            .to_html(index=False, border=0)
+        )
+        return "".join(f"<p>{html.escape(text)}</p>" for text in texts) + table
+
+    def __fspath__(self) -> str:
+        """A sweep can be given wherever its folder can."""
+        return str(self.folder)
 
     @property
     def state(self) -> str:

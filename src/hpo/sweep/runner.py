@@ -10,7 +10,6 @@ from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
 from hpo.core.job import Deadline
 from hpo.engine.interface import Engine
-from hpo.engine.ray_engine import RayEngine
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import StrPath, hold, keep_copies, output_folder, require_free
 from hpo.storage.ledger import Ledger
@@ -27,26 +26,6 @@ from hpo.tracking.process import MirrorProcess
 _SECONDS_TO_JUDGE_PACE = 5
 
 
-def run(sweep: StrPath | Mapping[str, Any], output: StrPath | None = None, *, address: str | None = None) -> Sweep:
-    """Runs a sweep to its end. Called again with the same sweep, it continues.
-
-    Args:
-        sweep: The path of a sweep file, or a dict of the same shape. In a dict, a function that is defined at the top
-            level of a file may stand in place of `"file.py:name"`.
-        output: The folder that holds sweeps. The default is `HPO_OUTPUT`, else `experiments/runs`.
-        address: A Ray cluster to join, as `HOST:PORT` or `auto`. Without it, a Ray that this process has already
-            initialised is used and left running, and if there is none, a private one is started.
-
-    Raises:
-        HpoError: The input is bad, or the sweep ended without a winner.
-
-    Example:
-        >>> sweep = hpo.run("search_spaces/vit.yaml", output="runs")
-        >>> sweep.best.params, sweep.best.test_accuracy
-    """
-    return run_sweep(sweep, output, engine=RayEngine(address), reporter=ProgressReporter())
-
-
 def run_sweep(
     sweep: StrPath | Mapping[str, Any] | Document,
     output: StrPath | None,
@@ -57,7 +36,7 @@ def run_sweep(
     mirrored: bool = True,
     began: float | None = None,
 ) -> Sweep:
-    """`run`, with the engine and the display given.
+    """Runs a sweep file, or a dict of that shape, to its end.
 
     Without `mirrored`, MLflow catches up on a later run. `began` is the `time.monotonic` from which the time budget
     counts, if that is not now.

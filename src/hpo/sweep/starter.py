@@ -15,9 +15,10 @@ from hpo.sweep.reporter import ProgressReporter
 
 def is_image_path(path: Path) -> bool:
     """Whether `path` names images or a table of them, and not a sweep file."""
+    from hpo.datasets.containers.unpacking import is_container
     from hpo.datasets.readers.table_formats import is_table
 
-    return path.is_dir() or is_table(path)
+    return path.is_dir() or is_table(path) or is_container(path)
 
 
 def sweep_file_for(

@@ -72,7 +72,7 @@ class ModelFactory:
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
         decoded_size = None if size == images.image_size else images.image_size
         card = replace(card, decoded_size=decoded_size, levels=images.levels, class_names=self.class_names)
-        card = replace(card, temperature=self.temperature)
+        card = replace(card, temperature=self.temperature, bands=images.bands)
         if images.multi_label:
             card = replace(card, thresholds=self.thresholds or [DEFAULT_THRESHOLD] * len(images.classes))
         if (code := self.assets.code.get(model)) and code.files:

@@ -11,7 +11,7 @@ from hpo.inference.model_folder import StoredModel
 from hpo.models.architectures import TIMM_PREFIX, is_builder, is_plain_dinov2
 from hpo.models.card import builder_file
 
-_LIBRARIES = ("torch", "einops", "safetensors", "pillow", "pillow-heif", "numpy", "pandas")
+_LIBRARIES = ("torch", "einops", "safetensors", "pillow", "pillow-heif", "tifffile", "imagecodecs", "numpy", "pandas")
 """What `hpo.load_model` imports, whatever the model."""
 
 

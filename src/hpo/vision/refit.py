@@ -47,7 +47,7 @@ def refit_document(
     data = settings.data.model_dump(exclude_defaults=True, exclude={"duplicates", "folds"})
     if images is not None:
         data = {"path": str(images), **({"multi_label": True} if card.thresholds else {})}
-        data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels"})
+        data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels", "bands"})
     data |= {"image_size": card.decoded_size or card.image_size, "channels": card.channels, "resize": card.resize}
     uri = None if os.environ.get("MLFLOW_TRACKING_URI") else settings.tracking.uri
     content: dict[str, Any] = {

@@ -122,6 +122,7 @@ def test_folders_that_hold_the_same_folders_are_offered_in_each_reading(tmp_path
     assert each_reading(tmp_path) == [
         in_splits("train", kinds=("colour", "grey"), each=8),
         in_splits("train", each=8),
+        in_splits("train", kinds=("colour/fox", "colour/owl", "grey/fox", "grey/owl")),
         TRAIN,
         TRAIN,
     ]
@@ -133,7 +134,10 @@ def test_folders_that_hold_the_same_folders_are_offered_in_each_reading(tmp_path
         (["wild/{kind}/{n}.png", "tame/cat/{n}.png"], [{"wild", "tame"}, {"fox", "owl", "cat"}]),
         (["train/{kind}/{n}.png", "bus/{n}.png", "car/{n}.png"], [{"train", "bus", "car"}, {"fox", "owl"}]),
         (["images/{n}.png", "manual/{n}.png"], [{"images", "manual"}]),
-        (["photo/{kind}/{n}.png", "art/{kind}/{n}.png"], [{"photo", "art"}, *[{"fox", "owl"}] * 3]),
+        (
+            ["photo/{kind}/{n}.png", "art/{kind}/{n}.png"],
+            [{"photo", "art"}, {"fox", "owl"}, {"photo/fox", "photo/owl", "art/fox", "art/owl"}, *[{"fox", "owl"}] * 2],
+        ),
     ],
 )
 def test_doubtful_classes_are_only_offered(patterns, classes, tmp_path):

@@ -22,7 +22,7 @@ from hpo.datasets.source import Source
 
 Columns = Mapping[str, Sequence[str]]
 """The cells of each column, by header."""
-_LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "target", "choice", "choices", "tags"}
+LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "target", "choice", "choices", "tags"}
 _PLURAL_WORDS = {"labels", "tags", "classes", "categories", "choices", "targets", "genres", "findings"}
 _BOOKKEEPING_WORDS = {
     *("fold", "kfold", "width", "height", "annotator", "created", "updated", "completed", "time", "date", "index"),
@@ -60,6 +60,9 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
     by_words = {value: split for value in counts if (split := split_in(value))}
     are_all_splits = len(counts) > 1 and all(map(is_only_a_split, counts)) and "train" in by_words.values()
     if by_words and (says_split or are_all_splits):
+        if list(by_words.values()).count("test") > 1 and "val" not in by_words.values():
+            # A competition's public test set is the one that entrants chose their models on.
+            by_words |= {value: "val" for value in by_words if "public" in words_in(value)}
         return by_words
     flagged = split_in(name) if is_named or subject_of(name) <= {"is", "in", "for", "split"} else None
     if flagged and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
@@ -124,7 +127,7 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
             return any(clean(text).casefold() in known for text in chain(values, parts))
         if len(values) < 2 or all(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in list(values)[:2]):
             return False
-        return len(values) <= max(2, values.total() / 2) or bool(set(words_in(name)) & _LABEL_WORDS)
+        return len(values) <= max(2, values.total() / 2) or bool(set(words_in(name)) & LABEL_WORDS)
 
     names = list(filter(could_be_labels, counts))
     hot = [name for name in flags if any(FLAGS[value.lower()] for value in counts[name])]
@@ -134,7 +137,7 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
             twins = (name for name in names if _without_repeats([names[usual[0]], name], columns) == [name])
             return [[next((name for name in twins if name != names[usual[0]]), names[usual[0]])]]
         names, hot = [names[column] for column in usual], []
-    elif worded := [name for name in names if set(words_in(name)) & _LABEL_WORDS and (len(hot) < 2 or name not in hot)]:
+    elif worded := [name for name in names if set(words_in(name)) & LABEL_WORDS and (len(hot) < 2 or name not in hot)]:
         names, hot = worded, []
     groups = [hot] if len(hot) > 1 and not known else []
     # Of two such columns that are not each other's opposite, one is often the label and the other a covariate.
@@ -185,13 +188,17 @@ def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, gi
     if separator is None:
         return {}
     keys: Keys = {"multi_label": True, "label_separator": separator}
-    if is_certain or given.multi_label:
+    labels = {sign: {each for cell in cells for each in labels_in(cell, sign)} for sign in (separator, *"|;,")}
+    # The sign that joins labels leaves the fewest different ones. Another may be part of a label.
+    rivals = [sign for sign in labels if sign != separator and len(labels[sign]) <= len(labels[separator])]
+    rivals = [sign for sign in rivals if any(sign in cell for cell in cells)]
+    if (is_certain or given.multi_label) and not rivals:
         return keys
-    labels = {each for cell in cells for each in labels_in(cell, separator)}
     readings = [
-        Reading(f"Several of {len(labels):,} labels: {some_of(labels)}", {"label_separator": separator}),
-        Reading(f"One of {len(cells):,} classes: {some_of(cells)}", {"multi_label": False}),
+        Reading(f"Several of {len(labels[sign]):,} labels: {some_of(labels[sign])}", {"label_separator": sign})
+        for sign in (*rivals, separator)
     ]
+    readings.append(Reading(f"One of {len(cells):,} classes: {some_of(cells)}", {"multi_label": False}))
     raise AmbiguousLayoutError(f"A cell of the column '{label[0]}' in {file} may hold one label or several.", readings)
 
 

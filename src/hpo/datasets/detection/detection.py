@@ -10,15 +10,18 @@ from statistics import median
 
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
+from hpo.datasets.containers.archives import is_archive
 from hpo.datasets.decoding import FORMAT_NAMES
 from hpo.datasets.detection.class_names import find_class_names
 from hpo.datasets.detection.columns import find_group_column, label_candidates
 from hpo.datasets.detection.folders import find_folder_keys
 from hpo.datasets.detection.groups import find_group_pattern
+from hpo.datasets.detection.joins import with_joins
 from hpo.datasets.detection.masks import find_masks
 from hpo.datasets.detection.matching import ImageTable, match_table, possible_tables
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
 from hpo.datasets.detection.tables import choose_tables, find_table_keys, has_labels, image_folders
+from hpo.datasets.detection.unexplained import UNREAD_TABLES, require_explained
 from hpo.datasets.manifest import Manifest, ManifestEntry
 from hpo.datasets.readers.files import list_images, require_exists, tables_of_splits
 from hpo.datasets.readers.folders import CLASS_FOLDERS, label_by_patterns
@@ -32,7 +35,6 @@ from hpo.datasets.source import Source
 _KEYS_OF_SPLITS = ("columns.split", "splits.val", "splits.test")
 _HELD_OUT = ("val", "test")
 _FEWEST_PER_CLASS = 3
-_UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".parquet", ".xml", ".mat")
 
 
 def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collection[str] = ()) -> tuple[Data, Manifest]:
@@ -51,6 +53,8 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
         keys = _of_folder(given.path, given, known_classes, warn)
     else:
         keys = _of_table(given.path, given, known_classes)
+    if "path" in keys and given.path != Path(str(data.path)):  # The table is inside an archive, or was made from one.
+        keys["splits.train"] = os.path.relpath(keys.pop("path"), given.path)
     section = data.model_dump(exclude_unset=True)
     for dotted, value in keys.items():
         name, _, inner = dotted.partition(".")
@@ -65,7 +69,7 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
         return list_images(source.path, source)
 
     manifest = list_by_keys()
-    has_groups = "groups" in section or any(entry.group for entry in manifest.entries)
+    has_groups = "groups" in section or section.get("columns", {}).get("group")
     if not has_groups and (pattern := find_group_pattern(manifest.entries, warn)):
         section["groups"] = [pattern]
         manifest = list_by_keys()
@@ -81,9 +85,12 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
 
 def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
     root = file.parent
+    beside_it = possible_tables(
+        Listing(root, others=[each.name for each in sorted(root.glob("[!.]*")) if each != file])
+    )
     if not given.images and (table := match_table(root, file.name, None, given)):
-        return find_table_keys(root, {"train": table}, given, known)
-    if len(read_text(file).split()) < 2:
+        return find_table_keys(root, {"train": with_joins(root, table, beside_it, None, given, known)}, given, known)
+    if len(read_text(file, given.sheet).split()) < 2:
         raise InputError(f"{file} has no rows. Add a row for each image.")
     listing = list_files(root, given.images)
     if not listing.images and root.parent not in (Path.home(), Path(root.anchor)):
@@ -91,26 +98,37 @@ def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
         beside = (each for each in root.parent.glob("[!.]*") if each.is_dir() and each != root)
         listing = list_files(root, [f"../{each.name}" for each in beside if os.access(each, os.R_OK)])
     listing = _without_masks(listing, given)
-    if (table := match_table(root, file.name, ImageIndex(listing.inside(given.images)), given)) is None:
+    index = ImageIndex(listing.inside(given.images))
+    if (table := match_table(root, file.name, index, given)) is None:
         raise InputError(
             f"No column of {file} names any of the {len(listing.images):,} images in and under its folder. If they "
             "are elsewhere, name their folder with --set data.images=FOLDER."
         )
-    return _table_keys(listing, {"train": table}, given, known)
+    return _table_keys(listing, {"train": with_joins(root, table, beside_it, index, given, known)}, given, known)
 
 
 def _of_folder(root: Path, given: Source, known: Collection[str], warn: Callable[[str], None]) -> Keys:
     listing = _without_masks(list_files(root, given.images), given)
     named = {split: os.path.relpath(file, root) for file, split in tables_of_splits(root, given)}
-    tables, faults = ([], []) if given.splits and not named else _match_tables(listing, list(named.values()), given)
+    tables, faults = (
+        ([], []) if given.splits and not named else _match_tables(listing, list(named.values()), given, known)
+    )
     labelled = [table for table in tables if table.name in named.values() or has_labels(table, given, known)]
-    if named or (given.label_columns and any(table.split not in _HELD_OUT for table in labelled)):
+    if named or (
+        (given.label_columns or "path" in given.columns)
+        and not given.groups
+        and any(table.split not in _HELD_OUT for table in labelled)
+    ):
         keys = _by_tables(listing, labelled, named, given, known)
     elif (found := _by_folders_or_tables(listing, tables, labelled, given, known)) is not None:
         keys = found
     else:
         raise faults[0] if faults else _no_labels_error(listing, tables, given)
 
+    if not (given.splits or given.exclude or given.columns or given.label_columns or known):
+        require_explained(listing, keys, tables)
+    if listing.excluded and not given.exclude:
+        warn(f"The images that match {', '.join(listing.excluded)} look like segmentation masks, so they are not used.")
     if not any(keys.get(key) for key in _KEYS_OF_SPLITS):
         used = keys.get("splits.train", os.path.relpath(keys.get("path", root), root))
         unused = [table.name for table in tables if table.name != used and _may_give_splits(table)]
@@ -128,12 +146,16 @@ def _may_give_splits(table: ImageTable) -> bool:
     return table.has_only_splits or (table.split in _HELD_OUT and is_a_list)
 
 
-def _match_tables(listing: Listing, named: list[str], given: Source) -> tuple[list[ImageTable], list[InputError]]:
+def _match_tables(
+    listing: Listing, named: list[str], given: Source, known: Collection[str]
+) -> tuple[list[ImageTable], list[InputError]]:
     """The tables of images, and the faults of the files that could not be read. Those `named` must be tables."""
     root, names = listing.root, list(dict.fromkeys([*named, *possible_tables(listing)]))
     index, tables, faults = ImageIndex(listing.inside(given.images) if names else ()), [], []
     for name in names:
         try:
+            if name in given.join:
+                continue
             if table := match_table(root, name, index, given) or match_table(root, name, None, given):
                 tables.append(table)
             elif name in named:
@@ -142,7 +164,14 @@ def _match_tables(listing: Listing, named: list[str], given: Source) -> tuple[li
             if name in named or isinstance(error, AmbiguousLayoutError):
                 raise
             faults.append(error)
-    return tables, faults
+    joined: list[ImageTable] = []
+    for table in sorted(
+        tables, key=lambda table: (table.name not in named, table.has_only_splits, -len(table.columns))
+    ):
+        if not any(table.name in each.joined for each in joined):
+            others = [name for name in names if name not in (table.name, *named, *(each.name for each in joined))]
+            joined.append(with_joins(root, table, others, index if table.is_looked_up else None, given, known))
+    return sorted(joined, key=lambda table: names.index(table.name)), faults
 
 
 def _by_tables(
@@ -269,6 +298,8 @@ def _covers_most(tables: Sequence[ImageTable], entries: Mapping[str, ManifestEnt
 def _no_labels_error(listing: Listing, tables: Sequence[ImageTable], given: Source) -> InputError:
     root = listing.root
     if not listing.images:
+        if archives := [name for name in listing.others if is_archive(root / name)]:
+            return InputError(f"{root} holds no images, but the archive {archives[0]}. Name that file in its place.")
         unread = listing.unread_formats()
         advice = f"Convert the {unread} file(s) to {FORMAT_NAMES}." if unread else f"hpo reads {FORMAT_NAMES}."
         return InputError(f"{root} holds no images. {advice}")
@@ -283,7 +314,7 @@ def _no_labels_error(listing: Listing, tables: Sequence[ImageTable], given: Sour
             f"{root} looks like a segmentation set: it has images, and masks ({', '.join(listing.excluded)}), which "
             "are not classes. hpo classifies whole images. Put each class in a folder, or add a table of labels."
         )
-    if unread_tables := [name for name in listing.others if suffix_of(name) in _UNREAD_TABLES]:
+    if unread_tables := [name for name in listing.others if suffix_of(name) in UNREAD_TABLES]:
         return InputError(
             f"The labels of the images in {root} may be in {unread_tables[0]}, a format that is not read. Save them as "
             "a CSV file with a column of file names and one of labels, in the same folder."

@@ -193,6 +193,9 @@ class _Finder:
         images = sum(child.images for child in classes.values())
         is_certain = bool(expected) or not _folded(classes) & {"images", "imgs"}
         here = _Classes(folder.pattern + CLASS_FOLDERS, frozenset(classes), images, is_certain, exclude)
+        lowest = _lowest_folders(folder, classes, exclude)
+        if lowest and len(expected & _folded(lowest[0].names)) > len(expected & _folded(classes)):
+            return lowest
         if expected & _folded(classes):
             return [here]
         if len(classes) < 2:
@@ -203,18 +206,24 @@ class _Finder:
         if all(child.is_nested for child in classes.values()):
             inner = [{name for name in child.children if not is_generic(name)} for child in classes.values()]
             together = _Classes(f"{folder.pattern}*/{CLASS_FOLDERS}", frozenset().union(*inner), images, True, exclude)
+            pairs = frozenset(f"{name}/{each}" for name, child in classes.items() for each in child.children)
+            with_parents = _Classes(f"{folder.pattern}{CLASS}/{CLASS_FOLDERS}", pairs, images, True, exclude)
             if expected & _folded(together.names):
                 return [together]
+            if expected & _folded(pairs):
+                return [with_parents]
             if len(set.intersection(*inner)) > 1:
                 alone = (_Classes(c.pattern + CLASS_FOLDERS, frozenset(c.children), c.images) for c in classes.values())
-                return [here, together, *alone]
+                return [here, together, with_parents, *lowest, *alone]
             # Folders inside a class that have numbers in their names are patients, dates or videos.
             if len(together.names) > len(classes) and not any(map(_has_digits, together.names)):
-                return [here, together]
+                return [here, together, *lowest]
         # A few pictures for a web page beside the folder that holds the class folders.
         largest = max(classes.values(), key=lambda child: child.images)
         if largest.is_nested and len(largest.children) > 1 and largest.images > 0.9 * folder.images:
             return [here, *self._classes(largest, expected)]
+        if lowest and not expected:
+            return [here, *lowest]
         return [] if expected and all(name.isdigit() for name in classes) else [here]
 
     def _classes_in_parts(self, folder: _Folder, parts: dict[str, _Folder], expected: frozenset[str]) -> list[_Classes]:
@@ -242,6 +251,23 @@ class _Finder:
                 is_certain = template in _FILE_NAMES and not (self._has_masks or any(map(_has_digits, names)))
                 return [_Classes(folder.pattern + template, frozenset(counts), len(folder.files), is_certain)]
         return []
+
+
+def _lowest_folders(top: _Folder, classes: Mapping[str, _Folder], exclude: tuple[str, ...]) -> list[_Classes]:
+    """The reading by the folders that images are directly in, if those lie at uneven depths and may be classes."""
+    lowest: list[tuple[str, int, int]] = []
+    waiting = [(name, child, 1) for name, child in classes.items()]
+    for name, folder, depth in waiting:
+        if folder.is_nested and not all(map(is_generic, folder.children)):
+            waiting += [(inner, child, depth + 1) for inner, child in folder.children.items()]
+        else:
+            lowest.append((name, len(folder.files), depth))
+    inner_names = [name for name, _, depth in lowest if depth > 1]
+    are_no_classes = any(_has_digits(name) or is_generic(name) or split_in(name) for name in inner_names)
+    if len({depth for *_, depth in lowest}) < 2 or are_no_classes:
+        return []
+    names, images = frozenset(name for name, *_ in lowest), sum(files for _, files, _ in lowest)
+    return [_Classes(f"{top.pattern}**/{CLASS}/*", names, images, True, exclude)]
 
 
 def _is_no_class(name: str, parent: _Folder) -> bool:

@@ -4,20 +4,22 @@ A name alone does not tell, since `with_mask` and `12_mask.jpg` may be photos of
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from hpo.datasets.decoding import UnreadableImageError, opened
-from hpo.datasets.readers.listing import Listing, compile_pattern, escape
+from hpo.datasets.readers.listing import Listing, compile_pattern, escape, folder_of
 from hpo.datasets.readers.names import is_generic, words_in
+from hpo.datasets.scans import Scan
 
 _WORDS = (
     *("mask", "masks", "seg", "segmentation", "segmentations", "trimap", "trimaps", "gt", "groundtruth", "truth"),
     *("annotation", "annotations", "label", "labels"),
 )
 _IN_FILE_NAME = re.compile(rf"[-_. ](?:{'|'.join(_WORDS)})(?=[-_. \d])|^(?:{'|'.join(_WORDS)})[-_. ]", re.IGNORECASE)
-_SAMPLED_IMAGES, _MOST_PATTERNS = 8, 20
+_SAMPLED_IMAGES, _MOST_PATTERNS, _MOST_TWINS = 8, 20, 3
 _MOST_COLOURS, _BLACK_OR_WHITE_FRACTION = 32, 0.95
 
 
@@ -35,6 +37,7 @@ def find_masks(listing: Listing) -> list[str]:
     candidates = [f"**/{escape(name)}/**" for name in names if set(words_in(name)) & {*_WORDS} and not is_generic(name)]
     in_names = (_IN_FILE_NAME.search(image.rpartition("/")[2]) for image in listing.images)
     candidates += sorted({f"**/{'*' * bool(found.start())}{found[0]}*" for found in in_names if found})
+    candidates += twin_patterns(listing)
 
     chosen: list[str] = []
     for pattern in list(dict.fromkeys([*certain, *candidates]))[:_MOST_PATTERNS]:
@@ -50,12 +53,32 @@ def find_masks(listing: Listing) -> list[str]:
     return chosen
 
 
+def twin_patterns(listing: Listing) -> list[str]:
+    """Patterns for the parts of a set in which nearly each image has a twin of the same name in another part.
+
+    The parts differ by their extension, or by the name of a folder that several folders have inside.
+    """
+    by_suffix, by_folder = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    for image in listing.images:
+        stem, _, suffix = image.rpartition(".")
+        by_suffix[f"**/*.{escape(suffix)}"].add(stem)
+        *parents, folder, name = "", *stem.split("/")
+        by_folder[f"**/{escape(folder)}/*"].add("/".join([*parents, name]))
+    by_folder = defaultdict(set, {key: each for key, each in by_folder.items() if len(set(map(folder_of, each))) > 1})
+    patterns = []
+    for parts in (by_suffix, by_folder):
+        uses = Counter(stem for stems in parts.values() for stem in stems)
+        twins = [key for key, stems in parts.items() if sum(uses[stem] > 1 for stem in stems) >= 0.9 * len(stems)]
+        patterns += twins if len(twins) <= _MOST_TWINS else []
+    return patterns
+
+
 def _look_like_masks(listing: Listing, images: Sequence[str]) -> bool:
     def is_mask(image: str) -> bool:
         try:
             with opened(listing.root / image) as picture:
-                if picture.mode.startswith(("I", "F")):
-                    return len(np.unique(np.asarray(picture))) <= _MOST_COLOURS
+                if isinstance(picture, Scan):
+                    return len(np.unique(picture.read())) <= _MOST_COLOURS
                 counts = picture.convert("L").histogram()
         except UnreadableImageError:
             return False

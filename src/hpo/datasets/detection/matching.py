@@ -1,6 +1,6 @@
 """Finds the files that are tables of a dataset's images: those in which one column's values match files on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -8,8 +8,10 @@ from pathlib import Path
 from hpo.datasets.decoding import SUFFIXES
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Reading
 from hpo.datasets.readers.image_lookup import ImageIndex, folder_preferences, image_at
+from hpo.datasets.readers.joining import join_tables
 from hpo.datasets.readers.listing import Listing, folder_of, suffix_of
 from hpo.datasets.readers.names import split_in, words_in
+from hpo.datasets.readers.sheets import SeveralSheetsError
 from hpo.datasets.readers.table_formats import (
     JSON_SUFFIXES,
     SEPARATORS,
@@ -44,6 +46,8 @@ class ImageTable:
     """The files that each row may mean."""
     is_looked_up: bool
     """Whether the images were found by their names, and not at the paths that the cells give."""
+    joined: tuple[str, ...] = ()
+    """The other tables whose columns it has too."""
 
     @property
     def split(self) -> str | None:
@@ -62,29 +66,55 @@ def possible_tables(listing: Listing) -> list[str]:
     stems = {name: Path(name).stem for name in listing.others if suffix_of(name) in TABLE_SUFFIXES}
     of_images = {image.rpartition("/")[2].rpartition(".")[0] for image in listing.images} if stems else set()
     names = [name for name, stem in stems.items() if stem not in of_images and not {*words_in(stem)} & _NO_LABELS_WORDS]
+    names = [name for name in names if not Path(name).name.startswith("~$")]  # Excel's lock on an open workbook.
     return sorted(names, key=lambda name: name.count("/"))[:_MOST_TABLES]
 
 
-def match_table(root: Path, name: str, index: ImageIndex | None, given: Source) -> ImageTable | None:
-    """Reads a file as a table, and finds the column whose values are images. None if there is no such column.
+def match_table(
+    root: Path, name: str, index: ImageIndex | None, given: Source, joined: Sequence[str] = ()
+) -> ImageTable | None:
+    """Reads a file as a table, and finds the column whose values are images, or else folders of them.
 
-    Without an `index`, the values must be paths from the table's folder.
+    Returns None if there is no such column. Without an `index`, the values must be paths from the table's folder.
     """
-    file, folder = root / name, folder_of(name)
+    file, folder, joined = root / name, folder_of(name), given.join or joined
     preferences = folder_preferences(folder, split_in(file.stem) or "train", ())
-    find = cache(partial(image_at, root, folder) if index is None else partial(index.find, preferences=preferences))
-    table = _read(file, find)
-    if table is None or (column := _path_column(table, find, given.columns.get("path"))) is None:
+    find: Find = cache(
+        partial(image_at, root, folder) if index is None else partial(index.find, preferences=preferences)
+    )
+    text, named, of_folders = _text(file, given), given.columns.get("path"), None
+    table = _read(file, text, find)
+    column = table and _path_column(table, find, named)
+    if index and (table is None or column is None):
+        find = of_folders = index.inside
+        table = _read(file, text, find)
+        column = _path_column(table, find, named) if table and _labels_folders(table) else None
+    if table is None or column is None:
         return None
-    rows = [row for _, row in table.rows if find(row[column])]
+    table = join_tables(table, [root / each for each in joined], given.sheet)
+    found = ((row, find(row[column])) for _, row in table.rows)
+    pairs = [(row, [image]) for row, images in found for image in images] if of_folders else list(found)
+    rows, images = [row for row, each in pairs if each], [each for _, each in pairs if each]
     columns = {header: [row[other] for row in rows] for other, header in enumerate(table.header) if other != column}
-    images = [find(row[column]) for row in rows]
-    return ImageTable(name, table.header[column], columns, images, index is not None) if rows else None
+    return ImageTable(name, table.header[column], columns, images, index is not None, tuple(joined)) if rows else None
 
 
-def _read(file: Path, find: Find) -> Table | None:
+def _text(file: Path, given: Source) -> str:
+    try:
+        return read_text(file, given.sheet)
+    except SeveralSheetsError as error:
+        readings = [Reading(f"The sheet {sheet}", {"sheet": sheet}) for sheet in error.sheets]
+        raise AmbiguousLayoutError(f"{file} has several sheets.", readings) from None
+
+
+def _labels_folders(table: Table) -> bool:
+    """Whether several rows share each value of some column, unlike those of a list of the classes."""
+    columns = zip(*(row for _, row in table.rows), strict=True)
+    return any(2 <= len(set(cells)) <= len(cells) / 2 for cells in columns)
+
+
+def _read(file: Path, text: str, find: Find) -> Table | None:
     """The separator is the one that sets the most images' names apart, and the header is the row above them."""
-    text = read_text(file)
     if file.suffix.lower() in JSON_SUFFIXES:
         return json_table(file, text)
 

@@ -48,6 +48,8 @@ def choose_tables(
         if not any(_say_the_same(table, other) for other in by_split[table.split]):
             by_split[table.split].append(table)
     whole = by_split.pop(None, [])
+    if "train" in named:
+        whole = [table for table in tables if table.name == named["train"] and table.split is None]
     if whole and not ("train" in by_split and len(by_split) > 1):
         # It lists the images that the other tables do not, or else all of them.
         listed = {images[0] for table in whole for images in table.images}
@@ -75,7 +77,9 @@ def find_table_keys(root: Path, tables: dict[str, ImageTable], given: Source, kn
     """The keys for the columns of these tables. The first decides, and any that lacks its label is removed."""
     first = next(iter(tables.values()))
     file = root / first.name
-    keys: Keys = {"columns.path": first.path_column} | find_split_keys(file, first.columns, given)
+    keys: Keys = {"columns.path": first.path_column, "join": list(first.joined)} | find_split_keys(
+        file, first.columns, given
+    )
     group = given.columns.get("group", find_group_column(first.columns))
     free = {name: cells for name, cells in first.columns.items() if name not in (keys.get("columns.split"), group)}
     label = _label(file, first, free, group, given, known)

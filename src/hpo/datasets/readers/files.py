@@ -48,6 +48,8 @@ def _require_no_table_keys(source: Source) -> None:
         "images": source.images and not has_table_of_groups,
         "split_values": source.split_values,
         "label_separator": source.label_separator,
+        "join": source.join,
+        "sheet": source.sheet and not has_table_of_groups,
         "skip_unlabelled": source.skip_unlabelled,
     }
     for key in (key for key, value in given.items() if value):
@@ -84,7 +86,7 @@ def _with_groups(manifest: Manifest, source: Source) -> Manifest:
 def _groups_in_table(root: Path, place: str, source: Source) -> dict[str, str]:
     if not (root / place).is_file():
         raise InputError(f"There is no table {root / place}. In data.groups, give a table or a pattern with {GROUP}.")
-    only_groups = replace(source, label_columns=[FOLDER_LABEL], columns={**source.columns, "split": ""})
+    only_groups = replace(source, label_columns=[FOLDER_LABEL], join=(), columns={**source.columns, "split": ""})
     entries = list_tables(root, [(root / place, "train")], only_groups, counts_unlisted=False).entries
     return {entry.path: entry.group for entry in entries if entry.group}
 

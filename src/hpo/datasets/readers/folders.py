@@ -8,7 +8,7 @@ from hpo.core.errors import InputError
 from hpo.datasets.decoding import FORMAT_NAMES
 from hpo.datasets.image_set import SPLITS
 from hpo.datasets.manifest import INIT_ADVICE, SPLIT_NAMES, Manifest, ManifestEntry, clean
-from hpo.datasets.readers.listing import CLASS, Listing, compile_pattern, escape, list_files
+from hpo.datasets.readers.listing import CLASS, Listing, class_in, compile_pattern, escape, list_files
 from hpo.datasets.readers.names import is_only_a_split, split_in
 from hpo.datasets.source import Source
 
@@ -76,7 +76,7 @@ def label_by_patterns(listing: Listing, splits: Mapping[str, Sequence[str]]) -> 
     for split in SPLITS:
         for match in (compile_pattern(pattern).fullmatch for pattern in splits.get(split, ())):
             found = filter(None, map(match, listing.images))
-            entries |= {each[0]: ManifestEntry(each[0], labels_of(each["class"]), split) for each in found}
+            entries |= {each[0]: ManifestEntry(each[0], labels_of(class_in(each)), split) for each in found}
     return entries
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
@@ -23,7 +24,8 @@ class ImageIndex:
     def __init__(self, images: Iterable[str]) -> None:
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         self._by_folder_and_stem: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for image in images:
+        self._images = list(images)
+        for image in self._images:
             *_, folder, name = "", *_parts(image)
             self._by_stem[stem := _stem(name)].append(image)
             self._by_folder_and_stem[folder, stem].append(image)
@@ -41,6 +43,23 @@ class ImageIndex:
             if found:
                 return _narrowed(found, parts, cell, preferences) if len(found) > 1 else found
         return []
+
+    def inside(self, cell: str) -> list[str]:
+        """The images in and under the one folder whose path ends most like `cell`. Empty if there is no such folder."""
+        parts = [part for part in _parts(cell) if part]
+        folders = self._folders_by_name.get(parts[-1], {}) if parts else {}
+        ends = {folder: min(len(folder), len(parts)) for folder in folders}
+        found = [folder for folder, end in ends.items() if list(folder[-end:]) == parts[-end:]]
+        return folders[found[0]] if len(found) == 1 else []
+
+    @cached_property
+    def _folders_by_name(self) -> dict[str, dict[tuple[str, ...], list[str]]]:
+        folders: dict[str, dict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+        for image in self._images:
+            parts = tuple(_parts(image))
+            for depth in range(1, len(parts)):
+                folders[parts[depth - 1]][parts[:depth]].append(image)
+        return folders
 
 
 def direct_path(folder: str, cell: str) -> str:

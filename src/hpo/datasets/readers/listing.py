@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from hpo.core.errors import InputError
@@ -28,13 +29,20 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
     `*` stands for any part of one name, `**` for any part of a path, and `<number>` for digits. `<class>` and
     `<group>` stand for the shortest part of one name with which the rest matches, and are captured under those names.
+    A further `<class>` is captured as `class_`, and so on.
     """
     pieces = _WILDCARD_OR_ESCAPE.split(pattern.removeprefix("./"))
     parts = (
         _WILDCARDS.get(piece) or re.escape(piece[1]) if index % 2 else re.escape(piece)
         for index, piece in enumerate(pieces)
     )
-    return re.compile("".join(parts), re.DOTALL)
+    names = (f"(?P<class{'_' * number}>" for number in count())
+    return re.compile(re.sub(r"\(\?P<class>", lambda _: next(names), "".join(parts)), re.DOTALL)
+
+
+def class_in(match: re.Match[str]) -> str:
+    """What a pattern's `<class>` has matched. Several are joined by slashes."""
+    return "/".join(part for name, part in match.groupdict().items() if name != "group")
 
 
 def escape(path: str) -> str:

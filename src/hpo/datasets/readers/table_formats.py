@@ -1,4 +1,4 @@
-"""Reads a label file as a header and rows of text: CSV and its kin, lists with spaces, JSON and JSON Lines."""
+"""Reads a label file as a header and rows of text: CSV and its kin, lists with spaces, JSON, Excel, Parquet."""
 
 import csv
 import io
@@ -8,15 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError
 from hpo.datasets.decoding import SUFFIXES
+from hpo.datasets.readers.names import is_only_a_split
+from hpo.datasets.readers.sheets import SHEET_SUFFIXES, as_csv
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", *JSON_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", *SHEET_SUFFIXES, *JSON_SUFFIXES)
 _SPACE = " "
 SEPARATORS = (",", ";", "\t", "|", _SPACE)
 _HEADER_WITHIN_LINES = 50
@@ -58,7 +60,10 @@ def column_name(index: int) -> str:
     return f"column {index + 1}"
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, sheet: str | None = None) -> str:
+    """A workbook or a Parquet file is given as CSV."""
+    if file.suffix.lower() in SHEET_SUFFIXES:
+        return as_csv(file, sheet)
     try:
         return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -130,7 +135,9 @@ def _rows(file: Path, text: str, separator: str, after: int) -> Iterator[Row]:
 
 
 def _split_at_spaces(lines: list[str]) -> Iterator[list[str]]:
-    """A file name may hold spaces, and so may a label after it. Numbers after it are a column each."""
+    """A file name may hold spaces, and so may a label after it. Numbers or a split after it are columns."""
+    if lined_up := _lined_up_cells(lines):
+        return iter(lined_up)
 
     def in_two(line: str) -> list[str]:
         found = _QUOTED_AND_MORE.fullmatch(line) or _PATH_AND_MORE.fullmatch(line)
@@ -140,7 +147,39 @@ def _split_at_spaces(lines: list[str]) -> Iterator[list[str]]:
     rows = [[] if line.startswith("#") else in_two(line.strip()) for line in lines]
     numbers = [row[1].split() for row in rows if len(row) > 1 and re.fullmatch(r"[-\d.\s]+", row[1])]
     has_columns = 2 * len(numbers) > sum(map(bool, rows)) and len(set(map(len, numbers[-_HEADER_WITHIN_LINES:]))) == 1
-    return ([*row[:1], *" ".join(row[1:]).split()] if has_columns else row for row in rows)
+    if has_columns:
+        return ([*row[:1], *" ".join(row[1:]).split()] for row in rows)
+    ends = [row[1].rsplit(maxsplit=1) for row in rows if len(row) > 1]
+    if 2 * sum(len(end) > 1 and is_only_a_split(end[1]) for end in ends) > len(ends):
+        return ([*row[:1], *" ".join(row[1:]).rsplit(maxsplit=1)] for row in rows)
+    return iter(rows)
+
+
+def _lined_up_cells(lines: list[str]) -> list[list[str]] | None:
+    """The cells of lines that are padded so that their columns stand under each other. None if they are not."""
+    lines = ["" if line.startswith("#") else line.rstrip() for line in lines]
+    filled = list(filter(None, lines))
+    body = filled[len(filled) // 4 :]  # Without a title.
+    if not any("  " in line.strip() for line in body):
+        return None
+    taken = "".join("x" if any(signs.strip()) else " " for signs in map("".join, zip_longest(*body, fillvalue=" ")))
+    fields = [field.span() for field in re.finditer("x+", taken)]
+    gaps = []
+    for (_, start), (end, last) in pairwise(fields):
+        # One space may also part two words of a label. Then some line lacks the second word, or none is padded.
+        is_padded = any("  " in line[start - 1 : end + 1] for line in filled)
+        if end - start > 1 or (is_padded and all(line[end:last].strip() for line in body)):
+            gaps.append((start, end))
+    if len(gaps) < 2:
+        return None
+
+    def cells(line: str) -> list[str]:
+        cuts = [line.ljust(end).rfind(" ", start, end) for start, end in gaps]
+        if -1 in cuts:
+            return re.split(r" {2,}", line.strip())
+        return [line[start:end].strip() for start, end in pairwise([0, *cuts, len(line)])]
+
+    return list(map(cells, lines))
 
 
 def json_table(file: Path, text: str) -> Table:

@@ -16,6 +16,7 @@ from pathlib import Path
 from hpo.core.errors import InputError
 from hpo.datasets.manifest import INIT_ADVICE, SPLIT_NAMES, Manifest, ManifestEntry, clean
 from hpo.datasets.readers.image_lookup import ImageIndex, direct_path, folder_preferences, image_at
+from hpo.datasets.readers.joining import join_tables
 from hpo.datasets.readers.listing import compile_pattern, folder_of, list_files, list_neighbours
 from hpo.datasets.readers.names import split_in
 from hpo.datasets.readers.table_formats import (
@@ -57,7 +58,8 @@ def list_tables(
     listing = list_files(root, source.images).without(source.exclude) if source.images else None
     reader = _RowReader(root, source, ImageIndex(listing.inside(source.images)) if listing else None)
     for file, split in tables:
-        reader.add(read_table(file, source), split)
+        table = read_table(file, source)
+        reader.add(join_tables(table, [root / name for name in source.join], source.sheet), split)
     entries = reader.entries()
     if not counts_unlisted:
         return Manifest(root, entries, list(reader.warnings()))
@@ -67,15 +69,16 @@ def list_tables(
 
 
 def read_table(file: Path, source: Source) -> Table:
-    text, path, labels = read_text(file), source.columns.get("path"), source.label_columns
+    text, path, labels = read_text(file, source.sheet), source.columns.get("path"), source.label_columns
     if file.suffix.lower() in JSON_SUFFIXES:
         return json_table(file, text)
-    if path and labels and all(re.fullmatch(rf"column \d+|{FOLDER_LABEL}", name) for name in (path, *labels)):
+    own = [path] if source.join else [path, *(labels or [None])]  # The labels may be those of a joined table.
+    if all(name and re.fullmatch(rf"column \d+|{FOLDER_LABEL}", name) for name in own):
         return table_without_header(file, text)
 
     def is_header(row: list[str]) -> bool:
         names = [cell or column_name(index) for index, cell in enumerate(row)]
-        has_label = labels == [FOLDER_LABEL] or columns_named(names, "label", next(iter(labels), None))
+        has_label = source.join or labels == [FOLDER_LABEL] or columns_named(names, "label", next(iter(labels), None))
         return bool(has_label and columns_named(names, "path", path))
 
     if table := table_with_header(file, text, is_header):
@@ -154,7 +157,10 @@ class _RowReader:
             labels = labels_of(place, row)
             # `val.csv` on its own is all for training, but its images are still those in `val/`.
             folders_split = own_split if "split" in cells else named_split or split
-            if path := self._image(place, cells["path"], folder, folders_split, labels):
+            paths = self._images(place, cells["path"], folder, folders_split, labels)
+            if len(paths) > 1:  # The row labels a folder, whose images belong together.
+                cells.setdefault("group", cells["path"])
+            for path in paths:
                 labels = labels if label_columns else [clean(folder_of(path).rpartition("/")[2])]
                 if "group" in cells and not cells["group"]:
                     self._count(place, "have no group, so each may land in any split")
@@ -226,12 +232,14 @@ class _RowReader:
             raise InputError(f"{place}: '{header[column]}' is '{row[column]}'. A label's own column holds 1 or 0.")
         return [clean(header[column]) for column in columns if FLAGS[row[column].lower()]]
 
-    def _image(self, place: str, cell: str, folder: str, split: str, labels: list[str]) -> str | None:
-        """The path of a row's image, or None if the row is left out. `folder` is the table's."""
+    def _images(self, place: str, cell: str, folder: str, split: str, labels: list[str]) -> list[str]:
+        """The path of a row's image, or those in the folder that it names. `folder` is the table's own."""
         if self._index is not None:
             found = self._index.find(cell, folder_preferences(folder, split, labels))
+            if not found and (inside := self._index.inside(cell)):
+                return inside
         elif any(pattern.fullmatch(direct_path(folder, cell)) for pattern in self._excluded):
-            return None
+            return []
         else:
             found = image_at(self._root, folder, cell)
         if len(found) > 1:
@@ -243,7 +251,7 @@ class _RowReader:
             self._missing = self._missing or cell
             where = ", ".join(str(self._root / each) for each in self._source.images or [folder])
             self._count(place, f"name no image in {where}, such as '{self._missing}', and are left out")
-        return next(iter(found), None)
+        return found
 
     def _keep(self, place: str, entry: ManifestEntry) -> None:
         several = "If an image may have several labels, set data.multi_label to true."

@@ -50,7 +50,8 @@ def settings_for_images(path: Path, overrides: Sequence[str]) -> Settings:
     """The settings that a command line gives for the images at `path`, before anything is known about them."""
     # Absolute, since there is no telling where the file will be saved. This keeps the name of a symbolic link.
     path = Path(os.path.abspath(path))  # noqa: PTH100
-    name = re.sub(r"[\\\x00-\x1f]", "_", path.name if path.is_dir() else path.stem).lstrip(".")
+    stem = path.name if path.is_dir() else path.stem.removesuffix(".tar")
+    name = re.sub(r"[\\\x00-\x1f]", "_", stem).lstrip(".")
     name = os.fsencode(name)[:200].decode(errors="ignore").strip() or "sweep"  # What can name the sweep's folder.
     document = document_of({"name": name, "data": {"path": path}, "parameters": {}})
     for assignment in overrides:
@@ -68,12 +69,16 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     seconds, source = settings.budget.time or DEFAULT_SECONDS, Source.of(data, Path.cwd())
     assert source.path is not None
     annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
-    given = data.model_dump(exclude_unset=True, exclude_none=True) | {"path": str(source.path)}
+    given = data.model_dump(exclude_unset=True, exclude_none=True)
     source = source if "val_fraction" in given else replace(source, val_fraction=_val_fraction(annotations))
     splits = complete_splits(annotations, source)
     counts = {split: len(rows) for split, rows in splits.items()}
     files = manifest.files()
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
+    if not data.bands and shapes.banded and (shapes.banded.pages, shapes.banded.bands) == (3, 1):
+        given["bands"] = [1, 2, 3]
+    elif not data.bands:
+        shapes.warnings_about_bands()  # Only to ask now. The run gives the warnings.
     if not is_for_a_run:
         note(_counts_table(annotations, splits))
         note("These counts change if some images are copies of others. `hpo check` looks for those.")

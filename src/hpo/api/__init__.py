@@ -1,0 +1,1 @@
+"""The functions that Python programs and notebooks call. `hpo` itself offers them."""

@@ -1,13 +1,13 @@
 """Loads a trained model, and classifies images with the same preprocessing as in validation."""
 
-import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -17,8 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hpo.core.errors import InputError, suggest
-from hpo.datasets.decoding import UnreadableImageError, opened, to_pixels, to_square, upright
-from hpo.datasets.deep_colour import is_deep_colour
+from hpo.datasets.decoding import UnreadableImageError, opened, to_square, upright
 from hpo.datasets.duplicates import PixelKeys
 from hpo.datasets.image_set import Pixels
 from hpo.datasets.parallel import read_in_parallel
@@ -29,6 +28,7 @@ from hpo.inference.calibration import Temperature
 from hpo.inference.familiarity import Familiarity
 from hpo.inference.heat_maps import heat_map, overlay
 from hpo.inference.model_folder import StoredModel, found_model
+from hpo.inference.pictures import Picture, Pictures, each_picture, square_of
 from hpo.inference.resizing import resized
 from hpo.inference.scores import predictions_of
 from hpo.models.backbones.layers import heads
@@ -37,8 +37,6 @@ from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
 from hpo.storage.folder import StrPath
 
-Picture = StrPath | bytes | Image.Image
-"""An image file's path, an image file's bytes, or a PIL image."""
 _BATCH_SIZE = 64
 _SMALLEST_HEAT_MAP = 224
 
@@ -51,6 +49,8 @@ class Prediction:
     probability: float
     unfamiliar: bool | None = field(default=None, kw_only=True)
     """Whether the image is unlike the training images, so that its label is a guess. None for a model of hpo 0.2."""
+    path: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    """The image's file, if it was given as one or found in a folder."""
 
 
 @dataclass(frozen=True)
@@ -104,17 +104,16 @@ class Classifier:
                 f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
-        self._decoding = card.decoded_size or card.image_size, card.channels, card.resize, card.levels
-        self.thresholds = card.thresholds
+        self._card, self.thresholds = card, card.thresholds
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
         self.module: nn.Module = nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
         """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
 
-    def probabilities(self, images: Picture | Iterable[Picture]) -> Tensor:
+    def probabilities(self, images: Pictures) -> Tensor:
         """Computes the probability of every class for each image.
 
         Args:
-            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+            images: One image, a folder, a batch as an array or a tensor, or an iterable of images of any size.
 
         Returns:
             A CPU tensor with a row for each image, and a column for each of `classes`. The rows of a multi-label
@@ -130,11 +129,11 @@ class Classifier:
         """
         return self._probabilities(self._outputs(self._decoded(images)).logits)
 
-    def predict(self, images: Picture | Iterable[Picture]) -> list[Prediction]:
+    def predict(self, images: Pictures) -> list[Prediction]:
         """Finds the most probable class of each image and, with a multi-label model, all its `labels`.
 
         Args:
-            images: One image or an iterable of images. Each is a path, a file's bytes or a PIL image, of any size.
+            images: One image, a folder, a batch as an array or a tensor, or an iterable of images of any size.
 
         Returns:
             A `Prediction` for each image, in order. A single image gives a list of one.
@@ -146,13 +145,20 @@ class Classifier:
             >>> classifier.predict(["a.jpg", "b.jpg"])
             [Prediction(label='cat', probability=0.75, unfamiliar=False), Prediction(label='dog', ...)]
         """
-        return self._predictions(self._outputs(self._decoded(images)))
+        paths: list[str | None] = []
+
+        def decode(image: Any) -> Pixels:
+            paths.append(str(image) if isinstance(image, str | os.PathLike) else None)
+            return square_of(image, self._card)
+
+        predictions = self._predictions(self._outputs(map(decode, each_picture(images, self._card))))
+        return [replace(each, path=path) for each, path in zip(predictions, paths, strict=True)]
 
     def explain(self, image: Picture, label: str | None = None) -> Image.Image:
         """Draws a heat map over an image, which is brightest where the image speaks most for a class.
 
         Args:
-            image: A path, a file's bytes or a PIL image.
+            image: A path, a file's bytes, a PIL image, an array or a tensor.
             label: One of `classes`. The default is the most probable one.
 
         Returns:
@@ -163,13 +169,13 @@ class Classifier:
         """
         if label is not None and label not in self.classes:
             raise InputError(f"The model has no class {label!r}. {suggest(label, self.classes)}")
-        pixels = self._pixels(image)
+        pixels = square_of(image, self._card)
         number = self.classes.index(label) if label is not None else int(self._outputs(iter([pixels])).logits.argmax())
         heat = heat_map(self.module, self._input(torch.from_numpy(np.stack([pixels])))[0], number)
         return overlay(pixels, heat, max(_SMALLEST_HEAT_MAP, len(pixels)))
 
-    def _decoded(self, images: Picture | Iterable[Picture]) -> Iterator[Pixels]:
-        return map(self._pixels, [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images)
+    def _decoded(self, images: Pictures) -> Iterator[Pixels]:
+        return (square_of(image, self._card) for image in each_picture(images, self._card))
 
     def _input(self, pixels: Tensor) -> Tensor:
         on_device = pixels.to(next(self.module.buffers()).device)
@@ -196,13 +202,14 @@ class Classifier:
 
         Each readable image is also added to `keys`.
         """
-        unreadable, (size, channels, resize, levels) = {}, self._decoding
+        unreadable, card = {}, self._card
+        size = card.decoded_size or card.image_size
 
         def pixels_or_fault(file: str) -> tuple[Pixels, Pixels]:
             try:
                 with opened(Path(file)) as encoded:
-                    image = upright(encoded, size, channels, levels)
-                    return to_square(image, size, resize), thumbnail(image)
+                    image = upright(encoded, size, card.channels, card.levels, card.bands)
+                    return to_square(image, size, card.resize), thumbnail(image)
             except InputError as error:  # An image past the size limit does not cost the others either.
                 raise UnreadableImageError(str(error)) from None
 
@@ -234,14 +241,6 @@ class Classifier:
             for each, row, mark in zip(best, given, outputs.unfamiliar, strict=True)
         ]
 
-    def _pixels(self, image: Picture) -> Pixels:
-        if isinstance(image, Image.Image):
-            # Without a copy, `to_pixels` would shrink the caller's image if that is a JPEG not yet loaded.
-            # But a copy of a 16-bit colour image has 8 bits.
-            return to_pixels(image if is_deep_colour(image) else image.copy(), *self._decoding)
-        with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
-            return to_pixels(file, *self._decoding)
-
 
 def _keep_input(kept: list[Tensor], layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
     kept.append(arguments[0])
@@ -267,5 +266,7 @@ def load_model(place: StrPath) -> Classifier:
         >>> hpo.load_model("model/").predict("new.jpg")
         [Prediction(label='cat', probability=0.75, unfamiliar=False)]
     """
+    if not isinstance(place, str | os.PathLike):
+        raise InputError(f"A {type(place).__name__} names no model. Give the path of an export, or a sweep.")
     with found_model(place) as stored:
         return Classifier(stored)

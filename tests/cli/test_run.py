@@ -46,8 +46,9 @@ def test_help_and_status_load_no_heavy_library(tmp_path):
 
 def test_help_is_in_the_order_of_use_with_an_example_and_the_version_is_the_packages():
     shown = hpo("-h").stdout
-    assert re.findall(r"^  (\w+)  ", shown.partition("Commands:")[2], re.MULTILINE)[:4] == [
+    assert re.findall(r"^  (\w+)  ", shown.partition("Commands:")[2], re.MULTILINE)[:5] == [
         "init",
+        "audit",
         "check",
         "run",
         "status",

@@ -74,6 +74,7 @@ def test_an_interrupt_stops_the_cell_cleanly_and_the_next_run_continues(ran):
     ]
     assert [errors(outputs[name]) for name in ("data", "build", "run", "evaluate", "export")] == [[]] * 5
     assert "Continuing with" in json.dumps(outputs["run"])
+    assert [each.output_type for each in outputs["run"]].count("display_data") == 1, "hpo's progress, and not Tune's"
     assert "won with a val_accuracy" in outputs["run"][-1].data["text/html"]
 
 

@@ -93,7 +93,8 @@ def test_the_callers_image_is_left_as_it_was(classifier, tmp_path):
 
 def test_what_is_no_image_is_named(classifier, tmp_path):
     (tmp_path / "notes.jpg").write_text("words")
-    faults = {"notes.jpg": "notes.jpg is not a JPEG", "gone.png": "gone.png cannot be read", "": "is a folder. Name"}
+    faults = {"notes.jpg": "notes.jpg is not a JPEG", "gone.png": "gone.png cannot be read", "empty": "holds no images"}
+    (tmp_path / "empty").mkdir()
     for name, message in faults.items():
         with pytest.raises(InputError, match=message):
             classifier.predict(tmp_path / name)

@@ -13,7 +13,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 import hpo
-from hpo.cli.evaluate import evaluate_model
+from hpo.cli.evaluate import classify_at
 from hpo.config.datasets import SAMPLE
 from hpo.datasets.decoding import from_array
 from hpo.datasets.loading import load
@@ -146,8 +146,8 @@ def test_an_export_of_format_3_knows_its_training_images_even_as_copies(tmp_path
         (tmp_path / path.parent.name).mkdir(exist_ok=True)
         Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / path.parent.name / path.name)
     for images in (small_folder(), tmp_path):
-        scores = evaluate_model(str(FORMATS / "3/garments-model"), images, None, [], Notes())
-        assert (scores["seen_images"], scores["images"]) == (84, 36)
+        found = classify_at(str(FORMATS / "3/garments-model"), images, None, [], Notes())
+        assert (found.seen_images, len(found.labels)) == (84, 36)
 
 
 @pytest.mark.usefixtures("trusted_import")

@@ -20,7 +20,7 @@ def invented_trial(number, params, quality, epochs_done=9, **fields):
         history.append(invented_result(epoch, score, seconds=2, finished_at=1e9 + 20 * number + epoch))
     state = TrialState.COMPLETED if epochs_done == 9 else TrialState.STOPPED
     fields = {"state": state, "history": tuple(history), "measurements": {"num_parameters": 1000}, **fields}
-    return Trial(number, params, {"epochs": 9, **params}, seed=number, **fields)
+    return Trial(number, params, {"model": "vit", "epochs": 9, **params}, seed=number, **fields)
 
 
 def invented_search(count, quality, *, epochs_done=lambda params: 9, seed=0):

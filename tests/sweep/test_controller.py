@@ -22,7 +22,7 @@ from tests.support.invented import invented_result
 from tests.support.sweeps import Notes, small_sweep
 
 WORKERS, MAX_PAUSED, KEEP = 3, 2, 2
-TEST = Evaluation({"accuracy": 0.5}, 10)
+TEST = Evaluation({"accuracy": 0.5}, 10, {"mistakes": []})
 
 
 @cache

@@ -136,7 +136,7 @@ def upright(
         image.draft(None, (2 * size, 2 * size))  # Lets JPEG skip detail that scaling would discard.
         orientation, image = orientation_of(image), _reduced(image, 2 * size)
         if bands:
-            values = np.atleast_3d(image.convert("RGB") if image.mode in ("P", "1") else image)
+            values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode in ("P", "1") else image))
             image = replace(array_scan("An image", values), orientation=orientation)
     if isinstance(image, Scan):
         orientation, image = image.orientation, _scan_in_8_bits(image, levels, bands)
@@ -162,10 +162,11 @@ def _reduced(image: Image.Image, side: int) -> Image.Image:
 
 def _on_a_ground(image: Image.Image) -> Image.Image:
     """Puts an RGBA image on white or, if all that it shows is nearly white itself, on black."""
-    shown = image.convert("L").histogram(mask=image.getchannel("A").point(lambda alpha: 255 * (alpha > 32)))
+    alpha = image.getchannel("A")
+    shown = image.convert("L").histogram(mask=alpha.point(lambda level: 255 * (level > 32)))
     is_white = any(shown) and not any(shown[:_DARKEST_WHITE])
     ground = Image.new("RGBA", image.size, "black" if is_white else "white")
-    ground.info[ON_BLACK] = is_white and image.getextrema()[3][0] < 255  # type: ignore[index]
+    ground.info[ON_BLACK] = is_white and any(alpha.histogram()[:255])
     return Image.alpha_composite(ground, image)
 
 

@@ -124,7 +124,7 @@ def deep_scan(name: str, image: Image.Image) -> Scan | None:
             data = content(tile.offset)
             is_text = tile.codec_name == "ppm_plain"
             values = np.array(data.split(), int) if is_text else np.frombuffer(data, ">u2", math.prod(shape))
-            return (values.reshape(shape) * (65535 / largest)).round().astype(np.uint16)
+            return np.array((values.reshape(shape) * (65535 / largest)).round(), np.uint16)
 
         return Scan(name, image.size, 3, True, read)
     return None

@@ -93,7 +93,8 @@ class Source:
             "duplicates": data.duplicates or "group",
         }
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
-        return cls(**keys | {"path": keys["path"] and unpacked(keys["path"])})
+        keys["path"] = keys["path"] and unpacked(keys["path"])
+        return cls(**keys)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ def run_jobs(
             name="tune",
             storage_path=str(scratch),
             verbose=0,
+            progress_reporter=tune.CLIReporter(),  # In a notebook, the default would clear the cell's output.
             callbacks=[JobCallback(searcher, scheduler, checkpoint_actor, scratch)],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),

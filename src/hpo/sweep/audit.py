@@ -62,7 +62,8 @@ def audit(path: Path, output: StrPath | None, overrides: Sequence[str], reporter
         )
     reporter.phase("Looking for suspects")
     suspects, paths = find_suspects(images, rows, features), images.inventory.paths(images)
-    shown = with_pictures(images, suspects, _PICTURES_OF_EACH_PROBLEM) | {"images": len(rows)}
+    shown = with_pictures(images, suspects, _PICTURES_OF_EACH_PROBLEM)
+    shown["images"] = len(rows)
     shown["suspects"] = images.inventory.with_paths(images, shown["suspects"])
     page = output_folder(output) / f"{settings.name}-audit.html"
     try:

@@ -99,7 +99,7 @@ class TrainingJob:
         with learner.predicting():
             result, val = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
             seconds = time.perf_counter() - fitted
-            refit = val and learner.refit(val)
+            refit = learner.refit(val) if val else None
             if refit and refit.cross_validated:
                 result = with_cross_validation(result, refit.cross_validated.score(), metric.name)
             if model.micro_batch.size < model.config["batch_size"]:

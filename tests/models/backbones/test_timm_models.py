@@ -39,7 +39,7 @@ def test_fine_tuning_on_grey_images(weights, tmp_path):
     assert f"Weights: {RESNET18}, 47 MB from huggingface.co, licence: apache-2.0" in notes
 
     alone = Path(sweep.best.checkpoint).rename(tmp_path / "alone.safetensors")
-    normalise, network = hpo.load_model(alone).module
+    normalise, network, _ = hpo.load_model(alone).module
     config = timm.get_pretrained_cfg("resnet18.a1_in1k")
     expected = (1 - torch.tensor(config.mean)) / torch.tensor(config.std)
     torch.testing.assert_close(normalise(torch.full((1, 1, 1, 1), 255)).flatten(), expected)

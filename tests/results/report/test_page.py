@@ -70,7 +70,7 @@ def test_the_command_writes_a_page_that_shows_the_sweep_offline(finished, page):
     assert page.locator("#leaderboard td:nth-child(1)").all_inner_texts() == [str(n) for n in ranked["number"]]
     assert page.locator("#leaderboard td:nth-child(2)").all_inner_texts() == [f"{v:.4f}" for v in ranked["value"]]
     assert page.evaluate("document.getElementById('progress').data[0].y.at(-1)") == ranked["value"].max()
-    assert page.locator("#curves .trace").count() == page.locator("#size .point").count() == 4
+    assert page.locator("#curves .trace").count() == 4
     assert sorted(page.locator("#parameters .xtitle").all_text_contents()) == ["dropout", "lr", "optimizer"]
     assert "too few trials to tell" in page.inner_text("#advice")
 
@@ -103,7 +103,7 @@ def test_names_and_labels_stay_text(tmp_path, page):
 def test_a_thousand_trials(sweep_of, page):
     trials = invented_search(1000, likes_high_lr, epochs_done=lambda params: 9 if params["lr"] > 5e-3 else 1)
     visit(page, write_sweep_report(sweep_of(trials)))
-    assert page.locator("#leaderboard tbody tr").count() == page.locator("#size .point").count() == 1000
+    assert page.locator("#leaderboard tbody tr").count() == page.locator("#parameter-1 .point").count() == 1000
     assert page.locator("#importance .clear").count() == 1
 
 

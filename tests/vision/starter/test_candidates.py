@@ -27,7 +27,7 @@ def test_more_time_or_a_gpu_buys_larger_backbones_and_deeper_fine_tuning():
     ("seconds", "hardware", "whole"),
     [
         (120, LAPTOP, []),
-        (360, LAPTOP, [(DINOV2_SMALL, 84)]),
+        (240, LAPTOP, [(DINOV2_SMALL, 84)]),
         (360, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 112)]),
         (180, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 84)]),
         (600, GPU, [(DINOV2_BASE, 224)]),

@@ -84,7 +84,7 @@ def match_table(
     )
     text, named, of_folders = _text(file, given), given.columns.get("path"), None
     table = _read(file, text, find)
-    column = table and _path_column(table, find, named)
+    column = _path_column(table, find, named) if table else None
     if index and (table is None or column is None):
         find = of_folders = index.inside
         table = _read(file, text, find)

@@ -72,7 +72,7 @@ def read_table(file: Path, source: Source) -> Table:
     text, path, labels = read_text(file, source.sheet), source.columns.get("path"), source.label_columns
     if file.suffix.lower() in JSON_SUFFIXES:
         return json_table(file, text)
-    own = [path] if source.join else [path, *(labels or [None])]  # The labels may be those of a joined table.
+    own = [path] if source.join else [path, *(labels or [""])]  # The labels may be those of a joined table.
     if all(name and re.fullmatch(rf"column \d+|{FOLDER_LABEL}", name) for name in own):
         return table_without_header(file, text)
 

@@ -51,7 +51,7 @@ def _about_the_test(snapshot: Snapshot, leader: Trial) -> Iterator[str]:
 
 
 def _describe_model(trial: Trial) -> str:
-    model = trial.config["model"].removeprefix("hf/").removeprefix("timm/")
+    model: str = trial.config["model"].removeprefix("hf/").removeprefix("timm/")
     if trial.is_single_pass:
         model = f"a linear head on {model}"
     elif trial.config.get("pretrained") or trial.config.get("weights"):

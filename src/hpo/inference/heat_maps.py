@@ -46,6 +46,7 @@ def heat_map(module: nn.Module, pixels: Tensor, label: int) -> Tensor:
     heat = torch.zeros_like(image[:, :1])
     for each in (each for each in effects if each.max() > 0):
         heat += F.interpolate(each[None, None] / each.max(), image.shape[2:], mode="bilinear")
+    heat -= heat.min()
     return (heat[0, 0] / heat.max().clamp(min=1e-12)).cpu()
 
 

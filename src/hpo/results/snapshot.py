@@ -68,6 +68,8 @@ class Snapshot:
         winner = self.ranking.winner
         if winner is None or self.state is not SweepState.FINISHED or not self.record.unfinished_can_win:
             return None
+        if self.reason_for_ending_early():
+            return None
         metric, target = self.record.metric, self.record.settings.budget.target
         if winner.state is not TrialState.PAUSED or (target and metric.trial_loss(winner) <= metric.loss(target)):
             return None

@@ -105,7 +105,9 @@ def with_cross_validation(result: Result, scores: Evaluation, metric: str) -> Re
     """The result with the accuracy and the sweep's `metric` as a cross-validation gave them."""
     name = metric.removeprefix("val_")
     metrics = {f"cv_{each}": scores.metrics[each] for each in ("accuracy", name) if each in scores.metrics}
-    return replace(result, metrics={**result.metrics, **metrics}, cv_score=scores.metrics.get(name))
+    return replace(
+        result, metrics={**result.metrics, **metrics, "cv_images": scores.samples}, cv_score=scores.metrics.get(name)
+    )
 
 
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:

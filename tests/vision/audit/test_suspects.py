@@ -61,3 +61,10 @@ def test_blank_images_are_outliers_even_without_features():
         (5, "outlier"),
         (9, "outlier"),
     ]
+
+
+def test_images_of_another_kind_are_the_worst_outliers_even_if_there_are_a_few():
+    features = FEATURES.copy()
+    features[:3] = 16 - features[:3]
+    found = suspects_of(IMAGES, "outlier", features)
+    assert {each.row for each in found[:3]} == {0, 1, 2} and len(found) < 0.04 * len(ROWS)

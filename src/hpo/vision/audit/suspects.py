@@ -19,8 +19,8 @@ _CONFLICT_SCORE, _DUPLICATE_SCORE = 0.5, 0.1
 _LARGEST_BLANK_RANGE = 8
 """In levels of 255, between an image's darkest and brightest pixel."""
 _NEIGHBOURS, _MOST_COMPARED = 10, 8_000
-_OUTLIER_SIMILARITY = 0.25
-"""An image is an outlier if it has less than this fraction of the usual similarity to its nearest neighbours."""
+_OUTLIER_FENCE, _LEAST_OUTLIER_RATIO = 2, 1.3
+"""An outlier's distance is so many interquartile ranges above the upper quartile, and so many times the median."""
 _IMAGES_AT_ONCE = 512
 
 
@@ -39,14 +39,14 @@ class Suspect:
 
 def find_suspects(images: ImageSet, rows: Rows, features: Tensor | None) -> list[Suspect]:
     """The suspects among `rows`, worst first. Without their `features`, only copies and blank images are found."""
-    outliers = dict.fromkeys(_blank_rows(images, rows), 1.0)
+    outliers = blank = dict.fromkeys(_blank_rows(images, rows), 1.0)
     suspects, predicted = list[Suspect](), dict[int, str]()
     if features is not None:
         groups = torch.from_numpy(rows if images.related is None else images.related[rows])
-        outliers = dict(_outliers(rows, features, groups)) | outliers
+        outliers = dict(_outliers(rows, _standardised(features), groups)) | blank
         for row, label, score in _held_out_predictions(images, rows, features, groups):
             predicted[row] = label
-            if label != images.label_of(row) and row not in outliers:
+            if label != images.label_of(row) and row not in blank:
                 suspects.append(Suspect(row, "label", score, label))
     suspects += [Suspect(row, "outlier", score) for row, score in outliers.items()]
     suspects += _copies(images, rows, predicted)
@@ -70,30 +70,35 @@ def _held_out_predictions(
         scores = (probabilities - labels).abs().amax(dim=1)
         names = ["|".join(compress(images.classes, given)) for given in (probabilities >= 0.5).tolist()]
     else:
-        similarities, neighbours = _nearest_neighbours(features, apart=torch.arange(len(rows)))
-        agreement = ((10 * similarities).softmax(dim=1) * (labels[neighbours] == labels[:, None])).sum(dim=1)
+        directions = F.normalize(_standardised(features), dim=1)
+        distances, neighbours = _nearest_neighbours(directions, apart=torch.arange(len(rows)))
+        agreement = ((-5 * distances.square()).softmax(dim=1) * (labels[neighbours] == labels[:, None])).sum(dim=1)
         belief = probabilities.gather(1, labels[:, None])[:, 0] * (0.05 + 0.95 * agreement)
         scores = 1 - (2 * belief) ** 0.25 / 2  # The root spreads out beliefs that are all near 0.
         names = [images.classes[label] for label in probabilities.argmax(dim=1).tolist()]
     return zip(rows.tolist(), names, scores.tolist(), strict=True)
 
 
-def _outliers(rows: Rows, features: Tensor, groups: Tensor) -> Iterator[tuple[int, float]]:
-    """The rows that resemble no images of other groups, with their scores."""
-    similarity = _nearest_neighbours(features, apart=groups)[0].clamp(min=0).mean(dim=1)
-    limit = _OUTLIER_SIMILARITY * float(similarity.median())
-    for position in (similarity < limit).nonzero().flatten().tolist():
-        yield int(rows[position]), 1 - float(similarity[position]) / limit / 2
+def _outliers(rows: Rows, points: Tensor, groups: Tensor) -> Iterator[tuple[int, float]]:
+    """The rows that lie far from all images of other groups, with their scores."""
+    distances = _nearest_neighbours(points, apart=groups)[0].mean(dim=1)
+    lower, median, upper = distances.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
+    limit = max(upper + _OUTLIER_FENCE * (upper - lower), _LEAST_OUTLIER_RATIO * median)
+    for position in (distances.isfinite() & (distances > limit)).nonzero().flatten().tolist():
+        yield int(rows[position]), 1 - limit / float(distances[position]) / 2
 
 
-def _nearest_neighbours(features: Tensor, apart: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosine similarities and the positions of each image's nearest ones, of those with another `apart`."""
-    points = F.normalize((features - features.mean(dim=0)) / feature_scales(features), dim=1)
+def _standardised(features: Tensor) -> Tensor:
+    return (features - features.mean(dim=0)) / feature_scales(features)
+
+
+def _nearest_neighbours(points: Tensor, apart: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances and the positions of each point's nearest ones, among those with another value of `apart`."""
     compared = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_MOST_COMPARED]
     others, nearest = points[compared], []
     for some, own in zip(points.split(_IMAGES_AT_ONCE), apart.split(_IMAGES_AT_ONCE), strict=True):
-        similarities = (some @ others.T).masked_fill(own[:, None] == apart[compared], -1)
-        nearest.append(similarities.topk(min(_NEIGHBOURS, len(compared))))
+        distances = torch.cdist(some, others).masked_fill(own[:, None] == apart[compared], torch.inf)
+        nearest.append(distances.topk(min(_NEIGHBOURS, len(compared)), largest=False))
     return torch.cat([each.values for each in nearest]), compared[torch.cat([each.indices for each in nearest])]
 
 

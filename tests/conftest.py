@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import time
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hpo.function.source import Inspection
 from hpo.tracking.client import QUIET
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
@@ -47,7 +49,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def trusted_import(monkeypatch):
     """Skips the trial import of a function, which starts a process. tests/function/test_source.py covers it."""
-    monkeypatch.setattr("hpo.function.source.FunctionSource.check", lambda self: [])
+    monkeypatch.setattr("hpo.function.source.FunctionSource.check", lambda self: Inspection())
+
+
+@pytest.fixture
+def noted(tmp_path, monkeypatch):
+    """Reads what the scripts in tests/support/objectives.py have noted."""
+    monkeypatch.setenv("JOURNAL", str(journal := tmp_path / "journal.jsonl"))
+    return lambda: list(map(json.loads, journal.read_text().splitlines()))
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Kills a real sweep at random moments, then counts lost, repeated and duplicated work.
 
-python -m experiments.chaos.chaos [--kills 50] [--seed 0] [--function]
+python -m experiments.chaos.chaos [--kills 50] [--seed 0] [--train function|class|objective] [--orders]
 """
 
 import argparse
@@ -20,11 +20,14 @@ import psutil
 
 import hpo
 from experiments.chaos.audit import Audit
+from experiments.chaos.orders import Orders
+from experiments.chaos.witness_function import accuracy_at
 from hpo.storage.ledger import Ledger
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.sweep.reporter import ProgressReporter
 
 TRIALS_PER_KILL = 3
+TRAINABLES = {"function": "train", "class": "Trainable", "objective": "objective"}
 BLOWS = {
     "kill -9 of the driver": lambda pid: os.kill(pid, signal.SIGKILL),
     "kill -9 of the process group": lambda pid: os.killpg(pid, signal.SIGKILL),
@@ -33,17 +36,17 @@ BLOWS = {
 }
 
 
-def sweep_file(home: Path, trials: int, function: bool) -> Path:
+def sweep_file(home: Path, trials: int, train: str | None) -> Path:
     parameters = {
         "evidence": str(home / "evidence.jsonl"),
         "ballast": 8_000_000,
         "epochs": 9,
         "lr": {"min": 1e-4, "max": 1e-1, "log": True},
     }
-    if function:
+    if train:
         parameters["epoch_seconds"] = 0.3
         task = {
-            "train": f"{Path(__file__).with_name('witness_function.py')}:train",
+            "train": f"{Path(__file__).with_name('witness_function.py')}:{TRAINABLES[train]}",
             "metric": {"name": "val_accuracy", "mode": "max"},
         }
     else:
@@ -54,7 +57,7 @@ def sweep_file(home: Path, trials: int, function: bool) -> Path:
             "batch_size": 512,
         }
         task = {"data": {"dataset": "fashion_mnist_sample"}}
-    sweep = {**task, "budget": {"trials": trials}, "parameters": parameters}
+    sweep = {**task, "budget": {"trials": trials}} | ({} if train == "objective" else {"parameters": parameters})
     (file := home / "chaos.yaml").write_text(json.dumps(sweep))
     return file
 
@@ -103,7 +106,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50, help="of kill -9; a tenth as many signals come on top")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--function", action="store_true", help="sweep a Ray Tune function in place of images")
+    parser.add_argument("--train", choices=TRAINABLES, help="sweep a script of this kind in place of images")
+    parser.add_argument("--orders", action="store_true", help="add and stop trials just before and after each kill")
     options = parser.parse_args()
     rng, names = random.Random(options.seed), list(BLOWS)
     blows = rng.choices(names[:2], k=options.kills) + [names[2 + i % 2] for i in range(options.kills // 10)]
@@ -112,11 +116,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         audit, folder = Audit(home / "evidence.jsonl"), home / "runs" / "chaos"
-        command = [sys.executable, "-m", "hpo", "run", sweep_file(home, 0, options.function), "--output", folder.parent]
+        command = [sys.executable, "-m", "hpo", "run", sweep_file(home, 0, options.train), "--output", folder.parent]
         landed, stop_seconds, trials = Counter[str](), [], TRIALS_PER_KILL * options.kills
-        snapshots = set()
+        snapshots, orders = set(), Orders(folder, rng)
+        os.environ["CHAOS_EVIDENCE"] = str(audit.evidence)
         while blows:
-            sweep_file(home, trials, options.function)
+            sweep_file(home, trials, options.train)
             driver = subprocess.Popen(
                 command, start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
             )
@@ -126,12 +131,17 @@ def main() -> None:
                 trials += TRIALS_PER_KILL * len(blows)  # It finished before the blow, so it needs more to do.
                 continue
             family, struck = psutil.Process(driver.pid).children(recursive=True), time.monotonic()
+            if options.orders:
+                orders.give_one()
+                time.sleep(rng.uniform(0, 0.3))  # The driver may or may not have got to it.
             BLOWS[blow := blows.pop()](driver.pid)
             if driver.wait() == 130:
                 stop_seconds.append(time.monotonic() - struck)
             for process in psutil.wait_procs(family, timeout=2)[1]:  # Ray's agents would linger for a minute.
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+            if options.orders:
+                orders.give_one()
             audit.note_stop(folder)
             snapshots |= set(folder.glob("trials/*/snapshot-*"))
             landed[moment if "-9" in blow else blow] += 1
@@ -140,8 +150,15 @@ def main() -> None:
             )
 
         subprocess.run(command, check=True, capture_output=True)
-        sweep, faults = hpo.open_sweep(folder), audit.faults(folder)
-        if not options.function:
+        sweep, trials = hpo.open_sweep(folder), trials + len(orders.added)
+        if options.train == "objective":
+            faults = audit.objective_faults(folder, lambda lr: accuracy_at(lr, 100))
+        else:
+            faults = audit.faults(folder)
+        if options.orders:
+            faults["orders not carried out once"] = orders.faults()
+            print(f"Orders: {len(orders.added)} to add a trial, and {len(orders.stopped)} to stop one.")
+        if not options.train:
             faults["altered"] = altered_trials(home / "chaos.yaml", folder)
             print(f"Resumed from inside an epoch: {len(snapshots)} times.")
         print(f"Stops: {dict(landed)}. The slowest stop on a signal took {max(stop_seconds, default=0):.1f} s.")

@@ -40,6 +40,7 @@ RULES_OFF = {
     "All rules": {},
     "No forecast: trials stay as they are": {"probe_exponent": 0, "training_exponent": 0},
     "No trial's own pace in its forecast": {"results_for_own_exponent": math.inf},
+    "No quick probe finished first": {"quick_probe_fraction": 0},
     "No time kept for the leaders": {"leaders_fraction": 0},
     "No limit on that after a plateau": {"leaders_time_after_plateau": math.inf},
     "No comparison of slow trials by epochs": {"slow_epoch_ratio": math.inf},

@@ -1,4 +1,4 @@
-"""hpo finds the best image classifier that a compute budget allows, and tunes any Ray Tune function."""
+"""hpo finds the best image classifier that a compute budget allows, and tunes any Ray Tune or Optuna script."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,19 +6,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hpo import models
     from hpo.api.models import audit, evaluate, export
-    from hpo.api.sweeps import refit, run
+    from hpo.api.sweeps import add, refit, run, stop
     from hpo.core.errors import HpoError
     from hpo.inference.classifier import load_model
     from hpo.results.sweep import open_sweep
 
-__all__ = ["HpoError", "audit", "evaluate", "export", "load_model", "models", "open_sweep", "refit", "run"]
+__all__ = [
+    "HpoError",
+    "add",
+    "audit",
+    "evaluate",
+    "export",
+    "load_model",
+    "models",
+    "open_sweep",
+    "refit",
+    "run",
+    "stop",
+]
 
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
 _MODULES = {
     "HpoError": "hpo.core.errors",
     "load_model": "hpo.inference.classifier",
     "open_sweep": "hpo.results.sweep",
-    **dict.fromkeys(("run", "refit"), "hpo.api.sweeps"),
+    **dict.fromkeys(("run", "refit", "stop", "add"), "hpo.api.sweeps"),
     **dict.fromkeys(("audit", "evaluate", "export"), "hpo.api.models"),
 }
 

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from optuna import distributions
-from ray import tune
 
 from hpo.config.document import MAX_BYTES, document_of, read_document
 from hpo.core.errors import InputError
@@ -80,19 +78,6 @@ def test_a_malformed_override_is_refused(tmp_path, assignment, message):
 @pytest.mark.parametrize(
     ("value", "advice"),
     [
-        (tune.uniform(0, 1), '{"min": 0, "max": 1}'),
-        (tune.loguniform(0.001, 0.1), '{"min": 0.001, "max": 0.1, "log": True}'),
-        (tune.quniform(0, 1, 0.25), '{"min": 0, "max": 1, "q": 0.25}'),
-        (tune.randint(1, 9), '{"min": 1, "max": 8, "type": "int"}'),
-        (tune.qrandint(0, 8, 2), '{"min": 0, "max": 8, "q": 2, "type": "int"}'),
-        (tune.lograndint(1, 9), '{"min": 1, "max": 8, "log": True, "type": "int"}'),
-        (tune.randn(1, 2), '{"min": -3, "max": 5}'),
-        (tune.choice([32, 64]), "[32, 64]"),
-        (tune.grid_search([32, 64]), '[32, 64], and add "search": {"sampler": "grid"}'),
-        (tune.sample_from(lambda config: 1), "`when`"),
-        (distributions.FloatDistribution(0.1, 1, log=True), '{"min": 0.1, "max": 1.0, "log": True}'),
-        (distributions.IntDistribution(1, 9), '{"min": 1, "max": 9, "type": "int"}'),
-        (distributions.CategoricalDistribution(["a", "b"]), "['a', 'b']"),
         ({32, 64}, "type set"),
         (np.float32, "a name as text"),
         (lambda: 1, "top level of a file"),

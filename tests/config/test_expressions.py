@@ -33,7 +33,7 @@ def test_it_computes_comparisons(text, holds):
     ],
 )
 def test_it_cannot_run_code(text):
-    with pytest.raises(ValueError, match=r"may use only|cannot be read"):
+    with pytest.raises(ValueError, match=r"may use only|cannot be read|unknown name"):
         Expression(text, FAMILIES["vit"])
 
 

@@ -45,7 +45,8 @@ def test_the_trial_limit(sections, limit):
         ({"search": {"sampler": None}}, "search.sampler: this has no value"),
         ({"data": None}, "Give either `path`"),
         ({"data": {}}, "Give either `path`"),
-        ({"resources": {"gpus_per_trial": 2}}, "auto, 0, 1, or a share"),
+        ({"resources": {"gpus_per_trial": 2}}, "An image trial trains on one GPU"),
+        ({"resources": {"gpus_per_trial": 1.5}}, "whole GPUs, or a share"),
         ({"tracking": {"uri": "mlruns"}}, "not a tracking server"),
         *(
             ({"name": name}, "cannot name a folder")

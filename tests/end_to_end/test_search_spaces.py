@@ -27,3 +27,10 @@ def test_an_example_function_learns(name, good_enough, tmp_path):
     sweep = YAML(typ="safe").load(EXAMPLES / f"{name}.yaml")
     sweep |= {"name": name, "train": str(EXAMPLES / sweep["train"]), "budget": {"trials": 3}}
     assert run_here(sweep, tmp_path).best.value < good_enough
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_the_example_objective_learns(tmp_path):
+    sweep = YAML(typ="safe").load(EXAMPLES / "optuna_objective.yaml")
+    sweep |= {"train": str(EXAMPLES / sweep["train"]), "budget": {"trials": 3}}
+    assert run_here(sweep, tmp_path).best.value > 0.8

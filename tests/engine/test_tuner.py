@@ -17,7 +17,7 @@ from experiments.chaos.audit import Audit
 from hpo.core.errors import InputError
 from hpo.engine.cluster import private_ray
 from tests.support.processes import wait_for
-from tests.support.sweeps import function_sweep, journal, witnessed_sweep
+from tests.support.sweeps import function_sweep, journal, witnessed_sweep, write_sweep
 
 FAULTS = ["none", "dies_once", "always_dies", "hungry", "insatiable", "nan"]
 
@@ -112,3 +112,34 @@ def test_a_trial_that_hangs_is_stopped_and_named_and_the_sweep_goes_on(tmp_path,
     assert endings == [("hangs", "failed", 0), ("hangs_later", "stopped", 1), ("none", "completed", 3)]
     assert done.best.test_accuracy is not None
     assert "trial 1 was stopped, and keeps its score. It made no progress for 10s while" in capfd.readouterr().err
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_running_sweep_takes_orders_and_edits_while_its_other_trial_goes_on(tmp_path):
+    endless = {"epochs": 100_000, "epoch_seconds": 0.1}
+    sweep = function_sweep(
+        tmp_path, "without_checkpoints", endless, budget={"trials": 2}, search={"early_stopping": "none"}
+    )
+    file, folder = write_sweep(tmp_path / "own.yaml", sweep), tmp_path / "own"
+
+    def has_begun(number):
+        return (tmp_path / "journal.jsonl").exists() and len(journal(tmp_path).get(number, ())) > 2
+
+    def steer():
+        try:
+            wait_for(lambda: has_begun(0) and has_begun(1))
+            assert hpo.add(folder, {"lr": 0.01, "epochs": 3}) == 2
+            hpo.stop(folder, trial=1)
+            write_sweep(file, sweep | {"budget": {"trials": 3}})
+            wait_for(lambda: has_begun(3))
+            assert 'id="written"' in (folder / "report.html").read_text()
+        finally:
+            hpo.stop(folder)
+
+    with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+        steering = pool.submit(steer)
+        hpo.run(file, tmp_path)
+    steering.result()
+    assert [trial.state for trial in hpo.open_sweep(folder).trials] == ["paused", "stopped", "completed", "paused"]
+    assert journal(tmp_path)[0] == list(range(1, len(journal(tmp_path)[0]) + 1))
+    assert 'id="written"' not in (folder / "report.html").read_text()

@@ -251,3 +251,17 @@ def test_each_failure_has_its_state_and_names_its_cause(tmp_path, fault, state, 
 def test_the_working_folder_stays_if_tunes_variable_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_CHDIR_TO_TRIAL_DIR", "0")
     assert run_here(function_sweep(tmp_path, "misbehaving", {"fault": "relative"}), tmp_path).best.value == 1
+
+
+def test_a_yield_of_nothing_is_passed_over(tmp_path):
+    sweep = run_here(function_sweep(tmp_path, "yielding_nothing_at_times", budget={"trials": 1}), tmp_path)
+    assert [result["loss"] for result in sweep.best.history] == [2, 1]
+
+
+def test_a_long_error_is_cut_short(tmp_path):
+    with pytest.raises(NoResultError) as failure:
+        run_here(function_sweep(tmp_path, "failing_at_length"), tmp_path, notes=(notes := Notes()))
+    for text in (notes.warnings[0], *failure.value.__notes__):
+        assert len(text) < 5000
+        assert "ValueError: start xxx" in text
+        assert text.rstrip().endswith("xxx end")

@@ -5,6 +5,8 @@ import pytest
 
 from hpo.core.errors import InputError
 from hpo.function.source import FunctionSource
+from hpo.sweep.plan import make_plan, read_sweep
+from tests.support.sweeps import Notes, script_sweep
 
 PLAIN = "def train(config):\n    return {'loss': 1}\n"
 
@@ -29,6 +31,7 @@ def source_of(folder, text, name="train", **others):
             PLAIN + "import hpo\nhpo.run({'train': train, 'metric': {'name': 'x', 'mode': 'min'}, 'parameters': {}})",
             "calls hpo.run.*__main__",
         ),
+        (PLAIN + "import optuna\noptuna.create_study().optimize(train)\n", "it runs a study of its own.*__main__"),
         ("import os\nos._exit(3)\n", "ended its process with code 3"),
     ],
 )
@@ -40,7 +43,7 @@ def test_a_function_that_cannot_be_used_is_one_error(tmp_path, text, message):
 def test_tunes_wrappers_are_accepted_and_its_resources_get_a_warning(tmp_path):
     text = "from ray import tune\nprint('hello')\ndef inner(config, data): pass\n"
     text += "train = tune.with_resources(tune.with_parameters(inner, data=[1]), {'gpu': 1})\n"
-    (warning,) = source_of(tmp_path, text).check()
+    (warning,) = source_of(tmp_path, text).check().warnings
     assert "Set `resources` in the sweep file" in warning
 
 
@@ -63,3 +66,15 @@ def test_a_machine_without_the_files_imports_the_copies(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "(5, 'train')\n", done.stderr
+
+
+def test_an_objective_is_told_from_a_function_and_a_tune_space_is_read_from_its_file():
+    space = script_sweep("SPACE")["train"]
+    with pytest.raises(InputError, match="is an Optuna objective, which draws its own values"):
+        make_plan(*read_sweep(script_sweep("pruning", parameters={"x": [1, 2]}), ()), Notes())
+    assert read_sweep(script_sweep("nested", parameters=space), ["parameters.epochs=3"])[1].parameters == {
+        "optim.lr": {"min": 1e-4, "max": 1, "log": True},
+        "optim.name": {"values": ["sgd", "adam"]},
+        "widths": {"value": [8, 4]},
+        "epochs": 3,
+    }

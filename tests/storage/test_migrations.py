@@ -20,7 +20,7 @@ from hpo.datasets.loading import load
 from hpo.datasets.source import Source
 from hpo.storage.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
-from hpo.sweep.runner import write_sweep_report
+from hpo.sweep.report_writer import write_sweep_report
 from tests.support.sweeps import Notes, as_format_2, run_here, small_folder, small_sweep
 
 FORMATS = Path(__file__).with_name("formats")
@@ -92,6 +92,10 @@ def status(folder):
     shown = json.loads(json.dumps(hpo.open_sweep(folder).to_json()).replace(str(folder.parent), "OUTPUT"))
     assert shown["best"].pop("test_metrics")["accuracy"] == shown["best"]["test_accuracy"]
     assert shown.pop("warnings") == []
+    del shown["budget"], shown["best"]["test_intervals"]
+    for fields in (shown["best"], shown["best"]["confirmation"] or {}, *shown["trials"], *shown["replicas"]):
+        for name in ("folds", "val_std", "fold", "parent", "user_attrs"):
+            fields.pop(name, None)
     return shown
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -172,3 +173,29 @@ def misbehaving(config):
         tune.report(reports.get(fault, {"loss": 1.0}))
     except Exception:
         note(config, -1)
+
+
+def yielding_nothing_at_times(config):
+    yield from (None, {"loss": 2}, {}, {"loss": 1}, None)
+
+
+def closing_its_output(config):
+    print("printed")
+    sys.stdout.close()
+    sys.stderr = None
+    for epoch in range(1, 10):
+        tune.report({"loss": loss(config, epoch)})
+
+
+def using_its_storage(config):
+    storage = tune.get_context().get_storage()
+    Path(storage.trial_fs_path, "note").write_text("7")
+    return float(Path(storage.trial_working_directory, "note").read_text())
+
+
+def failing_at_length(config):
+    raise ValueError("start " + "x" * 2_000_000 + " end")
+
+
+def naming_its_gpus(config):
+    return {"loss": 1, "gpus": os.environ["CUDA_VISIBLE_DEVICES"]}

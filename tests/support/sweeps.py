@@ -172,3 +172,15 @@ def find_model(place, trial=None):
     """The model of an export, or of a sweep that is not running, whose files stay where they are."""
     with found_model(place, trial) as model:
         return model
+
+
+def script_sweep(name, **sections):
+    """A sweep of something in `objectives.py`. The fixture `noted` reads what that notes."""
+    train = f"{Path(__file__).with_name('objectives.py')}:{name}"
+    return {
+        "name": "own",
+        "train": train,
+        "metric": {"name": "loss", "mode": "min"},
+        "budget": {"trials": 12},
+        **sections,
+    }

@@ -14,7 +14,7 @@ from hpo.core.trial import TrialState
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.storage.ledger import Ledger
 from hpo.sweep.mirror import fill_store
-from hpo.sweep.runner import write_sweep_report
+from hpo.sweep.report_writer import write_sweep_report
 from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint

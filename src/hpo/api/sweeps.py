@@ -1,4 +1,4 @@
-"""`hpo.run` and `hpo.refit`."""
+"""`hpo.run`, `hpo.refit`, `hpo.stop` and `hpo.add`."""
 
 import os
 from collections.abc import Mapping
@@ -8,10 +8,14 @@ from typing import Any
 
 from hpo.api.inputs import as_path, assignments, kept_in, plain_sweep, sweep_folder
 from hpo.api.progress import python_reporter
+from hpo.config.document import document_of
+from hpo.core.errors import InputError
 from hpo.datasets.containers.in_memory import is_by_split
 from hpo.engine.ray_engine import RayEngine
 from hpo.results.sweep import Sweep
-from hpo.storage.folder import StrPath
+from hpo.storage.folder import StrPath, find_sweep
+from hpo.sweep import steering
+from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
 from hpo.sweep.starter import is_image_path, sweep_file_for
 
@@ -32,7 +36,8 @@ def run(
             DataFrame of paths and labels, a pair `(images, labels)` of arrays, tensors or lists, a torch Dataset, a
             Hugging Face dataset, or a dict of those with the keys `train`, `val` and `test`.
             Or a search of your own: the path of a sweep file, or a dict of the same shape. In a dict, `data` may be
-            any of those images, and a function from a file or a notebook may stand in place of `"file.py:name"`.
+            any of those images, a function from a file or a notebook may stand in place of `"file.py:name"`, and
+            `parameters` may hold Tune's distributions.
         output: The folder that holds sweeps. The default is `HPO_OUTPUT`, else `experiments/runs`.
         time: The time budget, such as `"5m"`, or in seconds. For images, the default is 10 minutes.
         name: The sweep's name. The default is that of the folder or the file, and else `sweep`.
@@ -96,3 +101,33 @@ def refit(
         )
         reporter.note("\n".join(summary))
     return folder
+
+
+def stop(sweep: StrPath, trial: int | None = None) -> None:
+    """Stops a sweep that another process or thread is running, as Ctrl-C would, or one of its trials for good.
+
+    Args:
+        sweep: A `Sweep`, or its folder or name.
+        trial: The number of the one trial to stop. That works between runs too.
+
+    Example:
+        >>> hpo.stop("runs/vit", trial=7)
+    """
+    ProgressReporter().note(steering.stop(find_sweep(as_path(sweep, "The sweep")), trial))
+
+
+def add(sweep: StrPath, params: Mapping[str, Any] | None = None, *, from_trial: int | None = None) -> int | None:
+    """Has a sweep try a configuration next. Returns the trial's number, or None if it waits for the sweep's next run.
+
+    Args:
+        sweep: A `Sweep`, or its folder or name.
+        params: Values of the sweep's parameters. Any other has its `start` value, or is drawn.
+        from_trial: The number of a trial whose other parameters and whose checkpoint the new one starts from.
+
+    Example:
+        >>> hpo.add("runs/vit", {"lr": 1e-4}, from_trial=3)
+    """
+    if not isinstance(params or {}, Mapping):
+        raise InputError(f"`params` is a {type(params).__name__}. Give a dict, such as {{'lr': 0.001}}.")
+    values = document_of({"params": params or {}}).data["params"]
+    return steering.add(find_sweep(as_path(sweep, "The sweep")), values, from_trial, ProgressReporter().warn)

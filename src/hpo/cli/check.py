@@ -22,15 +22,20 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         out.print("", _class_counts(plan.task.images), sep="\n")
 
     out.print("\nSpace", style="bold")
+    if space.schema.is_define_by_run:
+        out.print("  Each trial draws its own values, as the objective suggests them.")
+    width = max((len(parameter.name) for parameter in space.parameters), default=0)
     for parameter in space.parameters:
-        out.print(f"  {parameter.name:{max(len(p.name) for p in space.parameters)}}  {parameter}", soft_wrap=True)
+        out.print(f"  {parameter.name:{width}}  {parameter}", soft_wrap=True)
     for constraint in space.constraints:
         out.print(f"  where {constraint.text}", soft_wrap=True)
 
-    out.print("\nFirst trials", style="bold")
-    for number, (point, sizes) in enumerate(preview.samples):
+    samples, varied = [] if space.schema.is_define_by_run else preview.samples, set(space.varied)
+    if samples:
+        out.print("\nFirst trials", style="bold")
+    for number, (point, sizes) in enumerate(samples):
         shown = "".join(f"{count(size) if size else '?':>5} {_UNITS[name]}  " for name, size in sizes.items())
-        searched = show_config({name: value for name, value in point.params.items() if name in space.varied})
+        searched = show_config({name: value for name, value in point.params.items() if name in varied})
         out.print(f"  {number}  {shown}{searched}", soft_wrap=True)
 
     limits = [f"{settings.trial_limit} trials"] * bool(settings.trial_limit)

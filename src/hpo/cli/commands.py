@@ -26,7 +26,7 @@ Example, from a folder of photos to predictions:
 """
 
 app = typer.Typer(
-    help="Finds the best image classifier that a compute budget allows, or tunes your own Ray Tune function.",
+    help="Finds the best image classifier that a compute budget allows, or tunes your own Ray Tune or Optuna script.",
     epilog=_EXAMPLE,
     add_completion=False,
     no_args_is_help=True,
@@ -130,13 +130,13 @@ def _options(
 # `--help` lists the commands in this order, which is the one in which a newcomer needs them.
 @app.command()
 def init(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A folder or a table of images, or a W&B sweep file.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="Images, a Tune or Optuna script, or a W&B sweep file.")],
     budget: Time = None,
     overrides: DataKeys = None,
 ) -> None:
-    """Print a starter sweep file for your images, or from a W&B sweep."""
+    """Print a starter sweep file for your images, your script or a W&B sweep."""
     from hpo.cli.live import progress_reporter
-    from hpo.vision.starter import starter_file
+    from hpo.sweep.init import starter_file
 
     with progress_reporter() as reporter:
         text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget), overrides or ())
@@ -237,11 +237,43 @@ def status(
 
 
 @app.command()
+def stop(
+    folder: Folder,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Stop only this trial, for good.")] = None,
+    output: Output = None,
+) -> None:
+    """Stop a running sweep as Ctrl-C would, or one of its trials."""
+    from hpo.storage.folder import find_sweep
+    from hpo.sweep import steering
+
+    echo(steering.stop(find_sweep(folder, output), trial))
+
+
+@app.command()
+def add(
+    folder: Folder,
+    values: Annotated[list[str] | None, typer.Argument(metavar="NAME=VALUE...", help="Such as lr=0.001.")] = None,
+    parent: Annotated[
+        int | None, typer.Option("--from", metavar="N", help="Start from this trial's parameters and checkpoint.")
+    ] = None,
+    output: Output = None,
+) -> None:
+    """Have a sweep try a configuration next, while it runs or on its next run."""
+    from hpo.config.document import parse_values
+    from hpo.storage.folder import find_sweep
+    from hpo.sweep import steering
+    from hpo.sweep.reporter import ProgressReporter
+
+    number = steering.add(find_sweep(folder, output), parse_values(values or ()), parent, ProgressReporter().warn)
+    echo("Queued. `hpo run` trains it first." if number is None else f"Added as trial {number}.")
+
+
+@app.command()
 def report(folder: Folder, output: Output = None) -> None:
     """Write FOLDER/report.html, one page that works offline."""
     from hpo.results.sweep import Sweep
     from hpo.storage.folder import find_sweep
-    from hpo.sweep.runner import write_sweep_report
+    from hpo.sweep.report_writer import write_sweep_report
 
     echo(str(write_sweep_report(Sweep(find_sweep(folder, output)))))
 

@@ -13,13 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 from hpo.cli.output import echo
-from hpo.core.formatting import count, duration, printable, show, show_config, show_epochs, show_score
+from hpo.core.formatting import abridged, count, duration, printable, show, show_config, show_epochs, show_score
 from hpo.core.intervals import score_intervals
 from hpo.core.ranking import Ranking
 from hpo.core.task import VISION
 from hpo.core.trial import BROKEN, Evaluation, Trial, TrialState
 from hpo.results.sweep import Best, Sweep
 from hpo.storage.folder import REPORT, output_folder
+from hpo.storage.records import OrderKind
 
 _STATUS_ROWS = 50
 _SUMMARY_ROWS = 5
@@ -113,8 +114,11 @@ def print_sweep(sweep: Sweep, rows: int = _STATUS_ROWS) -> None:
         out.print(leaderboard(sweep.snapshot.ranking, front, record.varied, out.width))
     if sweep.best:
         out.print("", *_about(sweep.best, sweep), sep="\n", soft_wrap=True)
+    out.print("", f"{'Budget':11} {sweep.snapshot.budget}", sep="\n" * (not sweep.best))
+    for order in (order for order in sweep.snapshot.waiting_orders if order.kind is OrderKind.ADD_TRIAL):
+        out.print(f"{'Queued':11} {show_config(order.params)}", soft_wrap=True)
     if record.error:
-        detail = sweep.snapshot.trials[record.failing[-1]].error if record.failing else None
+        detail = abridged(str(sweep.snapshot.trials[record.failing[-1]].error)) if record.failing else None
         out.print("", *dict.fromkeys(filter(None, [detail, record.error])), sep="\n", soft_wrap=True)
 
 
@@ -229,6 +233,8 @@ def _sample_size(ranking: Ranking, trial: Trial) -> str:
 def _state(trial: Trial) -> str:
     if trial.replica_of is not None:
         return f"confirms {trial.replica_of}"
+    if trial.state is TrialState.COMPLETED and not trial.is_eligible:
+        return "infeasible"
     return str(trial.state) if trial.in_space else f"{trial.state}, outside"
 
 

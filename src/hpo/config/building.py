@@ -16,7 +16,7 @@ from hpo.config.parameters import NO_START, Case, Parameter, ParameterReader
 from hpo.config.settings import Settings
 from hpo.config.space import COMMON, Point, Space
 from hpo.core.errors import suggest
-from hpo.core.hyperparameter import REQUIRED, Hyperparameter, as_number, declare, defaults_of
+from hpo.core.hyperparameter import REQUIRED, Config, Hyperparameter, as_number, declare, defaults_of
 from hpo.core.task import ParameterSchema
 
 ENUMERABLE = 50_000
@@ -95,20 +95,26 @@ def listed_points(space: Space, settings: Settings) -> list[Point | None]:
     """
 
     def complete(written: dict[str, Any], rng: random.Random) -> Point | None:
-        def choose(name: str, case: Case) -> Any:
-            if name not in written:
-                return case.domain.sample(rng) if case.start is NO_START else case.start
-            if isinstance(case.domain, Choice):
-                return next((value for value in case.domain if value == written[name]), written[name])
-            value = as_number(written[name])
-            return (int if case.domain.integer else float)(value) if value in case.domain else value
-
-        for point in (space.draw(choose) for _ in range(_DRAWS_FOR_A_LISTED_POINT)):
-            if written.keys() <= point.params.keys() and space.contains(point.config):
-                return point
-        return None
+        if space.schema.is_define_by_run:
+            return Point(written, {})
+        points = points_with(written, space, rng)
+        return next((p for p in points if written.keys() <= p.params.keys() and space.contains(p.config)), None)
 
     return [complete(written, random.Random(index)) for index, written in enumerate(settings.search.points_to_evaluate)]
+
+
+def points_with(written: Config, space: Space, rng: random.Random) -> Iterator[Point]:
+    """A few points that have these values wherever they apply, and else `start` values or random ones."""
+
+    def choose(name: str, case: Case) -> Any:
+        if name not in written:
+            return case.domain.sample(rng) if case.start is NO_START else case.start
+        if isinstance(case.domain, Choice):
+            return next((value for value in case.domain if value == written[name]), written[name])
+        value = as_number(written[name])
+        return (int if case.domain.integer else float)(value) if value in case.domain else value
+
+    return (space.draw(choose) for _ in range(_DRAWS_FOR_A_LISTED_POINT))
 
 
 def _integers(names: Iterable[str]) -> dict[str, Hyperparameter]:
@@ -118,10 +124,12 @@ def _integers(names: Iterable[str]) -> dict[str, Hyperparameter]:
 def _in_drawing_order(
     document: Document, parameters: dict[str, Parameter], schema: ParameterSchema
 ) -> tuple[Parameter, ...]:
+    everywhere, places = {*schema.common, *schema.constants}, {name: index for index, name in enumerate(parameters)}
+
     def needs(parameter: Parameter) -> list[str]:
-        is_conditional = not {parameter.name, *parameter.needs} <= {*schema.common, *schema.constants}
+        is_conditional = not {parameter.name, *parameter.needs} <= everywhere
         wanted = parameter.needs | ({*schema.conditional} - {parameter.name} if is_conditional else set())
-        return [name for name in parameters if name in wanted]
+        return sorted((name for name in wanted if name in places), key=places.__getitem__)
 
     try:
         TopologicalSorter({name: needs(parameter) for name, parameter in parameters.items()}).prepare()

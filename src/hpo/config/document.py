@@ -3,10 +3,12 @@
 import datetime
 import inspect
 import os
+import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from hpo.config.foreign_values import explain_foreign_value
 from hpo.config.secrets import redact
+from hpo.config.tune_spaces import FORM_KEYS, entry_of, is_distribution, is_tune_space
 from hpo.core.errors import InputError
 
 Key = tuple[str | int, ...]
@@ -40,6 +42,10 @@ class Document:
     places: dict[Key, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
     """The assignments that `override` has applied."""
+    parameters_from: str | None = None
+    """The `file.py:name` that stood in place of `parameters`."""
+    nested: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Where each parameter that was written inside a group belongs in a function's config, by its dotted name."""
 
     def error(self, key: Key, message: str) -> LocatedError:
         known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.places)
@@ -88,6 +94,10 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
+    if path.suffix == ".py":
+        raise InputError(
+            f"{path} is a script. Write a sweep file for it: hpo init {shlex.quote(str(path))} > sweep.yaml"
+        )
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -102,7 +112,48 @@ def read_document(path: Path) -> Document:
 
 
 def document_of(settings: Mapping[str, Any]) -> Document:
-    return Document(_plain(settings, (), "sweep"), "sweep", Path.cwd())
+    """A dict as a sweep file. Its `parameters` may hold Tune's and Optuna's distributions."""
+    document = Document({}, "sweep", Path.cwd())
+    for name, value in settings.items():
+        if name == "parameters" and isinstance(value, Mapping):
+            document.data[name] = plain_parameters(value, "sweep", for_a_function=bool(settings.get("train")))
+        else:
+            document.data[str(name)] = _plain(value, (str(name),), "sweep")
+    return document
+
+
+def plain_parameters(space: Mapping[str, Any], origin: str, *, for_a_function: bool) -> dict[str, Any]:
+    """A search space from Python, as a sweep file's `parameters`.
+
+    In a Tune script's space, a list is a constant, and a function would reach the trial as itself, which it cannot.
+    """
+    is_tunes = for_a_function and is_tune_space(space)
+
+    def convert(value: Any, key: Key) -> Any:
+        if is_distribution(value):
+            with Document({}, origin, Path()).blame(*key):
+                return _plain(entry_of(value), key, origin, takes_functions=not is_tunes)
+        if isinstance(value, Mapping) and value and FORM_KEYS.isdisjoint(value):
+            if is_tunes and not all(isinstance(name, str) for name in value):
+                raise Document({}, origin, Path()).error(
+                    key, "Its keys must be text. Build this dict in the trainable."
+                )
+            return {str(name): convert(each, (*key, str(name))) for name, each in value.items()}
+        plain = _plain(value, key, origin, takes_functions=not is_tunes)
+        return {"value": plain} if is_tunes and (isinstance(plain, list) or plain == {}) else plain
+
+    return {str(name): convert(value, ("parameters", str(name))) for name, value in space.items()}
+
+
+def parse_values(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads `NAME=YAML`, as typed on a command line."""
+    values = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (equals and name) or name in values:
+            raise InputError(f"{assignment}: write NAME=VALUE, such as lr=0.001, and give each name once.")
+        values[name] = _parse(text, assignment)[0]
+    return values
 
 
 def _parse(content: str | bytes, origin: str) -> tuple[Any, dict[Key, str]]:
@@ -161,7 +212,7 @@ def _locate(node: Node | None, key: Key, origin: str, places: dict[Key, str]) ->
         _locate(child, inner, origin, places)
 
 
-def _plain(value: Any, key: Key, origin: str) -> Any:
+def _plain(value: Any, key: Key, origin: str, *, takes_functions: bool = True) -> Any:
     """A copy in JSON's types. Dates go back to being text, a function becomes `file.py:name`, and a path its text.
 
     Any other object is refused, with its `key` in the document that `origin` names.
@@ -174,19 +225,24 @@ def _plain(value: Any, key: Key, origin: str) -> Any:
         value = value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if is_distribution(value):
+        raise refusal("A distribution must be a parameter of its own. Give it a name, and `when` if it is conditional.")
+    inner = partial(_plain, origin=origin, takes_functions=takes_functions)
     if isinstance(value, Mapping):
-        if list(value) == ["grid_search"]:  # What tune.grid_search returns.
-            raise refusal(
-                f"tune.grid_search has no meaning here. Write the list itself, {value['grid_search']!r}, and add "
-                '"search": {"sampler": "grid"}.'
-            )
-        return {str(name): _plain(item, (*key, str(name)), origin) for name, item in value.items()}
+        return {str(name): inner(item, (*key, str(name))) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item, (*key, index), origin) for index, item in enumerate(value)]
-    if inspect.isfunction(value) and value.__qualname__.isidentifier():  # Defined at the top level of its file.
+        return [inner(item, (*key, index)) for index, item in enumerate(value)]
+    is_code = inspect.isfunction(value) or (inspect.isclass(value) and key == ("train",))
+    if takes_functions and is_code and value.__qualname__.isidentifier():  # From a file's top level.
         return f"{Path(inspect.getfile(inspect.unwrap(value))).absolute()}:{value.__name__}"
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, datetime.date):
         return str(value)
-    raise refusal(explain_foreign_value(value))
+    if callable(value):
+        own = "a function that is defined at the top level of a file, or " * takes_functions
+        raise refusal(f"{value!r} has no meaning in a sweep file. Give {own}a name as text that your code looks up.")
+    raise refusal(
+        f"An object of type {type(value).__name__} has no meaning in a sweep file. Give a number, text, a boolean, "
+        'None, a list of choices, or a range such as {"min": 0, "max": 1}.'
+    )

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,3 +77,8 @@ class Range:
 
 
 Domain = Choice | Range
+
+
+def domain_from(fields: Mapping[str, Any]) -> Domain:
+    """A domain from its fields as JSON holds them."""
+    return Choice(tuple(fields["values"])) if "values" in fields else Range(**fields)

@@ -59,6 +59,7 @@ class Expression:
 
         if _depth(self._tree) > _MAX_DEPTH:
             raise ValueError(f"This expression nests more than {_MAX_DEPTH} operations. Write it more simply.")
+        self._tree = _DottedNames().visit(self._tree)
         nodes = list(ast.walk(self._tree))
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         if not all(isinstance(node, _SYNTAX) for node in nodes) or not all(
@@ -66,7 +67,7 @@ class Expression:
         ):
             raise ValueError(f"`{text}` may use only parameters, arithmetic, comparisons, and, or, not, min, max, abs.")
         self.names = {n.id for n in nodes if isinstance(n, ast.Name) and n not in called and n.id not in _WORDS}
-        for name in sorted(self.names - set(known)):
+        for name in sorted(name for name in self.names if name not in known):
             is_value = any(name in declared.choices for declared in known.values())
             advice = f'Text needs quotes: "{name}".' if is_value else suggest(name, known)
             raise ValueError(f"`{text}` uses the unknown name '{name}'. {advice}")
@@ -88,6 +89,14 @@ class Expression:
         except (InvalidExpression, ArithmeticError, TypeError, ValueError) as error:
             given = ", ".join(f"{name}={values[name]}" for name in sorted(self.names) if name in values)
             raise ValueError(f"`{self.text}` cannot be computed for {given}: {error}.") from None
+
+
+class _DottedNames(ast.NodeTransformer):
+    """Reads `optim.lr` as the name of a nested parameter. No attribute is ever looked up."""
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        dotted = ast.unparse(node)
+        return ast.Name(dotted, ast.Load()) if all(part.isidentifier() for part in dotted.split(".")) else node
 
 
 def _depth(tree: ast.AST) -> int:

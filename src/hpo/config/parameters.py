@@ -7,6 +7,7 @@ from typing import Any
 from hpo.config.document import Document, Key
 from hpo.config.domains import Choice, Domain, Range
 from hpo.config.expressions import Expression
+from hpo.config.tune_spaces import GRID
 from hpo.core.errors import suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import Declarations, Hyperparameter
@@ -14,7 +15,7 @@ from hpo.core.hyperparameter import Declarations, Hyperparameter
 NO_START = object()
 _MOST_STEPS = 1e15
 _RANGE_KEYS = ("min", "max", "log", "q", "type")
-_CASE_KEYS = ("value", "values", *_RANGE_KEYS, "when", "start")
+_CASE_KEYS = ("value", "values", GRID, *_RANGE_KEYS, "when", "start")
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,12 @@ class ParameterReader:
             return Case(self._choice(key, values), None, NO_START, key)
 
         self._only(key, entry, _CASE_KEYS)
-        forms = [form for form in ("value", "values") if form in entry]
+        forms = [form for form in ("value", "values", GRID) if form in entry]
         if len(forms) + any(name in entry for name in _RANGE_KEYS) != 1:
             raise self.document.error(key, "Give exactly one of `value`, `values`, or `min` with `max`.")
         domain: Domain
         if forms:
-            domain = self._choice((*key, *forms), entry["values"] if "values" in entry else [entry["value"]])
+            domain = self._choice((*key, *forms), [entry["value"]] if "value" in entry else entry[forms[0]])
         else:
             domain = self._range(key, entry)
         with self.document.blame(*key, "when"):

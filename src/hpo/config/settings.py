@@ -81,8 +81,8 @@ def _gpus(value: Any) -> Any:
     if value == "auto":
         return value
     amount = _number(value)
-    if not isinstance(amount, int | float) or not (amount in (0, 1) or 0.01 <= amount < 1):
-        raise ValueError(f"{value!r} is not possible. A trial takes auto, 0, 1, or a share of one GPU such as 0.25.")
+    if not isinstance(amount, int | float) or not (0.01 <= amount < 1 or (amount >= 0 and amount % 1 == 0)):
+        raise ValueError(f"{value!r} is not possible. A trial takes auto, whole GPUs, or a share of one such as 0.25.")
     return amount
 
 
@@ -101,20 +101,20 @@ def _tracking_uri(uri: str) -> str:
     return uri
 
 
-def _reference(text: str) -> str:
+def parse_reference(text: str) -> str:
     location, _, name = (part.strip() for part in text.rpartition(":"))
     is_module = all(part.isidentifier() for part in location.split("."))
     if not (name.isidentifier() and (location.endswith(".py") or is_module)):
         raise ValueError(
-            f"{text!r} does not name a function. Write FILE.py:NAME or PACKAGE.MODULE:NAME, where NAME is defined at "
-            "the top level of that file."
+            f"{text!r} does not name a function or a dict. Write FILE.py:NAME or PACKAGE.MODULE:NAME, where NAME is "
+            "defined at the top level of that file."
         )
     return f"{location}:{name}"
 
 
 def _sampler(value: Any) -> Any:
     if isinstance(value, str) and (":" in value or value.endswith(".py")):
-        return _reference(value)
+        return parse_reference(value)
     return Hyperparameter("", str, "auto", choices=SAMPLERS).parse(value)
 
 
@@ -309,7 +309,7 @@ class Refit(Section):
 class Settings(Section):
     name: Annotated[str, AfterValidator(_folder_name)]
     data: Data | None = None
-    train: Annotated[str, AfterValidator(_reference)] | None = None
+    train: Annotated[str, AfterValidator(parse_reference)] | None = None
     metric: Annotated[tuple[MetricSetting, ...], BeforeValidator(_metrics), PlainSerializer(_dump_metrics)] = ()
     budget: Budget = Budget()
     resources: Resources = Resources()
@@ -323,7 +323,7 @@ class Settings(Section):
     cuda_graphs: bool = False
     accept_code: str | None = Field(default=None, exclude=True)
     """The version of the user's code with which a sweep may continue, though earlier code produced its scores."""
-    parameters: dict[str, Any]
+    parameters: dict[str, Any] = {}
     constraints: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])] = []
 
     @model_validator(mode="before")
@@ -400,6 +400,15 @@ def _require_consistent(document: Document, settings: Settings) -> None:
         raise document.error(("data",), message)
     if settings.data is not None and settings.train is not None:
         raise document.error(("data",), "A `train` function loads its own data. Remove `data`, or remove `train`.")
+    if settings.data is not None and "parameters" not in document.data:
+        raise document.error(("parameters",), "this section is required. Add it.")
+    if (
+        settings.data is not None
+        and settings.resources.gpus_per_trial != "auto"
+        and settings.resources.gpus_per_trial > 1
+    ):
+        message = "An image trial trains on one GPU, and each GPU gets a trial. Several are for a `train` function."
+        raise document.error(("resources", "gpus_per_trial"), message)
     own_ways = {
         "compile": "Call torch.compile",
         "cuda_graphs": "Use torch.cuda.graph",

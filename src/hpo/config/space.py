@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,8 +67,10 @@ class Space:
     def complete(self, params: Config) -> dict[str, Any]:
         """`params` over the common defaults, and over those that its model and optimizer bring."""
         config = {**self.defaults[COMMON], **params}
-        groups = (f"{selector} {config[selector]}" for selector in self.schema.conditional)
-        return {name: value for group in groups for name, value in self.defaults.get(group, {}).items()} | config
+        return {name: value for group in self._brought_defaults(config) for name, value in group.items()} | config
+
+    def _brought_defaults(self, config: Config) -> list[dict[str, Any]]:
+        return [self.defaults.get(f"{selector} {config[selector]}", {}) for selector in self.schema.conditional]
 
     def draw(self, choose: Callable[[str, Case], Any]) -> Point:
         """Asks `choose` for each parameter that applies, given the earlier answers."""
@@ -128,16 +131,17 @@ class Space:
                     return f"the constraint `{constraint.text}` does not hold{found}"
         return None
 
-    def _case_for(self, parameter: Parameter, params: Config) -> Case | None:
+    def _case_for(self, parameter: Parameter, params: dict[str, Any]) -> Case | None:
         """The first case that applies, given the parameters drawn so far. None if the trial lacks the parameter."""
-        common = {**self.defaults[COMMON], **params}
-        brought = (by_value.get(common[selector], {}) for selector, by_value in self.schema.conditional.items())
+        common = ChainMap(params, self.defaults[COMMON])
+        brought = [by_value.get(common[selector], {}) for selector, by_value in self.schema.conditional.items()]
         if not any(parameter.name in declarations for declarations in (self.schema.common, *brought)):
             return None
         for case in parameter.cases:
             if case.when is None:
                 return case
             with self.document.blame(*case.key, "when"):
-                if case.when.holds({**self.schema.constants, **self.complete(params)}):
+                values = ChainMap(common, *self._brought_defaults(common), dict(self.schema.constants))
+                if case.when.holds(values):
                     return case
         return None

@@ -14,6 +14,13 @@ def printable(text: str, *, lines: bool = False) -> str:
     return _CONTROLS.sub(lambda found: found[0] if lines and found[0] in "\n\t" else ascii(found[0])[1:-1], text)
 
 
+def abridged(text: str, length: int = 4000) -> str:
+    """A text that is longer than `length`, such as an error's, without its middle."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length * 3 // 4]} [... {len(text) - length:,} characters left out ...] {text[-(length // 4) :]}"
+
+
 def show(value: Any) -> str:
     """A value as a person would type it in a sweep file, with three significant digits."""
     if isinstance(value, bool):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
-from hpo.core.trial import Evaluation, Result, Timings
+from hpo.core.trial import Evaluation, Parent, Result, Suggestions, Timings, Trial
 
 if TYPE_CHECKING:
     from hpo.user_code.source_code import SourceCode
@@ -30,6 +30,10 @@ class Deadline:
     budget_seconds: float
     test_seconds: float = 0.0
     """The time that is reserved for testing the sweep's leader."""
+
+    def under(self, budget_seconds: float) -> "Deadline":
+        """The deadline once the budget has been changed to this."""
+        return replace(self, at=self.at + budget_seconds - self.budget_seconds, budget_seconds=budget_seconds)
 
     @property
     def allowance(self) -> float:
@@ -92,6 +96,9 @@ class Job:
     is_replica: bool = False
     fold: int | None = None
     """The fold of the training and validation images to validate on, in place of the validation split."""
+    params: Config = field(default_factory=dict, repr=False)
+    """For an Optuna objective, the values that are settled: those that were asked for, or drawn before a kill."""
+    parent: Parent | None = None
 
     def shifted(self, seconds: float) -> "Job":
         """The job for a machine whose clock is so many seconds ahead of the driver's."""
@@ -101,6 +108,8 @@ class Job:
 
 class JobStatus(StrEnum):
     DONE = "done"
+    PRUNED = "pruned"
+    """An Optuna objective has given its trial up."""
     DIVERGED = "diverged"
     OUT_OF_MEMORY = "out_of_memory"
     FAILED = "failed"
@@ -119,6 +128,8 @@ class JobStatus(StrEnum):
     """The driver ended the job, since it had made no progress for too long."""
     OUT_OF_TIME = "out_of_time"
     """The driver ended the job, since the time budget had ended."""
+    STOPPED = "stopped"
+    """The driver ended the job, since `hpo stop` had asked for that."""
 
 
 WORKER_DEATHS = (JobStatus.WORKER_DIED, JobStatus.CRASHED, JobStatus.KILLED_FOR_MEMORY)
@@ -148,6 +159,7 @@ class Progress:
     device: str | None = None
     done: bool = False
     timings: Timings = field(default_factory=Timings)
+    suggestions: Suggestions | None = None
 
 
 class Phase(StrEnum):
@@ -192,6 +204,12 @@ class CheckpointIO(Protocol):
 
     def read_snapshot(self) -> bytes | None:
         """The snapshot that follows the job's history, if there is an intact one."""
+
+    def trials_since(self, revision: int) -> tuple[int, list[Trial]]:
+        """The ledger's revision, and the sweep's trials that have changed since the one given."""
+
+    def budget_seconds(self) -> float | None:
+        """The sweep's time budget, which may have been changed since the job began."""
 
     def heartbeat(self, describe: Callable[[], Heartbeat]) -> None:
         """Tells the driver of progress. Cheap enough for every step: `describe` is called twice a second at most."""

@@ -22,9 +22,9 @@ class Metric:
         return -value if self.maximize else value
 
     def best_result(self, history: Iterable[Result]) -> Result | None:
-        """The earliest result with the best value or, of a single-pass or unvalidated trial, the latest."""
+        """The earliest result with the best value or, of a trial whose results replace each other, the latest."""
         history = tuple(history)
-        if history and (history[-1].single_pass or history[-1].unvalidated):
+        if history and (history[-1].single_pass or history[-1].unvalidated or history[0].intermediate):
             return history[-1]
         return min(history, key=cmp_to_key(self.compare), default=None)
 
@@ -35,7 +35,10 @@ class Metric:
         fewer than 500 a lead may well be luck, so there the one with fewer images must lead by more than chance.
 
         Two that were cross-validated over the same images are compared by that, since those images are far more.
+        One that was not has to beat one that was by its `cv_margin`.
         """
+        if one.intermediate != other.intermediate:
+            return 1 if one.intermediate else -1
         sizes = [result.sample_size or math.inf for result in (one, other)]
         scores = one.metrics[self.name], other.metrics[self.name]
         margin = 0.0
@@ -47,6 +50,8 @@ class Metric:
             if min(sizes) < _RELIABLE_SAMPLE_SIZE:
                 # Two standard errors of an accuracy of one half.
                 margin = math.copysign(1 / math.sqrt(min(sizes)), sizes[1] - sizes[0])
+        if (one.cv_score is None) != (other.cv_score is None):
+            margin += other.cv_margin - one.cv_margin
         difference = self.loss(scores[0]) - self.loss(scores[1]) + margin
         return (difference > 0) - (difference < 0)
 

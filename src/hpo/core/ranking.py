@@ -46,7 +46,7 @@ class Ranking:
         """The searched trials, best first. Those outside the current space come last."""
         by_value = sorted(
             (trial for trial in self.trials if trial.replica_of is None),
-            key=lambda t: (not t.in_space, objective_losses(t, self.objectives), -t.epochs_done, t.number),
+            key=lambda t: (not t.in_space, not t.is_eligible, objective_losses(t, self.objectives), -t.epochs_done),
         )
         if not any(r.sample_size or r.cv_score is not None for trial in by_value for r in trial.history):
             return by_value
@@ -59,7 +59,7 @@ class Ranking:
     @cached_property
     def completed(self) -> list[Trial]:
         """The trials in the current space that were trained in full, best first."""
-        return [trial for trial in self.leaderboard if trial.in_space and trial.state is TrialState.COMPLETED]
+        return [t for t in self.leaderboard if t.in_space and t.is_eligible and t.state is TrialState.COMPLETED]
 
     @cached_property
     def scored(self) -> list[Trial]:
@@ -69,7 +69,7 @@ class Ranking:
     @property
     def candidates(self) -> list[Trial]:
         """The trials that can win, best first."""
-        return self.scored if self.unfinished_can_win else self.completed
+        return [trial for trial in self.scored if trial.is_eligible] if self.unfinished_can_win else self.completed
 
     @cached_property
     def front(self) -> list[Trial]:
@@ -153,7 +153,8 @@ def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Improvement]:
     seconds, best = 0.0, None
     for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
-        if trial.state not in BROKEN and (best is None or metric.compare(result, best) < 0):
+        counts = trial.state not in BROKEN and trial.is_eligible and not result.intermediate
+        if counts and (best is None or metric.compare(result, best) < 0):
             best = result
             improvements.append(Improvement(seconds, result.metrics[metric.name], trial.number, result.finished_at))
     return improvements

@@ -59,6 +59,8 @@ class ParameterSchema:
     """Says why a configuration cannot be trained, starting with the name of the parameter at fault."""
     explain_unknown: Callable[[str], str | None] = lambda name: None
     """A better message than a spelling suggestion for an undeclared parameter, where there is one."""
+    is_define_by_run: bool = False
+    """Whether each trial draws its own values while it runs, as an Optuna objective does."""
 
 
 class JobRunner(Protocol):
@@ -108,6 +110,8 @@ class Task(Protocol):
     """The inputs that are the user's code, by name."""
     trials_keep_their_code: bool
     """Whether, after an edit, the runner can carry on an earlier trial with the code that it began with."""
+    worker_settings: object
+    """What the workers were given of the sweep file. While it stays equal, they can go on after an edit to that."""
 
     def inputs_of(self, config: Config) -> list[str]:
         """The names of the inputs, in `code` and `record.inputs`, on which a trial's score depends."""

@@ -69,6 +69,11 @@ class Result:
     """The sweep's metric on the first images of that order, for each of `SAMPLE_SIZES` that the validation reached."""
     cv_score: float | None = None
     """The sweep's metric by cross-validation over the training images so far and the validated ones, if measured."""
+    cv_margin: float = 0.0
+    """How far a result that is not cross-validated must lead this one on the validation images, to count as better."""
+    intermediate: bool = False
+    """Whether an Optuna objective reported it on its way. It may then measure something else than the value that the
+    objective returns, so it stands for the trial only until the next result, and never wins."""
 
     @property
     def training_seconds(self) -> float:
@@ -95,6 +100,29 @@ class Evaluation:
     """Plain JSON for the task's own sections of the report, such as a confusion matrix."""
     cut_short: bool = False
     """Whether time ran out first, so that `samples` is only a random part of the split."""
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    """What an Optuna objective has drawn from its `trial`, and has noted on it."""
+
+    params: Config = field(default_factory=dict)
+    domains: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What each parameter was drawn from, as the fields of a `Choice` or a `Range`."""
+    user_attrs: Mapping[str, Any] = field(default_factory=dict)
+    constraints: Mapping[str, float] = field(default_factory=dict)
+    """A value above 0 means that the constraint is violated."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint of another trial, from which a trial starts."""
+
+    trial: int
+    checkpoint: str
+    """The path of its copy, from the sweep's folder."""
+    epoch: float
+    """The epochs that the new trial counts as done. A function goes on counting, and an image trial starts from 0."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +162,10 @@ class Trial:
     error: str | None = None
     created_at: float = 0.0
     mlflow_run_id: str | None = None
+    suggestions: Suggestions | None = None
+    added: bool = False
+    """Whether `hpo add` asked for it. It then comes on top of `budget.trials`, and may lie outside the space."""
+    parent: Parent | None = None
 
     @property
     def epochs(self) -> float:
@@ -168,6 +200,14 @@ class Trial:
     @property
     def uses_budget(self) -> bool:
         return self.replica_of is None and not self.exclude_from_budget
+
+    @property
+    def is_eligible(self) -> bool:
+        """False for an Optuna objective's trial that has returned no value, or has violated a constraint."""
+        if self.suggestions is None:
+            return True
+        has_value = bool(self.history) and not self.history[-1].intermediate
+        return has_value and all(value <= 0 for value in self.suggestions.constraints.values())
 
     @property
     def checkpoint_epoch(self) -> float:

@@ -1,7 +1,6 @@
-"""Every use of Ray's internals. These are what to check before the bound on Ray's version is raised."""
+"""The engine's uses of Ray's internals. Check these and `trainables` before the bound on Ray's version is raised."""
 
 import json
-import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -144,60 +143,8 @@ def error_of(tune_trial: Any) -> str:
     return Path(path).read_text(errors="replace").partition("\n")[2] if path else ""
 
 
-def has_tune_resources(function: Callable[..., Any]) -> bool:
-    """Whether `tune.with_resources` has been applied to the function."""
-    return getattr(function, "_resources", None) is not None
-
-
 @contextmanager
 def ray_init_replaced(replacement: Callable[..., None]) -> Iterator[None]:
     """Calls `replacement` wherever Ray would start, be that through `ray.init`, `Tuner.fit` or `ray.put`."""
     with patch.object(ray, "init", replacement):
         yield
-
-
-@dataclass
-class TuneSession:
-    """Serves `tune.report`, `tune.get_checkpoint` and `tune.get_context` for a function that a job is running.
-
-    It has the attributes of Ray's own session that those read. Ray's would store checkpoints in Tune's folder.
-    """
-
-    on_report: Callable[[Any, Path | None], None]
-    """Takes the reported metrics, and the folder of the checkpoint that came with them."""
-    find_checkpoint: Callable[[], Path | None]
-    trial_id: str
-    trial_name: str
-    experiment_name: str
-    trial_dir: str
-    resources: Mapping[str, float]
-    world_rank = local_rank = node_rank = world_size = local_world_size = None  # Ray knows a Tune session by these.
-
-    def report(self, metrics: Any, checkpoint: Any = None) -> None:
-        if checkpoint is None:
-            self.on_report(metrics, None)
-        elif not hasattr(checkpoint, "as_directory"):
-            raise TypeError(f"The checkpoint is {checkpoint!r}. Pass tune.Checkpoint.from_directory(FOLDER).")
-        else:
-            with checkpoint.as_directory() as folder:
-                self.on_report(metrics, Path(folder))
-
-    @property
-    def loaded_checkpoint(self) -> Any:
-        from ray.tune import Checkpoint
-
-        folder = self.find_checkpoint()
-        return None if folder is None else Checkpoint.from_directory(os.fspath(folder))
-
-    @property
-    def trial_resources(self) -> Any:
-        from ray.tune import PlacementGroupFactory
-
-        return PlacementGroupFactory([dict(self.resources)])
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        from ray.train._internal import session
-
-        with patch.object(session, "_session", self):
-            yield

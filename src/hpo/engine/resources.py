@@ -48,7 +48,10 @@ class TrialResources:
 
     def fits(self, node: Node) -> int:
         """How many trials the node can run at once."""
-        by_gpus = node.get("GPU", 0) * math.floor(1 / self.gpus + 1e-9) if self.gpus else math.inf
+        if self.gpus > 1:
+            by_gpus = node.get("GPU", 0) // self.gpus
+        else:
+            by_gpus = node.get("GPU", 0) * math.floor(1 / self.gpus + 1e-9) if self.gpus else math.inf
         return math.floor(min(node.get("CPU", 0) / self.cpus + 1e-9, by_gpus))
 
     def workers(self, nodes: Sequence[Node]) -> int:
@@ -63,6 +66,8 @@ class TrialResources:
         counts = [self.cores_on(node) for node in nodes if self.fits(node)] or [self.cpus]
         cores = f"{min(counts):g} to " * (min(counts) < max(counts)) + describe_cores(max(counts))
         at_once = f"{self.workers(nodes)} at a time"
+        if self.gpus > 1:
+            return f"{at_once}, each on {self.gpus:g} GPUs with {cores}"
         if self.gpus:
             return f"{at_once}, each on {'its own' if self.gpus == 1 else f'{self.gpus:g} of a'} GPU with {cores}"
         on_cpus = f"on the CPUs: {at_once}, with {cores} each"
@@ -80,6 +85,9 @@ def resolve_resources(asked: Resources, nodes: Sequence[Node], document: Documen
     resources = TrialResources.of(asked, has_gpu=has_default_gpu(nodes))
     if resources.gpus and not any(node.get("GPU") for node in nodes):
         message = f"Each trial asks for {resources.gpus:g} GPU, and there is none. Set it to auto or 0 to use the CPUs."
+        raise document.error(("resources", "gpus_per_trial"), message)
+    if resources.gpus > (most_gpus := max((node.get("GPU", 0) for node in nodes), default=0)):
+        message = f"Each trial asks for {resources.gpus:g} GPUs, and no machine has more than {most_gpus:g}. Lower it."
         raise document.error(("resources", "gpus_per_trial"), message)
     if not resources.workers(nodes):
         most = max((node.get("CPU", 0) for node in nodes if node.get("GPU") or not resources.gpus), default=0)

@@ -28,7 +28,7 @@ from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import CheckpointActor, Heartbeats
 
 _HEARTBEAT_POLL_SECONDS = 0.25
-_WORKER_MAY_LINGER = (*WORKER_DEATHS, JobStatus.STALLED, JobStatus.OUT_OF_TIME)
+_WORKER_MAY_LINGER = (*WORKER_DEATHS, JobStatus.STALLED, JobStatus.OUT_OF_TIME, JobStatus.STOPPED)
 _OWN_PRIORITY = {"RAY_worker_niceness": "0"}
 """Ray adds this to a worker's niceness. With its default of 15, a busy machine gives a worker almost no time."""
 

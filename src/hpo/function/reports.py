@@ -37,7 +37,7 @@ def read_metrics(reported: Any, objectives: Sequence[Metric], function: str) -> 
         raise BadMetricsError(
             f"{function} reported {_brief(reported)}. Report a dict, such as {{{objectives[0].name!r}: 0.5}}."
         )
-    values = {name: _unwrapped(value) for name, value in flatten(reported)}
+    values = {name: unwrapped_value(value) for name, value in flatten(reported)}
     for name in (objective.name for objective in objectives):
         if name not in values:
             nearest = get_close_matches(name, values, n=1)
@@ -61,7 +61,13 @@ def read_metrics(reported: Any, objectives: Sequence[Metric], function: str) -> 
     return {name: copy.deepcopy(value) for name, value in metrics.items() if _is_short_json(value)}
 
 
-def _unwrapped(value: Any) -> Any:
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values as plain JSON. One that has no short JSON form stands as the start of its text."""
+    unwrapped = {str(name): unwrapped_value(value) for name, value in values.items()}
+    return {name: json.loads(json.dumps(v)) if _is_short_json(v) else _brief(v) for name, v in unwrapped.items()}
+
+
+def unwrapped_value(value: Any) -> Any:
     """NumPy's and torch's numbers and arrays as Python's own."""
     if hasattr(value, "numpy") and not hasattr(value, "tolist"):  # TensorFlow's tensors
         value = value.numpy()

@@ -1,274 +1,106 @@
-"""Runs a user's function for one job, and turns its `tune.report` calls into results and checkpoints."""
+"""Carries out a sweep's jobs in a worker, with a user's function, class trainable or Optuna objective."""
 
 import copy
 import gc
-import inspect
 import os
 import random
 import sys
 import tempfile
-import threading
-import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
-from dataclasses import replace
-from numbers import Real
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpo.config.secrets import redact
-from hpo.core.errors import DeviceError, InputError, StorageError
-from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
+from hpo.config.nesting import nested_config
+from hpo.core.errors import DeviceError, InputError
+from hpo.core.job import CheckpointIO, Job, JobResult, JobStatus
 from hpo.core.task import WorkerResources
-from hpo.core.trial import Result, SavedFile, Timings, full_length
-from hpo.engine.compat import TuneSession
-from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, read_metrics
-from hpo.function.source import FunctionSource
-from hpo.host.memory import is_out_of_memory
+from hpo.core.trial import full_length
+from hpo.engine.trainables import TuneSession, is_class_trainable
+from hpo.function.call import FunctionCall
+from hpo.function.task import WorkerSettings
 
-_SEND_EVERY_SECONDS = 0.2
-"""Reports without a checkpoint are sent to the driver together when they come faster than this."""
-_OWN_ERRORS: dict[type, JobStatus] = {
-    BadMetricsError: JobStatus.BAD_METRICS,
-    NotFiniteError: JobStatus.DIVERGED,
-    StorageError: JobStatus.NOT_SAVED,
-}
-_HPO_FOLDER = str(Path(__file__).parents[1])
+if TYPE_CHECKING:
+    from hpo.function.study import SweepStudy
 
 
 class FunctionRunner:
-    def __init__(
-        self, source: FunctionSource, sweep_name: str, changes_folder: bool, resources: WorkerResources
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, changes_folder: bool, resources: WorkerResources) -> None:
         """With `changes_folder`, each job works in a temporary folder of its own, as a Tune trial does."""
-        self._source, self._sweep_name, self._changes_folder = source, sweep_name, changes_folder
-        self._resources = resources
+        self._settings, self._changes_folder, self._resources = settings, changes_folder, resources
         self._function: Callable[..., Any] | None = None
+        self._study: SweepStudy | None = None
         os.environ["TUNE_ORIG_WORKING_DIR"] = str(Path.cwd())
 
     def run(self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool]) -> JobResult:
-        scratch = self._resources.scratch
         try:
             self._function = self._function or self._load()
         except InputError as error:
             return JobResult(JobStatus.BAD_DEVICE if isinstance(error, DeviceError) else JobStatus.FAILED, str(error))
-        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-            (trial_dir := Path(folder, "trial")).mkdir()
-            call = _FunctionCall(job, checkpoints, should_continue, self._source.name, Path(folder))
-            session = TuneSession(
-                call.report,
-                call.get_checkpoint,
-                # Ray's integrations take this for the id of an MLflow experiment or of a W&B run. So it must not read
-                # as a number, nor be that of another sweep's trial.
-                trial_id=f"hpo{job.sweep_uuid[:8]}_{job.trial:04d}",
-                trial_name=f"{self._sweep_name}-{job.trial:03d}",
-                experiment_name=self._sweep_name,
-                trial_dir=str(trial_dir),
-                resources={"CPU": self._resources.cpus, "GPU": self._resources.gpus},
-            )
-            _seed_global_generators(job.seed)
-            with session.active(), chdir(trial_dir if self._changes_folder else Path.cwd()), _mlflow_runs_ended():
-                result = call.run(self._function)
+        with tempfile.TemporaryDirectory(dir=self._resources.scratch, ignore_cleanup_errors=True) as folder:
+            arguments = job, checkpoints, should_continue, self._settings.source.name, Path(folder)
+            with _mlflow_runs_ended(), _standard_streams_kept():
+                if self._study is None:
+                    result = self._run_trainable(self._function, FunctionCall(*arguments), job, Path(folder))
+                else:
+                    from hpo.function.objective import ObjectiveCall
+
+                    _seed_global_generators(job.seed)
+                    result = ObjectiveCall(*arguments).run_objective(self._function, self._study)
         _free_gpu_memory()
         return result
 
+    def _run_trainable(self, trainable: Callable[..., Any], call: FunctionCall, job: Job, folder: Path) -> JobResult:
+        (trial_dir := folder / "trial").mkdir()
+        sweep_name = self._settings.sweep_name
+        session = TuneSession(
+            call.report,
+            call.get_checkpoint,
+            # Ray's integrations take this for the id of an MLflow experiment or of a W&B run. So it must not read as a
+            # number, nor be that of another sweep's trial.
+            trial_id=f"hpo{job.sweep_uuid[:8]}_{job.trial:04d}",
+            trial_name=f"{sweep_name}-{job.trial:03d}",
+            experiment_name=sweep_name,
+            trial_dir=str(trial_dir),
+            resources={"CPU": self._resources.cpus, "GPU": self._resources.gpus},
+        )
+        config = nested_config(copy.deepcopy(dict(job.config)), self._settings.nested)
+        _seed_global_generators(job.seed)
+        with session.active(), chdir(trial_dir if self._changes_folder else Path.cwd()):
+            if is_class_trainable(trainable):
+                return call.run(
+                    partial(session.run_class, trainable, config, call.epochs_done, full_length(job.config))
+                )
+            return call.run(partial(trainable, config))
+
     def _load(self) -> Callable[..., Any]:
-        function = self._source.load(self._resources.scratch / "code")
+        source = self._settings.source
+        function = source.load(self._resources.scratch / "code")
         if self._resources.gpus and "torch" in sys.modules:  # Other libraries may work where torch does not.
             from hpo.devices.check import trial_device
 
             trial_device(self._resources.gpus)
+        if self._settings.study is not None:
+            from hpo.function.study import SweepStudy
+
+            self._study = SweepStudy(self._settings.sweep_name, self._settings.study, source.code.digest)
         return function
 
 
-class _JobEnded(SystemExit):
-    """Raised out of `tune.report` to end the function. Tune ends one with a SystemExit too."""
-
-
-class _FunctionCall:
-    """One call of the function, which lasts until the function returns or a report ends the job."""
-
-    def __init__(
-        self, job: Job, checkpoints: CheckpointIO, should_continue: Callable[[], bool], name: str, scratch: Path
-    ) -> None:
-        self._job, self._checkpoints, self._should_continue = job, checkpoints, should_continue
-        self._name, self._scratch = name, scratch
-        self._history = list(job.history)
-        self._sent, self._sent_at = len(job.history), 0.0
-        """How many of the results are stored, and when they were last sent."""
-        self._can_resume = False
-        """Whether the function asked for a checkpoint before its first report. If not, it would start over."""
-        self._since = time.perf_counter()
-        self._result: JobResult | None = None
-        """Set once a report has ended the job. Whatever the function does after that is ignored."""
-        self._lock = threading.Lock()
-        """Guards all of the above, since a function may report from several threads."""
-
-    def run(self, function: Callable[..., Any]) -> JobResult:
-        try:
-            try:
-                self._call(function)
-            except (Exception, SystemExit) as error:
-                with self._lock:
-                    self._result = self._result or _failure(error)
-                if _breaks_the_device(error):
-                    raise
-            if len(self._history) > self._sent:  # The job has its result, so no thread adds to the history now.
-                self._send()
-        except StorageError as error:
-            return JobResult(JobStatus.NOT_SAVED, str(error))
-        assert self._result is not None
-        return self._result
-
-    def get_checkpoint(self) -> Path | None:
-        """Serves `tune.get_checkpoint`: the latest checkpoint that the trial can resume from."""
-        with self._lock:
-            self._can_resume |= len(self._history) == len(self._job.history)
-            latest = next((result.state for result in reversed(self._history) if result.state), None)
-            if latest is None:
-                return None
-            if not (folder := self._scratch / latest.name).exists():
-                self._checkpoints.download(latest.name, folder)
-            return folder
-
-    def report(self, reported: Any, checkpoint: Path | None) -> None:
-        """Serves `tune.report`. A checkpoint is durable in the sweep's folder by the time that this returns."""
-        with self._lock:
-            self._report(reported, checkpoint)
-
-    def _report(self, reported: Any, checkpoint: Path | None) -> None:
-        if self._result is not None:
-            raise _JobEnded
-        try:
-            if self._has_all_reports():
-                self._adopt_final_checkpoint(reported, checkpoint)
-                self._end(JobResult(JobStatus.DONE))
-            result = self._record(reported, checkpoint)
-        except (BadMetricsError, NotFiniteError, StorageError) as error:
-            self._end(_failure(error))  # Not raised as itself, since the function might catch it and carry on.
-        self._checkpoints.heartbeat(lambda: Heartbeat(Phase.TRAINING, result.epoch))
-        if self._ends_job(result):
-            self._end(JobResult(JobStatus.DONE))
-        self._since = time.perf_counter()
-
-    def _ends_job(self, result: Result) -> bool:
-        job, now = self._job, time.time()
-        assert job.until_epoch is not None
-        if result.metrics.get("done") is True:
-            return True
-        if self._has_all_reports():
-            return False  # The function runs on, so that any code after its loop is run too.
-        # It ends now if another epoch as long as this one would not fit the time budget.
-        if job.deadline is not None and now + result.seconds >= job.deadline.at:
-            return True
-        is_due = result.epoch >= job.until_epoch
-        if result.state:
-            has_had_its_time = job.until_seconds and sum(each.seconds for each in self._history) >= job.until_seconds
-            return is_due or bool(has_had_its_time) or (job.pause_at is not None and now >= job.pause_at)
-        return is_due and result.epoch in job.rungs and not self._should_continue()
-
-    def _call(self, function: Callable[..., Any]) -> None:
-        output = function(copy.deepcopy(dict(self._job.config)))
-        if inspect.isgenerator(output):
-            for yielded in output:
-                self.report(self._as_report(yielded), None)
-            output = None
-        with self._lock:
-            self._finish(output)
-
-    def _finish(self, output: Any) -> None:
-        """Ends the job of a function that has returned `output`."""
-        if output is not None and self._result is None and not self._has_all_reports():
-            final = output if self._history else self._as_report(output)
-            has_metric = isinstance(final, Mapping) and self._job.objectives[0].name in dict(flatten(final))
-            # After earlier reports, a function may well return something else, such as its model or an exit code.
-            if has_metric or not self._history:
-                self._record(final, None, done=True)
-                self._result = JobResult(JobStatus.DONE)
-        if self._result is None:
-            if not self._history:
-                name = self._job.objectives[0].name
-                raise BadMetricsError(
-                    f"{self._name} ended without reporting the metric '{name}'. "
-                    f"Call tune.report({{{name!r}: value}}), or return such a dict."
-                )
-            self._send(done=True)
-            self._result = JobResult(JobStatus.DONE)
-
-    def _has_all_reports(self) -> bool:
-        return len(self._history) >= full_length(self._job.config)
-
-    def _adopt_final_checkpoint(self, reported: Any, checkpoint: Path | None) -> None:
-        """Keeps a checkpoint that is saved after the loop, as XGBoost's callback does, unless it has another score."""
-        last, name = self._history[-1], self._job.objectives[0].name
-        score = dict(flatten(reported)).get(name, last.metrics[name]) if isinstance(reported, Mapping) else None
-        saved = SavedFile(f"checkpoint-{len(self._history) + 1:04d}")
-        if (
-            checkpoint
-            and not last.weights
-            and score == last.metrics[name]
-            and self._checkpoints.upload(checkpoint, saved.name)
-        ):
-            self._history[-1] = replace(last, weights=saved)
-            self._send(done=True)
-
-    def _as_report(self, output: Any) -> Any:
-        """A bare number that the function yields, or returns in place of any report, is the sweep's metric."""
-        return {self._job.objectives[0].name: output} if isinstance(output, Real) else output
-
-    def _record(self, reported: Any, checkpoint: Path | None, *, done: bool = False) -> Result:
-        job, epoch = self._job, len(self._history) + 1
-        if job.history and not self._can_resume:
-            raise RuntimeError(f"{self._name} was to resume from a checkpoint, but did not call tune.get_checkpoint().")
-        try:
-            metrics = read_metrics(reported, job.objectives, self._name)
-        except NotFiniteError as error:
-            raise NotFiniteError(f"{error} in report {epoch}.") from None
-        result = Result(epoch, metrics, time.perf_counter() - self._since, time.time())
-        if checkpoint is not None:
-            saved = SavedFile(f"checkpoint-{epoch:04d}")
-            with_weights = replace(result, weights=saved, state=saved if self._can_resume else None)
-            is_wanted = self._can_resume or job.objectives[0].best_weights([*self._history, with_weights]) is saved
-            if not checkpoint.is_dir():
-                raise FileNotFoundError(f"The reported checkpoint {checkpoint} is not a folder.")
-            if is_wanted and self._checkpoints.upload(checkpoint, saved.name):
-                result = with_weights
-        self._history.append(result)
-        done = done or metrics.get("done") is True
-        if done or result.weights or epoch in job.rungs or time.monotonic() - self._sent_at >= _SEND_EVERY_SECONDS:
-            self._send(done=done)
-        return result
-
-    def _send(self, *, done: bool = False) -> None:
-        timings = Timings(step=self._history[-1].seconds if self._history else 0)  # It can stop only at a report.
-        self._checkpoints.begin_saving(Progress(tuple(self._history), done=done, timings=timings), {})
-        self._history = list(self._checkpoints.finish_saving())
-        self._sent, self._sent_at = len(self._history), time.monotonic()
-
-    def _end(self, result: JobResult) -> NoReturn:
-        self._result = result
-        raise _JobEnded
-
-
-def _failure(error: BaseException) -> JobResult:
-    if type(error) in _OWN_ERRORS:
-        return JobResult(_OWN_ERRORS[type(error)], str(error))
-    described = traceback.TracebackException.from_exception(error)
-    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_HPO_FOLDER + os.sep)]
-    text = redact("".join(described.format()))
-    if isinstance(error, FileNotFoundError) and Path(os.environ["TUNE_ORIG_WORKING_DIR"]) != Path.cwd():
-        hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
-        text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text
-    return JobResult(JobStatus.OUT_OF_MEMORY if is_out_of_memory(error) else JobStatus.FAILED, text)
-
-
-def _breaks_the_device(error: BaseException) -> bool:
-    """After torch's AcceleratorError the GPU is unusable for the rest of the process, so the worker is replaced."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(error, torch.AcceleratorError)
+@contextmanager
+def _standard_streams_kept() -> Iterator[None]:
+    """A trial that closes or replaces `sys.stdout` or `sys.stderr` does so for itself alone."""
+    streams = {"stdout": (sys.stdout, 1), "stderr": (sys.stderr, 2)}
+    try:
+        yield
+    finally:
+        for name, (stream, descriptor) in streams.items():
+            setattr(sys, name, stream)  # A wrapper that the trial had put there may close the stream as it goes.
+            if stream.closed:
+                setattr(sys, name, os.fdopen(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False))
 
 
 @contextmanager

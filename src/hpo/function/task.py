@@ -1,7 +1,8 @@
-"""A user's training function as a sweep's task."""
+"""A user's training function, class trainable or Optuna objective as a sweep's task."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,17 +14,37 @@ from hpo.core.hashing import digest
 from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
 from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
 from hpo.core.trial import AUTO, Evaluation
-from hpo.function.source import FunctionSource
+from hpo.function.source import FunctionSource, Inspection
 
 _EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
 _METRIC_EXAMPLE = "{name: %s, mode: min}, or `mode: max` if higher is better"
+_OBJECTIVE_SAMPLERS = ("auto", "tpe", "gp", "random")
+
+
+@dataclass(frozen=True)
+class StudySettings:
+    """How the values of an Optuna objective are drawn, and whether its trials are pruned."""
+
+    sampler: str
+    prunes: bool
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    source: FunctionSource
+    sweep_name: str
+    nested: Mapping[str, tuple[str, ...]]
+    study: StudySettings | None
+    """None unless the function is an Optuna objective."""
 
 
 def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetting, ...]:
     """A function's metrics can have any name, so the sweep file must give each with its direction."""
     if not settings.metric:
         example = _METRIC_EXAMPLE % "loss"
-        raise document.error(("metric",), f"Name the metric that the function reports. Add `metric:` with {example}.")
+        raise document.error(
+            ("metric",), f"Name the metric that the function reports or returns. Add `metric:` with {example}."
+        )
     for metric in settings.metric:
         if metric.mode is None:
             raise document.error(("metric",), f"'{metric.name}' needs a mode. Write {_METRIC_EXAMPLE % metric.name}.")
@@ -57,15 +78,21 @@ class FunctionTask:
             ParameterReader(document, [declared[name]], None).read(name, entry)
             for name, entry in settings.parameters.items()
         ]
-        self.parameters = ParameterSchema(declared, choices=dict(_listed_texts(parameters)))
         with document.blame("train"):
-            self._source = source = FunctionSource.read(settings.train, document.folder)
-            warnings = source.check()
-        for warning in (*warnings, *_ranges_that_look_whole(parameters, document)):
+            source = FunctionSource.read(settings.train, document.folder)
+            inspection = source.check()
+        is_objective = _is_objective(document, settings, source, inspection)
+        self.parameters = ParameterSchema(
+            declared, choices=dict(_listed_texts(parameters)), is_define_by_run=is_objective
+        )
+        study = _study_settings(document, settings) if is_objective else None
+        self.worker_settings: object = WorkerSettings(source, settings.name, document.nested, study)
+        for warning in (*inspection.warnings, *_ranges_that_look_whole(parameters, document)):
             warn(warning)
+        if inspection.is_class and "epochs" not in declared:
+            warn(f"Without `epochs` among the parameters, a trial of {source.name} ends only if a step returns `done`.")
         self.code = {"code": source.code}
         self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code.digest)
-        self._sweep_name = settings.name
         # Read now, since the engine sets this variable for itself.
         self._changes_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
 
@@ -85,15 +112,39 @@ class FunctionTask:
         """Only running a function tells how long it takes."""
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
-        return partial(_create_runner, self._source, self._sweep_name, self._changes_folder)
+        return partial(_create_runner, self.worker_settings, self._changes_folder)
 
 
-def _create_runner(
-    source: FunctionSource, sweep_name: str, changes_folder: bool, resources: WorkerResources
-) -> JobRunner:
+def _create_runner(settings: Any, changes_folder: bool, resources: WorkerResources) -> JobRunner:
     from hpo.function.runner import FunctionRunner  # It imports Ray, which reading a sweep file should not wait for.
 
-    return FunctionRunner(source, sweep_name, changes_folder, resources)
+    return FunctionRunner(settings, changes_folder, resources)
+
+
+def _is_objective(document: Document, settings: Settings, source: FunctionSource, inspection: Inspection) -> bool:
+    if settings.parameters:
+        if inspection.takes_trial and any(b".suggest_" in text for text in source.code.files.values()):
+            message = f"{source.name} is an Optuna objective, which draws its own values. Remove this section."
+            raise document.error(("parameters",), message)
+        return False
+    is_written = "parameters" in document.data
+    if inspection.takes_trial is False and not is_written:
+        raise document.error(("parameters",), f"this section is required, since {source.name} takes a config. Add it.")
+    return not is_written if inspection.takes_trial is None else inspection.takes_trial
+
+
+def _study_settings(document: Document, settings: Settings) -> StudySettings:
+    search, why = settings.search, "An Optuna objective draws its values while it runs"
+    if search.sampler not in _OBJECTIVE_SAMPLERS:
+        raise document.error(("search", "sampler"), f"{why}, with one of: {', '.join(_OBJECTIVE_SAMPLERS)}.")
+    if search.warm_start:
+        raise document.error(("search", "warm_start"), f"{why}. List good ones in search.points_to_evaluate instead.")
+    if settings.constraints:
+        raise document.error(("constraints",), f"{why}. Call trial.set_constraint in it instead.")
+    if search.early_stopping == "asha":
+        message = "An Optuna objective is pruned by the median of its reports. Write `auto` for that, or `none`."
+        raise document.error(("search", "early_stopping"), message)
+    return StudySettings(search.sampler, prunes=search.early_stopping != "none")
 
 
 def _listed_texts(parameters: list[Parameter]) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -1,17 +1,19 @@
 """A sweep's ledger at one moment, with its trials ranked. The terminal, the report and `Sweep` all read this."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hpo.core.auto_epochs import solved_accuracy
 from hpo.core.formatting import duration, show_epochs
 from hpo.core.intervals import score_intervals
-from hpo.core.trial import Trial, TrialState
+from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.results.budget import BudgetUse
 from hpo.results.warnings import score_warnings
 from hpo.storage.folder import is_held
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import SweepState
+from hpo.storage.records import OrderKind, SweepState
 
 
 class Snapshot:
@@ -25,6 +27,15 @@ class Snapshot:
         self.trials = [
             t.paused_or_completed() if t.state is TrialState.RUNNING and not is_running else t for t in ledger.trials
         ]
+        self.waiting_orders = [order for order in ledger.orders().values() if not order.done]
+        for order in self.waiting_orders:  # These are as good as done.
+            if (
+                order.kind is OrderKind.STOP_TRIAL
+                and order.trial is not None
+                and self.trials[order.trial].state in RESUMABLE
+            ):
+                self.trials[order.trial] = replace(self.trials[order.trial], state=TrialState.STOPPED)
+        self.budget = BudgetUse.of(self.record, self.trials)
         self.ranking = self.record.rank(self.trials)
 
     def warnings_of(self, number: int | None = None) -> list[str]:

@@ -9,7 +9,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
 from hpo.core.metric import objective_values
-from hpo.core.trial import BROKEN, Trial
+from hpo.core.trial import BROKEN, Suggestions, Trial
 from hpo.search.samplers.study import as_choice
 from hpo.storage.records import SweepRecord
 
@@ -31,6 +31,7 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
             state = OptunaState.FAIL
         else:
             state = OptunaState.COMPLETE if trial.number in finished else OptunaState.PRUNED
+        drawn = trial.suggestions or Suggestions()
         scores = [value for value in objective_values(trial, sweep.objectives) if value is not None]
         study.add_trial(
             optuna.trial.create_trial(
@@ -39,7 +40,8 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
                 params=own,
                 distributions={name: distributions[name] for name in own},
                 intermediate_values={step: r.metrics[metric.name] for step, r in enumerate(trial.history, start=1)},
-                user_attrs={"number": trial.number, "state": str(trial.state)},
+                user_attrs={"number": trial.number, "state": str(trial.state), **drawn.user_attrs},
+                constraints=dict(drawn.constraints),
             )
         )
     return study

@@ -45,6 +45,10 @@ class TrialResult:
     in_space: bool
     error: str | None = field(repr=False)
     mlflow_run_id: str | None
+    parent: int | None = field(repr=False)
+    """The trial from whose checkpoint it started, under `hpo add --from`."""
+    user_attrs: dict[str, Any] = field(repr=False)
+    """What an Optuna objective has noted with `set_user_attr`."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,7 @@ class Sweep:
             },
             "folder": str(self.folder),
             "seconds": self.snapshot.record.seconds,
+            "budget": asdict(self.snapshot.budget),
             "error": self.snapshot.record.error,
             "warnings": self.warnings,
             "mlflow_run_id": self.snapshot.record.mlflow_run_id,
@@ -243,6 +248,8 @@ class Sweep:
             "epochs": trial.epochs if trial.epochs < math.inf else None,
             **{name: trial.measurements.get(name) for name in _MEASUREMENTS},
             **{name: getattr(trial, name) for name in ("in_space", "error", "mlflow_run_id")},
+            "parent": trial.parent and trial.parent.trial,
+            "user_attrs": dict(trial.suggestions.user_attrs) if trial.suggestions else {},
         }
 
     def _other_objectives(self, trial: Trial) -> dict[str, float | None]:

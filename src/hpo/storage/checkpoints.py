@@ -23,6 +23,7 @@ from hpo.core.job import FileContent, Progress
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
 from hpo.storage.files import PARTIAL_SUFFIX, create_file, read_header, sha256_of, write_atomically
+from hpo.storage.folder import PARENTS
 from hpo.storage.records import SweepRecord, decode_progress, encode
 
 PROGRESS = "progress.json"
@@ -44,13 +45,17 @@ def set_trials_aside(sweep_folder: Path) -> Path | None:
 
 class Checkpoints:
     def __init__(self, sweep_folder: Path, sweep: SweepRecord) -> None:
-        self._sweep_folder, self._uuid, self._metric = sweep_folder, sweep.uuid, sweep.metric
+        self.sweep_folder, self._uuid, self._metric = sweep_folder, sweep.uuid, sweep.metric
 
     def folder(self, trial: int) -> Path:
-        return trial_folder(self._sweep_folder, trial)
+        return trial_folder(self.sweep_folder, trial)
+
+    def path(self, trial: int, name: str) -> Path:
+        """Where one of the trial's saved files is, or its parent's checkpoint."""
+        return (self.sweep_folder if name.startswith(f"{PARENTS}/") else self.folder(trial)) / name
 
     def trials_on_disk(self) -> set[int]:
-        return {int(folder.name) for folder in self._sweep_folder.glob("trials/*") if folder.name.isdecimal()}
+        return {int(folder.name) for folder in self.sweep_folder.glob("trials/*") if folder.name.isdecimal()}
 
     def stage_folder(self, trial: int, attempt: int, path: str) -> None:
         """Creates a folder that a later `commit` is to put in place."""
@@ -73,9 +78,10 @@ class Checkpoints:
         folder, staging = self.folder(trial), self._staging(trial, attempt)
         folder.mkdir(parents=True, exist_ok=True)
         # The state is the last result's. If several results share the checkpoint, an earlier one may have the weights.
-        last = progress.history[-1]
-        weighted = next((result for result in reversed(progress.history) if result.weights), last)
-        for name in {saved.name for saved in (last.state, weighted.weights) if saved and saved.sha256 is None}:
+        last = progress.history[-1] if progress.history else None
+        weighted = next((result for result in reversed(progress.history) if result.weights), None)
+        files = (last and last.state, weighted and weighted.weights)
+        for name in {saved.name for saved in files if saved and saved.sha256 is None}:
             if (folder / name).exists() and not (staging / name).exists():
                 continue  # Ray repeats a call whose actor died, and that one had got this far.
             _remove(folder / name)  # Left by an attempt that was killed before it could commit.

@@ -1,4 +1,4 @@
-"""The ledger: the SQLite file that records a sweep. The driver writes it, in transactions. Anyone may read it."""
+"""The ledger: the SQLite file that records a sweep. The driver writes it, and anyone may read it or add an order."""
 
 import errno
 import json
@@ -13,7 +13,7 @@ from hpo.core.trial import Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import LEDGER
 from hpo.storage.migrations import sweep_from_format_1, sweep_from_format_2, trial_from_format_1
-from hpo.storage.records import SweepRecord, decode_sweep, decode_trial, encode
+from hpo.storage.records import Order, SweepRecord, decode_order, decode_sweep, decode_trial, encode
 
 FORMAT = 3
 _SCHEMA = (
@@ -21,6 +21,7 @@ _SCHEMA = (
     "CREATE TABLE trials (number INTEGER PRIMARY KEY, revision INTEGER NOT NULL, record TEXT NOT NULL)",
     "CREATE INDEX trials_by_revision ON trials (revision)",
 )
+_ORDERS = "CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, record TEXT NOT NULL)"
 
 
 class Ledger:
@@ -40,6 +41,7 @@ class Ledger:
         self._format = 0
         self.revision = 0
         """Counts the writes of trials. Each row has the revision that wrote it, so a reader fetches only new ones."""
+        self._revisions: dict[int, int] = {}
         self.refresh()
 
     @property
@@ -92,8 +94,24 @@ class Ledger:
                 fields = trial_from_format_1(fields, self._sweep.metric.name, self.folder)
             self._remember(decode_trial(fields), revision)
 
-    def write(self, *trials: Trial, sweep: SweepRecord | None = None) -> None:
-        """Stores these trials and this record of the sweep, all of them or none."""
+    def trials_since(self, revision: int) -> list[Trial]:
+        return [trial for trial in self.trials if self._revisions[trial.number] > revision]
+
+    def orders(self) -> dict[int, Order]:
+        """All that the file has now, by their ids, in the order in which they were given."""
+        with self._transaction("BEGIN") as database:
+            exists = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'orders'").fetchone()
+            rows = database.execute("SELECT id, record FROM orders ORDER BY id").fetchall() if exists else []
+        return {number: decode_order(json.loads(record)) for number, record in rows}
+
+    def add_order(self, order: Order) -> int:
+        """Returns its id. It changes nothing else, so it needs no lock on the sweep."""
+        with self._transaction("BEGIN IMMEDIATE") as database:
+            database.execute(_ORDERS)
+            return int(database.execute("INSERT INTO orders VALUES (NULL, ?)", (encode(order),)).lastrowid or 0)
+
+    def write(self, *trials: Trial, sweep: SweepRecord | None = None, order: tuple[int, Order] | None = None) -> None:
+        """Stores these trials, this record of the sweep, and the outcome of the order with this id: all or nothing."""
         if not trials and sweep is None:
             return
         if self.exists and self._format < FORMAT:
@@ -107,6 +125,8 @@ class Ledger:
                 database.execute(f"PRAGMA user_version = {FORMAT}")
             if sweep is not None:
                 database.execute("REPLACE INTO sweep VALUES (0, ?)", (encode(sweep),))
+            if order is not None:
+                database.execute("REPLACE INTO orders VALUES (?, ?)", (order[0], encode(order[1])))
             database.executemany(
                 "REPLACE INTO trials VALUES (?, ?, ?)", [(t.number, revision, encode(t)) for t in trials]
             )
@@ -122,6 +142,7 @@ class Ledger:
 
     def _remember(self, trial: Trial, revision: int) -> None:
         self.trials[trial.number : trial.number + 1] = [trial]
+        self._revisions[trial.number] = revision
         self.revision = max(self.revision, revision)
 
     @contextmanager

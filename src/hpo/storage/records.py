@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from enum import StrEnum
 from typing import Any
 
-from hpo.config.domains import Choice, Domain, Range
+from hpo.config.domains import Domain, domain_from
 from hpo.config.expressions import Expression
 from hpo.config.secrets import redact
 from hpo.config.settings import Settings
@@ -16,7 +16,7 @@ from hpo.core.job import Progress
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.task import TaskRecord
-from hpo.core.trial import Evaluation, Result, SavedFile, Timings, Trial, TrialState
+from hpo.core.trial import Evaluation, Parent, Result, SavedFile, Suggestions, Timings, Trial, TrialState
 
 Json = dict[str, Any]
 
@@ -43,6 +43,26 @@ class CaseRecord:
 
     domain: Domain
     when: str | None = None
+
+
+class OrderKind(StrEnum):
+    STOP_SWEEP = "stop sweep"
+    STOP_TRIAL = "stop trial"
+    ADD_TRIAL = "add trial"
+
+
+@dataclass(frozen=True)
+class Order:
+    """What `hpo stop` or `hpo add` has asked of a sweep."""
+
+    kind: OrderKind
+    trial: int | None = None
+    """The trial to stop or, once the order is done, the one that it has added."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+    parent: Parent | None = None
+    done: bool = False
+    refusal: str | None = None
+    """Why it was not carried out, if it is done and was not."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +106,12 @@ class SweepRecord:
     def rank(self, trials: Sequence[Trial]) -> Ranking:
         return replace(self.settings.rank(trials), unfinished_can_win=self.unfinished_can_win)
 
+    def with_domains_of(self, trials: Sequence[Trial]) -> "SweepRecord":
+        """With the parameters that these trials of an Optuna objective have drawn in its search space."""
+        drawn = {name: domain for t in trials if t.suggestions for name, domain in t.suggestions.domains.items()}
+        cases = {name: [CaseRecord(domain_from(domain))] for name, domain in drawn.items()}
+        return replace(self, search_space={**self.search_space, **cases})
+
     def domain_of(self, name: str, trial: Trial) -> Domain | None:
         """The values that the sweep file allows this trial for a searched parameter, if that can be told."""
         known = {each: Hyperparameter(each, None, None) for each in trial.config}
@@ -119,6 +145,8 @@ def decode_trial(fields: Json) -> Trial:
         "history": tuple(map(_decode_result, fields["history"])),
         "test": fields["test"] and Evaluation(**fields["test"]),
         "timings": Timings(**fields.get("timings", {})),
+        "suggestions": fields.get("suggestions") and Suggestions(**fields["suggestions"]),
+        "parent": fields.get("parent") and Parent(**fields["parent"]),
     }
     return Trial(**fields | decoded)
 
@@ -127,8 +155,14 @@ def decode_progress(fields: Json) -> Progress:
     decoded: Json = {
         "history": tuple(map(_decode_result, fields["history"])),
         "timings": Timings(**fields.get("timings", {})),
+        "suggestions": fields.get("suggestions") and Suggestions(**fields["suggestions"]),
     }
     return Progress(**fields | decoded)
+
+
+def decode_order(fields: Json) -> Order:
+    decoded: Json = {"kind": OrderKind(fields["kind"]), "parent": fields["parent"] and Parent(**fields["parent"])}
+    return Order(**fields | decoded)
 
 
 def decode_sweep(fields: Json) -> SweepRecord:
@@ -159,5 +193,4 @@ def _decode_result(fields: Json) -> Result:
 
 
 def _decode_case(fields: Json) -> CaseRecord:
-    domain = fields["domain"]
-    return CaseRecord(Choice(tuple(domain["values"])) if "values" in domain else Range(**domain), fields["when"])
+    return CaseRecord(domain_from(fields["domain"]), fields["when"])

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from hpo.core.errors import StorageError
 from hpo.core.job import FileContent, Heartbeat, Job, Phase, Progress
-from hpo.core.trial import Result
+from hpo.core.trial import Result, Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.files import create_file, is_executable, paths_in
+from hpo.storage.ledger import Ledger
 
 CHUNK_BYTES = 32 * 2**20
 """The files of a folder travel in parts of this size, so that a checkpoint need not fit in memory."""
@@ -51,6 +52,8 @@ class CheckpointActor:
         self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
         self._superseded: dict[int, int] = {}
         self._heartbeats: queue.SimpleQueue[tuple[tuple[int, int], Heartbeat]] = queue.SimpleQueue()
+        self._ledger: Ledger | None = None
+        self._ledger_lock = threading.Lock()
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls one of the methods below. A StorageError is returned, since Ray would wrap one that is raised."""
@@ -99,11 +102,19 @@ class CheckpointActor:
         """The Unix time on the driver's machine."""
         return time.time()
 
+    def trials_since(self, revision: int) -> tuple[int, list[Trial]]:
+        with self._current_ledger() as ledger:
+            return ledger.revision, ledger.trials_since(revision)
+
+    def budget_seconds(self) -> float | None:
+        with self._current_ledger() as ledger:
+            return ledger.sweep.settings.budget.time
+
     def entries(self, trial: int, name: str) -> list[_Entry]:
-        return _entries(self._checkpoints.folder(trial) / name)
+        return _entries(self._checkpoints.path(trial, name))
 
     def read(self, trial: int, path: str, offset: int = 0, size: int = -1) -> bytes:
-        with (self._checkpoints.folder(trial) / path).open("rb") as file:
+        with self._checkpoints.path(trial, path).open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
@@ -111,6 +122,13 @@ class CheckpointActor:
         """Refuses whatever this attempt still sends: a worker that was given up for dead may only be cut off."""
         with self._locks[trial]:
             self._superseded[trial] = attempt
+
+    @contextmanager
+    def _current_ledger(self) -> Iterator[Ledger]:
+        with self._ledger_lock:
+            self._ledger = self._ledger or Ledger(self._checkpoints.sweep_folder)
+            self._ledger.refresh()
+            yield self._ledger
 
     @contextmanager
     def _writing(self, trial: int, attempt: int) -> Iterator[None]:
@@ -141,6 +159,14 @@ class CheckpointClient:
         if time.monotonic() >= self._next_heartbeat_at:
             self._submit("heartbeat", self._trial, self._attempt, describe())
             self._next_heartbeat_at = time.monotonic() + _HEARTBEAT_SECONDS
+
+    def trials_since(self, revision: int) -> tuple[int, list[Trial]]:
+        latest, trials = _result(self._submit("trials_since", revision))
+        return latest, trials
+
+    def budget_seconds(self) -> float | None:
+        seconds: float | None = _result(self._submit("budget_seconds"))
+        return seconds
 
     def read(self, name: str) -> bytes:
         return bytes(_result(self._submit("read", self._trial, name)))

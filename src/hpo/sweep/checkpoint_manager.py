@@ -19,9 +19,13 @@ class CheckpointManager:
     def with_saved_results(self, trial: Trial) -> Trial:
         """The trial with any results that its worker has saved and the ledger does not have yet."""
         progress = self.ledger.checkpoints.progress(trial.number)
-        if progress is None or (len(progress.history), progress.done) <= (len(trial.history), trial.done):
+        if progress is None:
             return trial
-        return replace(trial, **vars(progress))
+        saved, known = (len(progress.history), progress.done), (len(trial.history), trial.done)
+        if saved < known or (saved == known and progress.suggestions == trial.suggestions):
+            return trial
+        drawn = progress.suggestions.params if progress.suggestions else {}
+        return replace(trial, **vars(progress), params={**trial.params, **drawn})
 
     def rewound_to_checkpoint(self, trial: Trial) -> Trial:
         """The trial as of the checkpoint that it will resume from. Later results are dropped, and trained again."""

@@ -9,7 +9,7 @@ from hpo.core.job import Deadline
 class Clock:
     def __init__(self, budget: float | None, earlier_seconds: float, stopwatch: Callable[[], float]) -> None:
         """`earlier_seconds` is what earlier runs were charged. `stopwatch` gives the seconds since this one began."""
-        self._budget, self._earlier_seconds, self.stopwatch = budget, earlier_seconds, stopwatch
+        self.budget, self._earlier_seconds, self.stopwatch = budget, earlier_seconds, stopwatch
         self.has_trained = False
         """Whether any trial has made progress in this run."""
 
@@ -24,9 +24,9 @@ class Clock:
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self._budget is None else self._budget - self.seconds
+        return None if self.budget is None else self.budget - self.seconds
 
     def deadline(self, test_seconds: float = 0.0) -> Deadline | None:
-        if self._budget is None:
+        if self.budget is None:
             return None
-        return Deadline(time.time() + self._budget - self.seconds, self._budget, test_seconds)
+        return Deadline(time.time() + self.budget - self.seconds, self.budget, test_seconds)

@@ -9,20 +9,22 @@ from hpo.config.building import DRAWS_IN_A_LARGER_SPACE, ENUMERABLE
 from hpo.core.errors import DeviceError, HpoError, InputError, NoResultError, StorageError
 from hpo.core.hashing import derive_seed
 from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus, Phase
-from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
+from hpo.search.schedulers.base import BaseScheduler
 from hpo.search.schedulers.decisions import Continue, Decision, Evaluate, Start
 from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.search.schedulers.time_budget import test_seconds
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import SweepState
+from hpo.storage.records import Order, OrderKind, SweepState
 from hpo.storage.transfer import Heartbeats
 from hpo.sweep.checkpoint_manager import CheckpointManager
 from hpo.sweep.clock import Clock
 from hpo.sweep.code_versions import CodeVersions
 from hpo.sweep.failures import FailurePolicy
+from hpo.sweep.orders import added_trial
 from hpo.sweep.plan import Plan
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.resume import open_ledger
+from hpo.sweep.resume import open_ledger, record_edit
 from hpo.sweep.watchdog import Watchdog
 
 _CLOCK_SAVED_EVERY_SECONDS = 5
@@ -39,9 +41,7 @@ class Controller:
         self._checkpoints = CheckpointManager(ledger, reporter.warn)
         self._code = CodeVersions(plan.task, ledger.folder)
         self._space, retried = open_ledger(self._checkpoints, plan, self._code, reporter)
-        self._scheduler = create_scheduler(
-            plan.settings, self._space, ledger.sweep.warm_start_trials, has_test_split=plan.task.has_test_split
-        )
+        self._scheduler = self._create_scheduler()
         self._failures = FailurePolicy(reporter, retried)
         self.clock = Clock(plan.settings.budget.time, ledger.sweep.seconds, stopwatch)
         self.watchdog = Watchdog(plan.settings)
@@ -53,6 +53,45 @@ class Controller:
         """The ledger's revision and the number of jobs when the scheduler last had nothing to do."""
         self._fatal: HpoError | None = None
         """An error after which no job is started, and with which the run ends."""
+        self.carry_out_orders()  # Any order to stop the sweep was meant for an earlier run.
+
+    def _create_scheduler(self) -> BaseScheduler:
+        warm_start, has_test_split = self.ledger.sweep.warm_start_trials, self._task.has_test_split
+        return create_scheduler(self._settings, self._space, warm_start, has_test_split=has_test_split)
+
+    def take_up(self, plan: Plan) -> None:
+        """Goes on under an edited sweep file, which must leave the task and the workers as they are."""
+        self._settings, self._space = plan.settings, record_edit(self.ledger, plan, self._reporter)
+        self._scheduler, self._idle_at = self._create_scheduler(), None
+        self.clock.budget, self.watchdog.budget = plan.settings.budget.time, plan.settings.budget
+
+    def carry_out_orders(self) -> bool:
+        """Enters each new order's effect in the ledger, with the fact that it is done. True if the sweep is to stop."""
+        waiting = {number: order for number, order in self.ledger.orders().items() if not order.done}
+        for number, order in waiting.items():
+            try:
+                trials = self._trials_changed_by(order)
+                order = replace(order, trial=trials[0].number) if trials else order
+            except InputError as error:
+                trials, order = [], replace(order, refusal=str(error))
+                self._reporter.warn(f"An order of `hpo add` is refused. {error}")
+            self.ledger.write(*trials, sweep=self.ledger.sweep, order=(number, replace(order, done=True)))
+            for trial in trials:
+                self._reporter.note(
+                    f"trial {trial.number} {'added' if trial.state in RESUMABLE else 'stopped'} on request"
+                )
+            self._checkpoints.trim(trial.number for trial in trials if trial.number not in self._jobs)
+        return any(order.kind is OrderKind.STOP_SWEEP for order in waiting.values())
+
+    def _trials_changed_by(self, order: Order) -> list[Trial]:
+        if order.kind is OrderKind.ADD_TRIAL:
+            return [added_trial(order, self.ledger, self._space)]
+        if order.trial is None or self.ledger.trials[order.trial].state not in RESUMABLE:
+            return []
+        # If it is running, `overdue_jobs` then has its worker killed.
+        return [
+            replace(self._checkpoints.with_saved_results(self.ledger.trials[order.trial]), state=TrialState.STOPPED)
+        ]
 
     def has_work(self) -> bool:
         """Whether an engine is needed at all. If so, the sweep is now running."""
@@ -75,6 +114,7 @@ class Controller:
         job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
         job = replace(job, earlier_code=self._code.code_for_job(trial), sweep_uuid=self.ledger.sweep.uuid)
         job = replace(job, is_replica=trial.replica_of is not None, fold=trial.fold)
+        job = replace(job, params=trial.params if self._space.schema.is_define_by_run else {}, parent=trial.parent)
         self._only_tests &= isinstance(decision, Evaluate)
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:
@@ -124,7 +164,7 @@ class Controller:
         """Decides on a job that has reached a rung with no checkpoint to pause at. A no stops its trial for good."""
         self.poll()
         trial = self.ledger.trials[job.trial]
-        if self._scheduler.should_continue(self.ledger.trials, trial):
+        if trial.state is TrialState.RUNNING and self._scheduler.should_continue(self.ledger.trials, trial):
             # The new target marks the trial as interrupted, should the sweep be killed before the next rung.
             self._write(replace(trial, target_epoch=min(rung for rung in job.rungs if rung > trial.epochs_done)))
             return True
@@ -139,10 +179,14 @@ class Controller:
         del self._jobs[job.trial]
         trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial])
         self.clock.has_trained |= len(trial.history) > len(job.history)
+        is_stopped = result.status is JobStatus.PRUNED or trial.state is TrialState.STOPPED
         if job.until_epoch is not None:
             trial = trial.paused_or_completed()
         failing = self.ledger.sweep.failing
-        if result.status is JobStatus.DONE:
+        if is_stopped and job.until_epoch is not None:
+            trial = replace(trial, state=TrialState.STOPPED)
+            failing = [] if result.status is JobStatus.PRUNED else failing
+        elif result.status is JobStatus.DONE:
             test = result.test and self._task.with_paths(result.test)
             trial, failing = replace(trial, test=test, timings=result.timings or trial.timings), []
             if job.until_epoch is not None and trial.checkpoint_epoch == trial.epochs_done:
@@ -174,7 +218,7 @@ class Controller:
         else:
             trial = replace(trial, state=_STATES.get(result.status, TrialState.FAILED), error=result.error)
             failing = failing if trial.state is TrialState.DIVERGED else [*failing, trial.number]
-            has_results = trial.history or any(each.history for each in self.ledger.trials)
+            has_results = any(not r.intermediate for each in (trial, *self.ledger.trials) for r in each.history)
             if result.status is JobStatus.BAD_METRICS and not has_results:
                 self._fatal = InputError(result.error)  # Every other trial would fail in the same way.
             else:
@@ -183,7 +227,7 @@ class Controller:
         self._failures.announce_warning(result.warning)
         if self._settings.data is not None:  # A function may report a metric of that name.
             self._failures.announce_micro_batches(trial, since=len(job.history))
-        if job.until_epoch is not None and result.status is JobStatus.DONE:
+        if job.until_epoch is not None and result.status in (JobStatus.DONE, JobStatus.PRUNED):
             self._reporter.job_ended(trial, self.ledger.sweep)
 
     def finish(self) -> None:
@@ -251,8 +295,9 @@ class Controller:
                 number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
             )
             if decision.replica_of is not None:
-                code_digest = self.ledger.trials[decision.replica_of].code_digest
-                trial = replace(trial, code_digest=code_digest, fold=decision.fold, folds=self._settings.folds)
+                original = self.ledger.trials[decision.replica_of]
+                trial = replace(trial, code_digest=original.code_digest, added=original.added, parent=original.parent)
+                trial = replace(trial, fold=decision.fold, folds=self._settings.folds)
         if not self._code.is_outdated(trial):
             trial = replace(trial, code_digest=self._code.todays_digest(trial.config))
         trial = replace(trial, target_epoch=decision.until_epoch, target_seconds=decision.until_seconds)
@@ -275,4 +320,5 @@ class Controller:
         self._checkpoints.trim([trial.number])
 
     def _write(self, *trials: Trial, **changes: Any) -> None:
-        self.ledger.write(*trials, sweep=replace(self.ledger.sweep, seconds=self.clock.charged_seconds, **changes))
+        sweep = replace(self.ledger.sweep, seconds=self.clock.charged_seconds, **changes)
+        self.ledger.write(*trials, sweep=sweep.with_domains_of(trials))

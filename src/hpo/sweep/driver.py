@@ -11,9 +11,13 @@ from hpo.core.job import WORKER_DEATHS, Job, JobResult
 from hpo.engine.interface import Engine
 from hpo.storage.transfer import Heartbeats
 from hpo.sweep.budget_advice import advice_from_estimates, advice_from_results
+from hpo.sweep.code_versions import CodeVersions
 from hpo.sweep.controller import Controller
+from hpo.sweep.edits import FileWatcher
 from hpo.sweep.plan import Plan
+from hpo.sweep.report_writer import ReportWriter
 from hpo.sweep.reporter import ProgressReporter
+from hpo.sweep.resume import require_continuable
 from hpo.sweep.signals import SignalHandler
 from hpo.tracking.process import MirrorProcess
 
@@ -26,13 +30,18 @@ _LONGEST_WAIT_SECONDS, _REMINDER_SECONDS = 1800, 60
 
 @dataclass
 class Driver:
-    """The engine's Dispatcher. It hands on the controller's jobs, and serves the mirror, display and signals."""
+    """The engine's Dispatcher. It hands on the controller's jobs, and serves everything beside them."""
 
+    engine: Engine
     controller: Controller
     plan: Plan
     mirror: MirrorProcess | None
     reporter: ProgressReporter
     signals: SignalHandler
+    report: ReportWriter
+    edits: FileWatcher | None
+    needs_restart: bool = False
+    """Whether an edit to the sweep file calls for new workers. No further job is handed out."""
     _workers: int = 1
     _expects_gpu: bool = False
     _polled_at: float = 0.0
@@ -40,11 +49,11 @@ class Driver:
     _waiting_since: float | None = None
     _last_reminder: tuple[str, float] | None = None
 
-    def train(self, engine: Engine) -> None:
+    def train(self) -> None:
         ledger = self.controller.ledger
         self.reporter.phase("Starting Ray")
         try:
-            engine.run(self, self.plan.task, ledger.checkpoints, ledger.folder)
+            self.engine.run(self, self.plan.task, ledger.checkpoints, ledger.folder)
         except BaseException as error:
             with suppress(StorageError):  # The next run does the same from the files.
                 self.controller.suspend()
@@ -53,6 +62,7 @@ class Driver:
                 self.signals.received = True
                 raise Interrupted from None
             raise
+        self._take_up_edit(is_last_chance=True)
 
     def warn(self, message: str) -> None:
         self.signals.check()
@@ -63,7 +73,7 @@ class Driver:
         self.signals.check()
 
     def waiting_for(self, what: str) -> None:
-        self.signals.check()
+        self._follow_orders()
         if self._waiting_since is None:
             self._waiting_since = time.monotonic()
             self.reporter.phase("Waiting for a node")
@@ -88,7 +98,7 @@ class Driver:
 
     def next_job(self, workers: int) -> Job | None:
         self._workers = workers
-        return self.controller.next_job(workers)
+        return None if self.needs_restart else self.controller.next_job(workers)
 
     def should_continue(self, job: Job) -> bool:
         return self.controller.should_continue(job)
@@ -115,9 +125,37 @@ class Driver:
             return
         self._polled_at = time.monotonic()
         self.controller.poll()
+        self._follow_orders()
+        self._take_up_edit()
         self._record_run_ids()
         controller = self.controller
         self.reporter.show(controller.ledger, controller.watchdog.heartbeats, controller.clock.seconds, self._workers)
+        self.report.write_if_due()
+
+    def _follow_orders(self) -> None:
+        self.signals.received |= self.controller.carry_out_orders()
+        self.signals.check()
+
+    def _take_up_edit(self, *, is_last_chance: bool = False) -> None:
+        ledger = self.controller.ledger
+        try:
+            plan = self.edits.new_plan(wait=is_last_chance) if self.edits else None
+            if plan is None:
+                return
+            if plan.settings.name != self.plan.settings.name:
+                raise plan.space.document.error(("name",), "Another name is another sweep. Start that with `hpo run`.")
+            require_continuable(ledger, plan, CodeVersions(plan.task, ledger.folder), ledger.trials)
+            if plan.settings.resources != self.plan.settings.resources:
+                self.engine.reserve(plan.settings.resources, plan.space.document)
+        except InputError as error:
+            self.reporter.warn(f"The edit to the sweep file is not taken up, and the sweep goes on as it was.\n{error}")
+            return
+        if is_last_chance or self.needs_restart or not self.plan.has_workers_for(plan):
+            self.needs_restart = True
+            self.reporter.note("The edit to the sweep file takes effect with new workers, once the running jobs end.")
+        else:
+            self.controller.take_up(plan)
+            self.plan = replace(plan, task=self.plan.task)
 
     def close_mirror(self) -> None:
         if self.mirror is not None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from hpo.core.errors import NoResultError
-from hpo.core.formatting import duration
+from hpo.core.formatting import abridged, duration
 from hpo.core.job import JobResult, JobStatus
 from hpo.core.trial import BROKEN, MICRO_BATCH_SIZE, Trial, TrialState
 from hpo.storage.ledger import Ledger
@@ -58,7 +58,7 @@ class FailurePolicy:
             return
         what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
         first = self._first_trial_with.setdefault(_kind(trial.error), trial.number)
-        detail = f":\n{trial.error.rstrip()}" if first == trial.number else f", as trial {first} did."
+        detail = f":\n{abridged(trial.error.rstrip())}" if first == trial.number else f", as trial {first} did."
         self._reporter.warn(f"trial {trial.number} {what}{detail}")
 
     def should_halt(self, ledger: Ledger) -> bool:
@@ -74,11 +74,13 @@ class FailurePolicy:
         ranking = sweep.rank(trials)
         if self.should_halt(ledger) or (sweep.failing and not ranking.winner):
             error = NoResultError(f"{len(sweep.failing)} trial(s) in a row failed with the error above. {_AGAIN}")
-            error.add_note(str(trials[sweep.failing[-1]].error))
+            error.add_note(abridged(str(trials[sweep.failing[-1]].error)))
             return error
         if ranking.winner:
             return None
-        if ranking.leader:
+        if ranking.leader and ranking.leader.suggestions:
+            reason, advice = "No trial has returned a value that meets its constraints", "Raise the budget,"
+        elif ranking.leader:
             reason, advice = ("The budget ended before any trial was trained in full", "Raise it, or lower `epochs`,")
         elif clock.seconds_left is not None and not any(trial.history or trial.state in BROKEN for trial in trials):
             uncharged = "" if clock.has_trained else " This run is not charged, and the next may start faster."
@@ -86,6 +88,8 @@ class FailurePolicy:
                 f"The time budget ended after {duration(clock.stopwatch())} of this run, before any trial had a result."
                 f"{uncharged} Raise budget.time, or make trials cheaper, and run again."
             )
+        elif trials and all(trial.state is TrialState.STOPPED for trial in trials):
+            reason, advice = "Every trial was stopped before it had a result", "Raise the budget,"
         elif any(trial.in_space and trial.state in BROKEN for trial in trials):
             ranges = "a lower range for `lr`" if any("lr" in trial.config for trial in trials) else "other ranges"
             reason, advice = ("Every trial diverged or failed", f"Try {ranges}, raise budget.trials,")

@@ -44,5 +44,7 @@ def _references(document: Document, settings: Settings) -> Iterator[tuple[Key, s
     else:
         models = possible_values(document, settings, TRAINING["model"])
         yield from ((("parameters", "model"), model) for model in models if is_builder(model))
+    if document.parameters_from:
+        yield ("parameters",), document.parameters_from
     if settings.search.sampler not in SAMPLERS:
         yield ("search", "sampler"), settings.search.sampler

@@ -12,9 +12,11 @@ from typing import Any
 
 from hpo.config.building import build_space, listed_points
 from hpo.config.document import Document, document_of, read_document
+from hpo.config.nesting import flatten_parameters
 from hpo.config.secrets import redact
-from hpo.config.settings import Data, Settings, parse_settings
+from hpo.config.settings import Data, Settings, parse_reference, parse_settings
 from hpo.config.space import Point, Space
+from hpo.config.tune_spaces import is_grid
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import Task
@@ -47,6 +49,16 @@ class Plan:
     def tracking_uri(self) -> str | None:
         """The tracking server, with its credentials. None is the store in the output folder."""
         return _tracking_uri(self.settings)
+
+    def has_workers_for(self, edited: "Plan") -> bool:
+        """Whether the workers and the mirror that were started for this plan can carry out the other."""
+
+        def started_with(plan: Plan) -> tuple[object, ...]:
+            task, settings = plan.task, plan.settings
+            code = {name: each.digest for name, each in task.code.items()}
+            return task.worker_settings, task.record.fingerprint, code, settings.resources, settings.tracking
+
+        return started_with(self) == started_with(edited)
 
     def describe_task(self) -> str:
         return f"{'Function' if self.settings.train else 'Data'} {self.task.record.description}"
@@ -84,8 +96,25 @@ def read_sweep(sweep: StrPath | Mapping[str, Any] | Document, overrides: Iterabl
         sweep = document_of(sweep)
     document = sweep if isinstance(sweep, Document) else read_document(Path(sweep))
     for assignment in overrides:
+        if assignment.lstrip().startswith("parameters."):
+            _import_parameters(document)
         document.override(assignment)
+    _import_parameters(document)
+    if document.data.get("train"):
+        flatten_parameters(document)
+    if is_grid(document.data.get("parameters")) and isinstance(search := document.data.get("search") or {}, dict):
+        document.data["search"] = {"sampler": "grid", **search}
     return document, check_metrics(document, parse_settings(document))
+
+
+def _import_parameters(document: Document) -> None:
+    """Puts the dict that `parameters: file.py:name` names in its place."""
+    if isinstance(named := document.data.get("parameters"), str):
+        from hpo.function.source import FunctionSource
+
+        with document.blame("parameters"):
+            document.parameters_from = parse_reference(named)
+            document.data["parameters"] = FunctionSource.read(document.parameters_from, document.folder).search_space()
 
 
 def make_plan(

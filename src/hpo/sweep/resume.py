@@ -17,6 +17,7 @@ from hpo.core.formatting import show
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 from hpo.storage.checkpoints import set_trials_aside
 from hpo.storage.folder import output_folder
+from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepRecord, SweepState
 from hpo.sweep.checkpoint_manager import CheckpointManager
 from hpo.sweep.code_versions import CodeVersions
@@ -43,12 +44,9 @@ def open_ledger(
     trials = [
         checkpoints.with_saved_results(t).paused_or_completed() if t.state in RESUMABLE else t for t in ledger.trials
     ]
-    require_compatible(before, wanted, space, trials, ledger.folder)
-    _require_same_inputs(before, plan, trials)
-    edited = code.review(before, trials, space.document, plan.settings.accept_code)
+    edited = require_continuable(ledger, plan, code, trials)
     code.keep_copies()
-    trials = list(map(code.with_code_digest, trials))
-    trials = [replace(trial, in_space=space.contains(trial.config)) for trial in trials]
+    trials = [_placed_in(space, code.with_code_digest(trial)) for trial in trials]
     trials = [replace(trial, test=None) if trial.test and trial.test.cut_short else trial for trial in trials]
     retried = [] if before.state is SweepState.FINISHED else before.failing
     trials = [_without_failure(trial) if trial.number in retried else trial for trial in trials]
@@ -60,20 +58,51 @@ def open_ledger(
             trials[trial.number] = anew.paused_or_completed() if anew.state not in BROKEN else anew
 
     reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials):.0f} finished epochs.")
-    for change in describe_changes(before.settings.resolved(), wanted.settings.resolved()):
-        reporter.note(f"Changed {change}")
+    _announce_changes(before, wanted, trials, reporter)
     if edited:
         reporter.note(f"Changed the code in {', '.join(edited)}, as accept_code allows")
-    if outside := [str(trial.number) for trial in trials if not trial.in_space]:
-        listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
-        reporter.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
 
     kept = {name: getattr(before, name) for name in ("uuid", "created_at", "seconds", "mlflow_run_id", "state")}
     changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
     task = replace(wanted.task, inputs={**before.task.inputs, **wanted.task.inputs})
-    ledger.write(*changed, sweep=replace(wanted, task=task, defaults=space.defaults, **kept))
+    ledger.write(*changed, sweep=replace(wanted, task=task, defaults=space.defaults, **kept).with_domains_of(trials))
     checkpoints.trim(ledger.checkpoints.trials_on_disk())
     return space, len(retried)
+
+
+def require_continuable(ledger: Ledger, plan: Plan, code: CodeVersions, trials: Sequence[Trial]) -> list[str]:
+    """Raises unless the sweep can go on under this plan. Returns the files of code whose edits it accepts."""
+    before, space = ledger.sweep, plan.space.with_defaults(ledger.sweep.defaults)
+    require_compatible(before, plan.record(), space, trials, ledger.folder)
+    _require_same_inputs(before, plan, trials)
+    return code.review(before, trials, space.document, plan.settings.accept_code)
+
+
+def record_edit(ledger: Ledger, plan: Plan, reporter: ProgressReporter) -> Space:
+    """Enters an edit that leaves the task as it is in a running sweep's ledger, and returns the new space."""
+    before, wanted, space = ledger.sweep, plan.record(), plan.space.with_defaults(ledger.sweep.defaults)
+    trials = [_placed_in(space, trial) for trial in ledger.trials]
+    _announce_changes(before, wanted, trials, reporter)
+    taken = {
+        name: getattr(wanted, name) for name in ("settings", "search_space", "warm_start_trials", "unfinished_can_win")
+    }
+    changed = [trial for trial, old in zip(trials, ledger.trials, strict=True) if trial != old]
+    ledger.write(*changed, sweep=replace(before, defaults=space.defaults, **taken).with_domains_of(trials))
+    return space
+
+
+def _placed_in(space: Space, trial: Trial) -> Trial:
+    return replace(trial, in_space=trial.added or space.contains(trial.config))
+
+
+def _announce_changes(
+    before: SweepRecord, after: SweepRecord, trials: Sequence[Trial], reporter: ProgressReporter
+) -> None:
+    for change in describe_changes(before.settings.resolved(), after.settings.resolved()):
+        reporter.note(f"Changed {change}")
+    if outside := [str(trial.number) for trial in trials if not trial.in_space]:
+        listed = ", ".join(outside[:20]) + ", ..." * (len(outside) > 20)
+        reporter.note(f"{len(outside)} trial(s) are outside the space now, and cannot win: {listed}")
 
 
 def _without_failure(trial: Trial) -> Trial:
@@ -120,8 +149,8 @@ def require_compatible(
 
     parameters = {parameter.name: parameter for parameter in space.parameters}
     for name in {**before.settings.parameters, **parameters}:
-        holders = [trial.config for trial in trained if trial.in_space and name in trial.config]
-        if name in before.varied or not holders:
+        holders = [trial.config for trial in trained if trial.in_space and not trial.added and name in trial.config]
+        if name in before.search_space or not holders:
             continue
         cases = parameters[name].cases if name in parameters else ()
         may_default = not cases or cases[-1].when is not None

@@ -13,14 +13,14 @@ from hpo.engine.interface import Engine
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import StrPath, hold, keep_copies, output_folder, require_free
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import SweepState
 from hpo.sweep.clock import Clock
 from hpo.sweep.controller import Controller
 from hpo.sweep.driver import Driver
+from hpo.sweep.edits import FileWatcher
 from hpo.sweep.plan import make_plan, read_sweep
+from hpo.sweep.report_writer import ReportWriter
 from hpo.sweep.reporter import ProgressReporter, Track
 from hpo.sweep.signals import SignalHandler
-from hpo.sweep.tasks import outputs_of
 from hpo.tracking.process import MirrorProcess
 
 _SECONDS_TO_JUDGE_PACE = 5
@@ -46,6 +46,8 @@ def run_sweep(
     def stopwatch() -> float:
         return time.monotonic() - started_at
 
+    overrides = list(overrides)
+    edits = None if isinstance(sweep, Mapping | Document) else FileWatcher(Path(sweep), overrides, output, reporter)
     document, settings = read_sweep(sweep, overrides)
     folder = output_folder(output) / settings.name
     require_free(folder)
@@ -65,18 +67,24 @@ def run_sweep(
         controller = Controller(Ledger(folder), plan, reporter, stopwatch)
         keep_copies(folder, plan.task.files_to_keep())
         mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
-        driver = Driver(controller, plan, mirror, reporter, signals)
+        driver = Driver(engine, controller, plan, mirror, reporter, signals, ReportWriter(folder, reporter), edits)
         try:
             if controller.has_work():
-                driver.train(engine)
-            controller.finish()
+                driver.train()
+            if driver.needs_restart:
+                controller.suspend()
+            else:
+                controller.finish()
         finally:
-            if controller.ledger.sweep.state in (SweepState.FINISHED, SweepState.FAILED):
-                reporter.phase("Writing the report")
-                write_final_report(folder, reporter)
+            reporter.phase("Writing the report")
+            driver.report.write()
             reporter.phase("Updating MLflow")
             driver.close_mirror()
             reporter.phase("")
+    if edits and driver.needs_restart:
+        return run_sweep(
+            edits.file, output, engine=engine, reporter=reporter, overrides=edits.overrides, mirrored=mirrored
+        )
     return Sweep(folder)
 
 
@@ -95,17 +103,3 @@ def _within(deadline: Deadline | None, track: Track) -> Track:
             yield item
 
     return track_within_budget
-
-
-def write_sweep_report(sweep: Sweep) -> Path:
-    from hpo.results.report.page import write_report
-
-    return write_report(sweep, outputs_of(sweep.snapshot.record.task.kind))
-
-
-def write_final_report(folder: Path, reporter: ProgressReporter) -> None:
-    """The sweep's result is safe by now, so no fault here may turn it into a failure."""
-    try:
-        write_sweep_report(Sweep(folder))
-    except Exception as error:
-        reporter.warn(f"The report was not written: {error!r}. `hpo report` tries again.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hpo.config.settings import Settings
 from hpo.core.formatting import duration
 from hpo.core.job import Deadline, Heartbeat, Job, JobResult, JobStatus, Phase
-from hpo.core.trial import Trial
+from hpo.core.trial import Trial, TrialState
 from hpo.storage.transfer import Heartbeats
 
 _STALL_SECONDS, _SHORTEST_STALL_SECONDS = 600, 60
@@ -28,7 +28,7 @@ class _Watched:
 
 class Watchdog:
     def __init__(self, settings: Settings) -> None:
-        self._budget, self._is_function = settings.budget, settings.train is not None
+        self.budget, self._is_function = settings.budget, settings.train is not None
         self._watched: dict[tuple[int, int], _Watched] = {}
         """The running jobs that a worker has begun. One that still waits for a worker cannot stall."""
         self._polled_at = time.monotonic()
@@ -47,6 +47,8 @@ class Watchdog:
 
     def overdue(self, job: Job, trial: Trial, *, has_winner: bool, workers: int) -> JobResult | None:
         """How the job ends, if its worker is to be killed now."""
+        if trial.state is TrialState.STOPPED and job.until_epoch is not None:
+            return JobResult(JobStatus.STOPPED)
         watched = self._watched.get((job.trial, job.attempt))
         if watched and watched.silent_seconds > (limit := self._stall_seconds(trial, watched.heartbeat)):
             where = f" at epoch {round(watched.heartbeat.epoch, 2):g}" if watched.heartbeat.epoch else ""
@@ -58,17 +60,18 @@ class Watchdog:
         silence = watched and watched.silent_seconds > _LONGEST_POLL_SECONDS
         # The only worker also has to test the winner, and replacing it takes longer than waiting for a live job.
         is_in_the_way = has_winner and (workers > 1 or self._is_function or bool(silence))
-        if job.deadline is not None and time.time() >= _kill_at(job, job.deadline, is_in_the_way):
+        deadline = job.deadline.under(self.budget.time) if job.deadline and self.budget.time else None
+        if deadline is not None and time.time() >= _kill_at(job, deadline, is_in_the_way):
             detail = f"It had made no progress for {duration(watched.silent_seconds)}." if watched and silence else None
             return JobResult(JobStatus.OUT_OF_TIME, detail)
         return None
 
     def _stall_seconds(self, trial: Trial, heartbeat: Heartbeat) -> float:
-        if self._budget.stall_timeout is not None:
-            return self._budget.stall_timeout
+        if self.budget.stall_timeout is not None:
+            return self.budget.stall_timeout
         limit = float(_STALL_SECONDS)
-        if self._budget.time is not None and heartbeat.phase is not Phase.COMPILING:  # That sends no heartbeats.
-            limit = min(limit, max(_SHORTEST_STALL_SECONDS, self._budget.time / 4))
+        if self.budget.time is not None and heartbeat.phase is not Phase.COMPILING:  # That sends no heartbeats.
+            limit = min(limit, max(_SHORTEST_STALL_SECONDS, self.budget.time / 4))
         if not self._is_function:
             return limit
         # A function shows progress only by reporting.

@@ -17,6 +17,7 @@ from hpo.core.trial import Trial, TrialState
 from hpo.storage.files import files_in
 from hpo.storage.folder import REPORT
 from hpo.storage.ledger import Ledger
+from hpo.storage.records import SweepState
 from hpo.tracking.attributes import record_attributes
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING, text_files
 from hpo.tracking.faults import Faults
@@ -55,6 +56,8 @@ class Artifacts:
 
     def send_report(self) -> None:
         path, parent = self._ledger.folder / REPORT, self._runs.known[PARENT]
+        if self._ledger.sweep.state is SweepState.RUNNING:
+            return  # It changes every few seconds, and has megabytes.
         if path.is_file() and parent.tags.get(_REPORT_TAG) != (version := digest(path.read_bytes())):
             self._announce(path)
             self._runs.client.log_artifact(parent.id, str(path))

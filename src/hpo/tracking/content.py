@@ -15,6 +15,7 @@ from hpo.core.formatting import show_config
 from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.results.budget import BudgetUse
 from hpo.results.warnings import score_warnings
 from hpo.storage.records import SweepRecord, SweepState
 
@@ -82,8 +83,13 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         "in_space": None if trial.in_space else "false",
         "error": _storable(trial.error.strip().rpartition("\n")[2])[:1000] if trial.error else None,
         "warnings": _warnings(sweep, trial),
+        "parent_trial": str(trial.parent.trial) if trial.parent else None,
     }
+    for attribute, value in trial.suggestions.user_attrs.items() if trial.suggestions else ():
+        tags[mlflow_name(f"user_attrs.{attribute}")] = _storable(str(value))
     name = f"{sweep_name}-{trial.number:03d}"
+    if trial.parent is not None and trial.replica_of is None:
+        name += f" (from {trial.parent.trial:03d})"
     if trial.replica_of is not None:
         name, tags["replica_of"] = f"{name} (confirms {trial.replica_of:03d})", str(trial.replica_of)
         tags["fold"] = None if trial.fold is None else f"{trial.fold + 1} of {trial.folds}"
@@ -107,13 +113,15 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
     if winner and is_final:
         summary = _winners_metrics(winner, sweep)
-    results = (sweep.metric.best_result(trial.history) for trial in ranking.leaderboard if trial.state not in BROKEN)
+    counted = (trial for trial in ranking.leaderboard if trial.state not in BROKEN and trial.is_eligible)
+    results = (sweep.metric.best_result(trial.history) for trial in counted)
     if best := min(filter(None, results), key=cmp_to_key(sweep.metric.compare), default=None):
         summary["best_score"] = float(best.metrics[sweep.metric.name])
     subject = "data" if sweep.settings.data else "function"
     fingerprint_tag = DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint"
     tags = {
         "state": str(sweep.state),
+        "budget": str(BudgetUse.of(sweep, ranking.trials)),
         METRIC_TAG: _storable(", ".join(objective.name for objective in sweep.objectives)),
         subject: _storable(sweep.task.description),
         fingerprint_tag: sweep.task.code_digest or sweep.task.fingerprint,

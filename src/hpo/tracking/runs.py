@@ -25,6 +25,8 @@ class RemoteRun:
     """The run's status and end time."""
     tags: dict[str, str]
     unread_metrics: set[str]
+    params: set[str]
+    """Their names. An Optuna objective draws its parameters one by one."""
     points: set[Hashable] = field(default_factory=set)
     latest: dict[str, Metric] = field(default_factory=dict)
     """The point of each metric that MLflow shows and sorts by."""
@@ -116,10 +118,11 @@ class Runs:
         self.client.log_batch(
             remote.id,
             metrics=metrics[:_METRICS_PER_REQUEST],
-            params=[] if _SENT in remote.tags else [Param(name, value) for name, value in content.params.items()],
+            params=[Param(name, value) for name, value in content.params.items() if name not in remote.params],
             tags=[RunTag(name, value) for name, value in tags.items() if remote.tags.get(name) != value],
         )
         remote.tags |= tags
+        remote.params |= content.params.keys()
 
     def _search(self, condition: str = "") -> Iterator[Run]:
         query, token = f"tags.`{SWEEP_TAG}` = '{self._sweep_id}'{condition}", None
@@ -153,7 +156,7 @@ def _identity(point: Metric) -> Hashable:
 def _remote(run: Run) -> RemoteRun:
     info, data = run.info, run.data
     ending = (info.status, info.end_time)
-    return RemoteRun(info.run_id, info.artifact_uri, ending, dict(data.tags), set(data.metrics))
+    return RemoteRun(info.run_id, info.artifact_uri, ending, dict(data.tags), set(data.metrics), set(data.params))
 
 
 def _ms(seconds: float) -> int:

@@ -101,13 +101,17 @@ def validation_result(val: Evaluation, metric: str | None) -> Result:
     )
 
 
-def with_cross_validation(result: Result, scores: Evaluation, metric: str) -> Result:
-    """The result with the accuracy and the sweep's `metric` as a cross-validation gave them."""
+def with_cross_validation(result: Result, scores: Evaluation, metric: str, val_images: int) -> Result:
+    """The result with the accuracy and the sweep's `metric` as a cross-validation gave them.
+
+    A loss on few validation images turns on one or two confident mistakes, so among many trials some will pass this
+    result by luck. They have to lead by about a standard error.
+    """
     name = metric.removeprefix("val_")
     metrics = {f"cv_{each}": scores.metrics[each] for each in ("accuracy", name) if each in scores.metrics}
-    return replace(
-        result, metrics={**result.metrics, **metrics, "cv_images": scores.samples}, cv_score=scores.metrics.get(name)
-    )
+    metrics = {**result.metrics, **metrics, "cv_images": scores.samples}
+    margin = 0.5 / val_images**0.5 if name == "loss" else 0.0
+    return replace(result, metrics=metrics, cv_score=scores.metrics.get(name), cv_margin=margin)
 
 
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:

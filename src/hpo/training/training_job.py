@@ -50,7 +50,7 @@ class TrainingJob:
     def _train(self) -> Timings | None:
         learner, planner = self._learner, self._planner
         self._restore()
-        for _ in learner.set_up():
+        for _ in () if self._job.parent else learner.set_up():  # A head that is inherited is not fitted anew.
             learner.model.heartbeat()
             if timings := planner.timings_if_too_late_to_start():
                 return timings
@@ -100,8 +100,8 @@ class TrainingJob:
             result, val = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
             seconds = time.perf_counter() - fitted
             refit = learner.refit(val) if val else None
-            if refit and refit.cross_validated:
-                result = with_cross_validation(result, refit.cross_validated.score(), metric.name)
+            if val and refit and refit.cross_validated:
+                result = with_cross_validation(result, refit.cross_validated.score(), metric.name, len(val.rows))
             if model.micro_batch.size < model.config["batch_size"]:
                 speed[MICRO_BATCH_SIZE] = model.micro_batch.size
             result = replace(result, metrics={"train_loss": train_loss, **result.metrics, **speed})

@@ -37,7 +37,26 @@ def load_callable(
     module_name: str | None = None,
     builtins: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Imports the callable that `reference` names, or raises an InputError that says why it cannot.
+    """Imports the callable that `reference` names, or raises an InputError. The arguments are `load_module`'s."""
+    location, _, name = reference.rpartition(":")
+    module = load_module(location, search_path, file, source, module_name=module_name, builtins=builtins)
+    found: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(found):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined) if defined else 'Add it.'}")
+    return found
+
+
+def load_module(
+    location: str,
+    search_path: Iterable[str],
+    file: PurePath | None,
+    source: bytes | None,
+    *,
+    module_name: str | None = None,
+    builtins: Mapping[str, Any] | None = None,
+) -> types.ModuleType:
+    """Imports `file.py` or `package.module`, or raises an InputError that says why it cannot.
 
     Args:
         search_path: Folders in which the code's own imports are looked for.
@@ -47,20 +66,13 @@ def load_callable(
             can hold several versions.
         builtins: The file's own `__builtins__`.
     """
-    location, _, name = reference.rpartition(":")
     sys.path.extend(folder for folder in search_path if folder not in sys.path)
     try:
         if file is None or source is None:
-            module = importlib.import_module(location)
-        else:
-            module = _import_file(module_name or f"hpo_user_code_{digest(source)}", str(file), source, builtins)
+            return importlib.import_module(location)
+        return _import_file(module_name or f"hpo_user_code_{digest(source)}", str(file), source, builtins)
     except (Exception, SystemExit) as error:
         raise InputError(f"Importing {location} failed with {type(error).__name__}: {error}{_advice(error)}") from error
-    found: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(found):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{location} has no function '{name}'. {suggest(name, defined) if defined else 'Add it.'}")
-    return found
 
 
 def local_imports(start: Path | str, *folders: Path) -> dict[Path, Path]:

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+import safetensors.torch
 import torch
 
 from hpo.core.errors import StorageError
@@ -12,7 +13,7 @@ from hpo.core.task import WorkerResources
 from hpo.devices.check import device_name
 from hpo.devices.setup import set_up_device
 from hpo.host.memory import is_out_of_memory
-from hpo.models.card import ModelAssets
+from hpo.models.card import ModelAssets, network_tensors
 from hpo.models.network import count_parameters
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.compilation import Compiler
@@ -77,6 +78,8 @@ class VisionRunner:
         measurements = {"num_parameters": count_parameters(model.network), **job.measurements}
         for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
             measurements[name] = measure_cost(name, model.network, model.card, assets, model.device)
+        if job.parent is not None and not job.history:
+            model.load_weights(network_tensors(safetensors.torch.load(checkpoints.read(job.parent.checkpoint))))
         progress = Progress(job.history, measurements, device_name(model.device))
 
         def compiled(model: Model) -> Forward:

@@ -68,6 +68,10 @@ class VisionTask:
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         images = load_images(document, settings, progress, warn, earlier)
         assert images.inventory is not None
+        self.worker_settings: object = (
+            settings.model_dump(include={"data", "compile", "cuda_graphs", "checkpoint_interval"}),
+            [settings.parameters.get(name) for name in ("model", "pretrained", "weights", "image_size")],
+        )
         self.inventory = images.inventory
         self.images = images = replace(images, inventory=None)  # Every worker gets a copy of the rest.
         require_defined(document, settings.objectives[0], images)

@@ -12,8 +12,8 @@ from hpo.results.report import page as report
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import hold
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import CaseRecord
-from hpo.sweep.runner import write_final_report, write_sweep_report
+from hpo.storage.records import CaseRecord, SweepState
+from hpo.sweep.report_writer import ReportWriter, write_sweep_report
 from hpo.vision.outputs import VisionOutputs
 from tests.support.browser import browser_page
 from tests.support.invented import invented_result, invented_search, invented_trial, likes_high_lr
@@ -231,7 +231,7 @@ def test_advice_on_divergence_and_on_a_smaller_model(sweep_of):
 def test_a_report_that_cannot_be_written_costs_the_sweep_only_a_warning(sweep_of):
     folder, notes = sweep_of(invented_search(2, likes_high_lr)).folder, Notes()
     (folder / "report.html").mkdir()
-    write_final_report(folder, notes)
+    ReportWriter(folder, notes).write()
     assert "The report was not written" in notes
 
 
@@ -266,3 +266,29 @@ def test_no_depth_below_one_is_advised(sweep_of):
     assert "lower bound of depth (1). Try leaving it at 1." in render(
         sweep_of(trials, depth=[CaseRecord(Range(1, 10))])
     )
+
+
+def test_a_running_sweeps_page_reloads_in_place_and_says_when_it_is_out_of_date(sweep_of, page):
+    folder = sweep_of(invented_search(40, likes_high_lr)).folder
+    ledger, tab = Ledger(folder), page.context.browser.new_page()
+    ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
+    tab.clock.install()
+    with hold(folder):
+        visit(tab, write_sweep_report(Sweep(folder)))
+        assert tab.locator("#outdated").is_hidden()
+        for _ in range(2):
+            tab.click("#leaderboard th:first-child")
+        place = tab.evaluate(
+            "() => (scrollBy(0, 40), document.querySelector('#leaderboard').getBoundingClientRect().top)"
+        )
+        ledger.write(invented_search(41, likes_high_lr)[-1])
+        write_sweep_report(Sweep(folder))
+    with tab.expect_navigation():
+        tab.clock.fast_forward("05:00")
+    assert tab.locator("#leaderboard td").first.inner_text() == "40"
+    assert tab.evaluate("() => document.querySelector('#leaderboard').getBoundingClientRect().top") == pytest.approx(
+        place, abs=1
+    )
+    assert tab.locator("#outdated").is_visible()
+    assert "41 trials started" in tab.inner_text("#budget")
+    tab.close()

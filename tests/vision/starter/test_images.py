@@ -12,9 +12,9 @@ from hpo.cli.commands import check
 from hpo.config.building import listed_points
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL
+from hpo.sweep.init import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.training.fitted_head import is_linear_probe
-from hpo.vision.starter import starter_file
 from hpo.vision.starter.hardware import Hardware
 from tests.support.backbones import download
 from tests.support.layouts import lines, write

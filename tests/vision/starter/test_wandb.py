@@ -4,8 +4,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from hpo.core.errors import InputError
+from hpo.sweep.init import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.vision.starter import starter_file
 from tests.support.processes import hpo
 from tests.support.sweeps import Notes
 

@@ -26,7 +26,7 @@ def _about_the_race(snapshot: Snapshot, leader: Trial) -> Iterator[str]:
         f"Trial {named(leader)} {'won' if has_won else 'leads'} with a {metric.name} of "
         f"{show_score(metric.score(leader))}, where {'higher' if metric.maximize else 'lower'} is better."
     )
-    rival = next((trial for trial in ranking.scored if trial is not leader), None)
+    rival = next((trial for trial in ranking.scored if trial is not leader and trial.is_eligible), None)
     if rival is None:
         return
     lead = metric.trial_loss(rival) - metric.trial_loss(leader)
@@ -34,7 +34,7 @@ def _about_the_race(snapshot: Snapshot, leader: Trial) -> Iterator[str]:
         yield f"Trial {named(rival)} is next, " + (f"{show_score(lead)} behind." if lead else "with the same score.")
     else:
         shown = show_score(metric.score(rival))
-        yield f"Trial {named(rival)} shows {shown}, but did worse in a like-for-like comparison."
+        yield f"Trial {named(rival)} shows {shown}, but did no better in a like-for-like comparison, or only by chance."
 
 
 def _about_the_test(snapshot: Snapshot, leader: Trial) -> Iterator[str]:

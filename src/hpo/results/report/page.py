@@ -1,5 +1,6 @@
 """Puts the report together."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -18,17 +19,20 @@ from hpo.storage.files import write_atomically
 from hpo.storage.folder import REPORT
 
 
-def write_report(sweep: Sweep, outputs: TaskOutputs) -> Path:
+def write_report(sweep: Sweep, outputs: TaskOutputs, next_in_seconds: float = 0) -> Path:
     path = sweep.folder / REPORT
     try:
-        write_atomically(path, render(sweep, outputs).encode(errors="replace"))
+        write_atomically(path, render(sweep, outputs, next_in_seconds).encode(errors="replace"))
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
     return path
 
 
-def render(sweep: Sweep, outputs: TaskOutputs) -> str:
-    """The same ledger gives the same text, so that an unchanged report is not uploaded again."""
+def render(sweep: Sweep, outputs: TaskOutputs, next_in_seconds: float = 0) -> str:
+    """Once a run has ended, the same ledger gives the same text, so that an unchanged report is not uploaded again.
+
+    Until then, the page has the time of writing, and reloads itself when the next is due, `next_in_seconds` later.
+    """
     record, ranking = sweep.snapshot.record, sweep.snapshot.ranking
     in_space = [trial for trial in ranking.leaderboard if trial.in_space]
     percentiles = percentiles_of(in_space, record.metric)
@@ -52,6 +56,8 @@ def render(sweep: Sweep, outputs: TaskOutputs) -> str:
         kept=ranking.leader and record.metric.best_checkpoint(ranking.leader.history),
         charts=Charts(record, ranking, parameters),
         task_sections=outputs.report_sections(record.task, ranking.winner),
+        written_at=datetime.now(UTC) if sweep.state == "running" else None,
+        next_in_seconds=next_in_seconds,
         plotly=get_plotlyjs(),
     )
 

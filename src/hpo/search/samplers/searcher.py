@@ -52,6 +52,9 @@ class Searcher:
         """A valid point that no trial has had, or None if there is none left."""
         if self.is_exhausted:
             return None
+        if self.space.schema.is_define_by_run:  # The trial draws whatever the point leaves open.
+            untried = (p for p in self._listed if not any(p.params.items() <= t.params.items() for t in trials))
+            return next(untried, Point({}, {}))
         self._note_tried(trials)
         point = self._suggest_in_turn(self._ask_tell, trials, rungs) if self._ask_tell else self._choose(trials, rungs)
         self.is_exhausted = point is None

@@ -93,6 +93,9 @@ class AutoEpochsScheduler(BaseScheduler):
 
     def _favourite(self, ranking: Ranking, probe: Trial, time: TimeLeft) -> Trial:
         """Sampled trials are left to the halving, since each would look like a winner until it had used much time."""
+        seconds_to_finish = probe.training_seconds * (1 / probe.epochs_done - 1)
+        if probe is ranking.leader and 0 < seconds_to_finish <= self.policy.quick_probe_fraction * time.for_training:
+            return probe
         listed = [trial for trial in ranking.scored if not trial.is_single_pass and self.searcher.is_listed(trial)]
         return min((probe, *listed), key=lambda trial: final_error(trial, ranking.metric, time))
 

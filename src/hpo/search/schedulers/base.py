@@ -62,6 +62,9 @@ class BaseScheduler(ABC):
         time = None if seconds_left is None else self._time_left(ranking, seconds_left, workers)
         if time is not None and (overdue := self._test_that_cannot_wait(ranking, time)):
             return overdue
+        for trial in (each for each in trials if each.added and each.state is TrialState.PAUSED):
+            if trial.is_short_of_target and (time is None or time.has_room_for(trial)):
+                return Continue(trial.number, trial.target_epoch, until_seconds=trial.target_seconds)
         rungs = self._rungs(trials)
         achiever = self._target_achiever(rungs)
         searching = _finish(achiever, time) if achiever else self._search(ranking, rungs, time, workers)
@@ -133,7 +136,7 @@ class BaseScheduler(ABC):
 
     def _suggest(self, ranking: Ranking, rungs: Rungs) -> Point | None:
         limit = self.settings.trial_limit
-        has_budget = limit is None or sum(trial.uses_budget for trial in ranking.trials) < limit
+        has_budget = limit is None or sum(trial.uses_budget and not trial.added for trial in ranking.trials) < limit
         return self.searcher.suggest(ranking.trials, rungs) if has_budget else None
 
     def _target_achiever(self, rungs: Rungs) -> Trial | None:
@@ -147,7 +150,9 @@ class BaseScheduler(ABC):
             return trial.epochs - max(trial.target_epoch, trial.epochs_done)
 
         alive = (trial for trial in rungs.trials if trial.state in (*RESUMABLE, TrialState.COMPLETED))
-        good = [trial for trial in alive if self.metric.trial_loss(trial) <= self.metric.loss(target)]
+        good = [
+            trial for trial in alive if trial.is_eligible and self.metric.trial_loss(trial) <= self.metric.loss(target)
+        ]
         return min(good, key=epochs_to_schedule, default=None)
 
 

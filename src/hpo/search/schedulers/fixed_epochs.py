@@ -13,6 +13,9 @@ from hpo.search.schedulers.time_budget import TimeLeft
 
 class FixedEpochsScheduler(BaseScheduler):
     def describe(self, epochs: float) -> str:
+        if self.searcher.space.schema.is_define_by_run:
+            prunes = self.settings.search.early_stopping != "none"
+            return "`trial.should_prune` is true below the median of earlier trials" if prunes else "none"
         *early, full = sorted(set(self.halving.rung_epochs(epochs)))
         if full == math.inf:
             return "none: each trial runs until the function returns. Set `epochs` to stop the worst early."

@@ -34,6 +34,8 @@ class SchedulerPolicy:
     """Late rungs are hours apart, and meanwhile another trial may have reached the target or taken the lead."""
 
     # With linear probes among the trials
+    quick_probe_fraction: float = 1 / 8
+    """A leading probe is finished first if that takes at most this fraction of the time left."""
     probe_exponent: float = 0.2
     """A probe's error is forecast to fall with this power of its images."""
     training_exponent: float = 0.5

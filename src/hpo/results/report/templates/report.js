@@ -18,9 +18,8 @@ for (const chart of document.querySelectorAll(".chart")) {
 }
 
 // Numbers are sorted by value and the rest as text. Empty cells come last in both directions.
-function sortBy(heading) {
+function sortBy(heading, descends) {
   const table = heading.closest("table");
-  const descends = heading.ariaSort ? heading.ariaSort === "ascending" : heading.dataset.first === "descending";
   const sign = descends ? -1 : 1;
   const keyed = [...table.tBodies[0].rows].map((row) => {
     const cell = row.cells[heading.cellIndex];
@@ -39,7 +38,8 @@ for (const heading of document.querySelectorAll(".sortable th")) {
   const button = document.createElement("button");
   button.append(...heading.childNodes);
   heading.append(button);
-  heading.onclick = () => sortBy(heading);
+  heading.onclick = () =>
+    sortBy(heading, heading.ariaSort ? heading.ariaSort === "ascending" : heading.dataset.first === "descending");
 }
 
 // Many browsers show no scroll bar until one scrolls, so a table that does not fit says so.
@@ -53,4 +53,40 @@ for (const box of document.querySelectorAll(".scroll, .wide")) {
     const sideways = box.scrollWidth > box.clientWidth + 1 && "sideways for more columns";
     hint.textContent = down || sideways ? `Scroll the table ${[down, sideways].filter(Boolean).join(", and ")}.` : "";
   }).observe(box);
+}
+
+// The page of a running sweep reloads itself. The reader's place travels in the history entry, which needs no storage.
+const all = (selector) => [...document.querySelectorAll(selector)];
+const nameOf = (element) => `${element.closest("section")?.id} ${element.textContent}`;
+const place = history.state;
+if (place) {
+  for (const heading of all(".sortable th")) {
+    if (place.sorted[nameOf(heading)]) sortBy(heading, place.sorted[nameOf(heading)] === "descending");
+  }
+  for (const summary of all("summary")) summary.parentElement.open = place.opened.includes(nameOf(summary));
+  document.querySelector("#leaderboard .scroll").scrollTo(...place.table);
+  const section = document.getElementById(place.section);
+  scrollTo(0, (section?.offsetTop ?? 0) + place.offset);
+  history.replaceState(null, "");
+}
+function reloadInPlace() {
+  // Sections come and grow as the sweep goes on, so the place is measured from the one that the reader is in.
+  const section = all("body > [id]").findLast((each) => !each.hidden && each.offsetTop <= scrollY);
+  const table = document.querySelector("#leaderboard .scroll");
+  history.scrollRestoration = "manual";
+  history.replaceState({
+    sorted: Object.fromEntries(all("th[aria-sort]").map((heading) => [nameOf(heading), heading.ariaSort])),
+    opened: all("details[open] > summary").map(nameOf),
+    table: [table.scrollLeft, table.scrollTop],
+    section: section?.id,
+    offset: scrollY - (section?.offsetTop ?? 0),
+  }, "");
+  location.reload();
+}
+const written = document.getElementById("written");
+if (written) {
+  const [at, pause] = [new Date(written.dateTime), 1000 * Math.max(written.dataset.next, 10)];
+  written.textContent = at.toLocaleString();
+  document.getElementById("outdated").hidden = Date.now() - at < 60000 + 4 * pause;
+  setInterval(() => document.hidden || String(getSelection()) || reloadInPlace(), pause);
 }

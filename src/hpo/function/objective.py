@@ -1,0 +1,114 @@
+"""One call of a user's Optuna objective. Its `trial` is a real one, whose storage passes everything on to the sweep."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.storages import InMemoryStorage
+
+from hpo.core.job import JobResult, JobStatus, Progress
+from hpo.core.trial import Suggestions
+from hpo.function.call import FunctionCall
+from hpo.function.reports import BadMetricsError, plain_values, unwrapped_value
+from hpo.function.study import STEP, SweepStudy, fields_of
+
+
+class ObjectiveCall(FunctionCall):
+    """Each value is durable before the objective gets it, so a trial that is killed runs again with the same ones."""
+
+    _reports_are_intermediate = True
+
+    def run_objective(self, objective: Callable[..., Any], study: SweepStudy) -> JobResult:
+        self._drawn = self._sent_suggestions = Suggestions()
+        self._trial = trial = study.ask(
+            self._job, self._checkpoints, _WatchedStorage(self._note_value, self._note_report)
+        )
+        _allow_any_choices(trial)
+        result = self.run(lambda: objective(trial))
+        if result.status is JobStatus.DONE and (unused := self._job.params.keys() - self._drawn.params.keys()):
+            message = (
+                f"Trial {self._job.trial} was given {', '.join(sorted(unused))}, which the objective did not ask for."
+            )
+            return replace(result, warning=message)
+        return result
+
+    def _call(self, function: Callable[[], Any]) -> None:
+        try:
+            returned = unwrapped_value(function())
+        except optuna.TrialPruned:
+            with self._lock:
+                self._result = self._result or JobResult(JobStatus.PRUNED)
+            return
+        values = returned if isinstance(returned, list) else [returned]
+        names = [objective.name for objective in self._job.objectives]
+        if len(values) != len(names):
+            raise BadMetricsError(
+                f"{self._name} returned {len(values)} value(s), and `metric` lists {len(names)}. List one metric for "
+                "each value, in the same order."
+            )
+        with self._lock:
+            if self._result is None:
+                self._record(dict(zip(names, values, strict=True)), None, done=True)
+                self._result = JobResult(JobStatus.DONE)
+
+    def _note_value(self, name: str, value: Any, distribution: BaseDistribution) -> None:
+        with self._lock:
+            domains = {**self._drawn.domains, name: fields_of(distribution)}
+            self._drawn = Suggestions({**self._drawn.params, name: value}, domains)
+            if self._result is None:
+                self._send()
+
+    def _note_report(self, step: int, value: float) -> None:
+        self.report({STEP: step, self._job.objectives[0].name: value}, None)
+
+    def _suggestions(self) -> Suggestions:
+        constraints = {name: min(max(value, -1e300), 1e300) for name, value in self._trial.constraints.items()}
+        return replace(self._drawn, user_attrs=plain_values(self._trial.user_attrs), constraints=constraints)
+
+    def _has_unsent(self) -> bool:
+        return super()._has_unsent() or self._suggestions() != self._sent_suggestions
+
+    def _progress(self, *, done: bool) -> Progress:
+        self._sent_suggestions = self._suggestions()
+        return replace(super()._progress(done=done), suggestions=self._sent_suggestions)
+
+
+class _WatchedStorage(InMemoryStorage):
+    def __init__(self, on_value: Callable[[str, Any, BaseDistribution], None], on_report: Callable[[int, float], None]):
+        super().__init__()
+        self._on_value, self._on_report = on_value, on_report
+
+    def set_trial_param(
+        self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
+    ) -> None:
+        super().set_trial_param(trial_id, param_name, param_value_internal, distribution)
+        self._on_value(param_name, unwrapped_value(distribution.to_external_repr(param_value_internal)), distribution)
+
+    def set_trial_intermediate_value(self, trial_id: int, step: int, intermediate_value: float) -> None:
+        super().set_trial_intermediate_value(trial_id, step, intermediate_value)
+        self._on_report(step, intermediate_value)
+
+
+def _allow_any_choices(trial: optuna.Trial) -> None:
+    """Objectives choose among tuples, classes and functions too. The study then draws their names."""
+    suggest = trial.suggest_categorical
+
+    def suggest_by_label(name: str, choices: Sequence[Any]) -> Any:
+        choices = list(choices)
+        labels = list(map(_label, choices))
+        if len(set(map(repr, labels))) < len(set(map(repr, choices))):
+            labels = [f"{index}: {label}" for index, label in enumerate(labels)]
+        return choices[labels.index(suggest(name, labels))]
+
+    trial.suggest_categorical = suggest_by_label  # type: ignore[method-assign]
+
+
+def _label(choice: Any) -> Any:
+    plain = unwrapped_value(choice)
+    if plain is None or isinstance(plain, int | str) or (isinstance(plain, float) and math.isfinite(plain)):
+        return plain
+    return getattr(choice, "__name__", None) or re.sub(r" at 0x\w+", "", str(choice))

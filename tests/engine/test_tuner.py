@@ -128,7 +128,8 @@ def test_a_running_sweep_takes_orders_and_edits_while_its_other_trial_goes_on(tm
     def steer():
         try:
             wait_for(lambda: has_begun(0) and has_begun(1))
-            assert hpo.add(folder, {"lr": 0.01, "epochs": 3}) == 2
+            with pytest.warns(UserWarning, match="epochs=3 is outside"):
+                assert hpo.add(folder, {"lr": 0.01, "epochs": 3}) == 2
             hpo.stop(folder, trial=1)
             write_sweep(file, sweep | {"budget": {"trials": 3}})
             wait_for(lambda: has_begun(3))
@@ -143,3 +144,13 @@ def test_a_running_sweep_takes_orders_and_edits_while_its_other_trial_goes_on(tm
     assert [trial.state for trial in hpo.open_sweep(folder).trials] == ["paused", "stopped", "completed", "paused"]
     assert journal(tmp_path)[0] == list(range(1, len(journal(tmp_path)[0]) + 1))
     assert 'id="written"' not in (folder / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("trusted_import")
+def test_a_function_gets_several_gpus_and_one_that_closes_its_output_does_not_break_the_next(tmp_path):
+    sweep = function_sweep(tmp_path, "closing_its_output", budget={"trials": 4}, resources={"gpus_per_trial": 2})
+    with pytest.raises(InputError, match="asks for 3 GPUs, and no machine has more than 2"):
+        hpo.run(sweep | {"resources": {"gpus_per_trial": 3}}, tmp_path)
+    trials = hpo.run(sweep, tmp_path).trials
+    assert {trial.state for trial in trials} == {"completed", "stopped"}
+    assert {tuple(sorted(trial.history[0]["gpus"].split(","))) for trial in trials} == {("0", "1")}

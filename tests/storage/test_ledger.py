@@ -64,7 +64,7 @@ def test_a_file_that_is_no_ledger_is_named(folder):
 @pytest.mark.parametrize("cut", [10, 1000, 3000, 5000])
 def test_a_truncated_ledger_is_named_and_hides_no_other_sweep(folder, cut, capsys):
     shutil.copytree(folder, folder.with_name("other"))
-    (ledger := folder / "ledger.sqlite").write_bytes(ledger.read_bytes()[:-cut])
+    (ledger := folder / "ledger.sqlite").write_bytes(ledger.read_bytes().rstrip(b"\0")[:-cut])  # Not just padding.
     print_status(None, folder.parent, "json")
     listed, said = capsys.readouterr()
     assert [sweep["name"] for sweep in json.loads(listed)] == ["other"]

@@ -184,7 +184,7 @@ def closing_its_output(config):
     sys.stdout.close()
     sys.stderr = None
     for epoch in range(1, 10):
-        tune.report({"loss": loss(config, epoch)})
+        tune.report({"loss": loss(config, epoch), "gpus": os.environ["CUDA_VISIBLE_DEVICES"]})
 
 
 def using_its_storage(config):
@@ -195,7 +195,3 @@ def using_its_storage(config):
 
 def failing_at_length(config):
     raise ValueError("start " + "x" * 2_000_000 + " end")
-
-
-def naming_its_gpus(config):
-    return {"loss": 1, "gpus": os.environ["CUDA_VISIBLE_DEVICES"]}

@@ -1,7 +1,9 @@
 """`hpo.run`, `hpo.refit`, `hpo.stop` and `hpo.add`."""
 
 import os
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,7 +17,6 @@ from hpo.engine.ray_engine import RayEngine
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import StrPath, find_sweep
 from hpo.sweep import steering
-from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
 from hpo.sweep.starter import is_image_path, sweep_file_for
 
@@ -113,7 +114,7 @@ def stop(sweep: StrPath, trial: int | None = None) -> None:
     Example:
         >>> hpo.stop("runs/vit", trial=7)
     """
-    ProgressReporter().note(steering.stop(find_sweep(as_path(sweep, "The sweep")), trial))
+    steering.stop(find_sweep(as_path(sweep, "The sweep")), trial)
 
 
 def add(sweep: StrPath, params: Mapping[str, Any] | None = None, *, from_trial: int | None = None) -> int | None:
@@ -130,4 +131,6 @@ def add(sweep: StrPath, params: Mapping[str, Any] | None = None, *, from_trial: 
     if not isinstance(params or {}, Mapping):
         raise InputError(f"`params` is a {type(params).__name__}. Give a dict, such as {{'lr': 0.001}}.")
     values = document_of({"params": params or {}}).data["params"]
-    return steering.add(find_sweep(as_path(sweep, "The sweep")), values, from_trial, ProgressReporter().warn)
+    return steering.add(
+        find_sweep(as_path(sweep, "The sweep")), values, from_trial, partial(warnings.warn, stacklevel=4)
+    )

@@ -272,19 +272,20 @@ def test_a_running_sweeps_page_reloads_in_place_and_says_when_it_is_out_of_date(
     folder = sweep_of(invented_search(40, likes_high_lr)).folder
     ledger, tab = Ledger(folder), page.context.browser.new_page()
     ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
-    tab.clock.install()
+    tab.add_init_script("setInterval = (callback) => { window.timeIsUp = callback; }")
     with hold(folder):
         visit(tab, write_sweep_report(Sweep(folder)))
         assert tab.locator("#outdated").is_hidden()
         for _ in range(2):
             tab.click("#leaderboard th:first-child")
         place = tab.evaluate(
-            "() => (scrollBy(0, 40), document.querySelector('#leaderboard').getBoundingClientRect().top)"
+            "() => (leaderboard.scrollIntoView(), scrollBy(0, 40), document.querySelector('#leaderboard').getBoundingClientRect().top)"
         )
         ledger.write(invented_search(41, likes_high_lr)[-1])
         write_sweep_report(Sweep(folder))
-    with tab.expect_navigation():
-        tab.clock.fast_forward("05:00")
+    tab.add_init_script("const now = Date.now; Date.now = () => now() + 300000")
+    with tab.expect_event("load"):
+        tab.evaluate("() => void setTimeout(timeIsUp)")
     assert tab.locator("#leaderboard td").first.inner_text() == "40"
     assert tab.evaluate("() => document.querySelector('#leaderboard').getBoundingClientRect().top") == pytest.approx(
         place, abs=1

@@ -14,6 +14,8 @@ from hpo.function.scripts.reading import Script, UnknownValueError, argument, ca
 
 _USUAL = {"cpu": 1, "gpu": 0}
 """A script that asks for no more gets the defaults, which give each trial a GPU where there is one."""
+_SHORTEST_SECONDS = 60
+"""A sweep's time includes starting Ray, which a script's own limit does not."""
 _WRAPPERS = ("with_parameters", "with_resources", "partial")
 
 
@@ -76,6 +78,12 @@ class _Converter:
             yield comment("metric: {name: NAME, mode: min}")
         space = argument(launch, "param_space") or argument(launch, "config")
         stop = self._keyword("stop", *calls)
+        for name in stop.keys() - {"training_iteration"} if isinstance(stop, dict) else ():
+            self._warn(f"{self._path} ends a trial by its {name}, and a sweep does not. See `budget.target`.")
+        for scheduler in self._script.calls("PopulationBasedTraining", "PB2"):
+            self._warn(
+                f"{self._path}:{scheduler.lineno}: a sweep does not mutate its trials. Give their values ranges."
+            )
         lengths = [self._keyword("max_t", *calls), stop.get("training_iteration") if isinstance(stop, dict) else None]
         parameters, combinations = self._parameters(space, min(filter(None, lengths), default=None), launch)
         samples = self._keyword("num_samples", *calls[:3]) or 1
@@ -174,5 +182,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _budget(trials: int | None, seconds: float | None) -> Iterator[str]:
+    seconds = seconds and max(seconds, _SHORTEST_SECONDS)
     if budget := {name: value for name, value in {"trials": trials, "time": seconds}.items() if value}:
         yield setting("budget", budget)

@@ -58,17 +58,6 @@ for (const box of document.querySelectorAll(".scroll, .wide")) {
 // The page of a running sweep reloads itself. The reader's place travels in the history entry, which needs no storage.
 const all = (selector) => [...document.querySelectorAll(selector)];
 const nameOf = (element) => `${element.closest("section")?.id} ${element.textContent}`;
-const place = history.state;
-if (place) {
-  for (const heading of all(".sortable th")) {
-    if (place.sorted[nameOf(heading)]) sortBy(heading, place.sorted[nameOf(heading)] === "descending");
-  }
-  for (const summary of all("summary")) summary.parentElement.open = place.opened.includes(nameOf(summary));
-  document.querySelector("#leaderboard .scroll").scrollTo(...place.table);
-  const section = document.getElementById(place.section);
-  scrollTo(0, (section?.offsetTop ?? 0) + place.offset);
-  history.replaceState(null, "");
-}
 function reloadInPlace() {
   // Sections come and grow as the sweep goes on, so the place is measured from the one that the reader is in.
   const section = all("body > [id]").findLast((each) => !each.hidden && each.offsetTop <= scrollY);
@@ -89,4 +78,15 @@ if (written) {
   written.textContent = at.toLocaleString();
   document.getElementById("outdated").hidden = Date.now() - at < 60000 + 4 * pause;
   setInterval(() => document.hidden || String(getSelection()) || reloadInPlace(), pause);
+}
+const place = history.state;
+if (place) {
+  for (const heading of all(".sortable th")) {
+    if (place.sorted[nameOf(heading)]) sortBy(heading, place.sorted[nameOf(heading)] === "descending");
+  }
+  for (const summary of all("summary")) summary.parentElement.open = place.opened.includes(nameOf(summary));
+  document.querySelector("#leaderboard .scroll").scrollTo(...place.table);
+  const section = document.getElementById(place.section);
+  scrollTo(0, (section?.offsetTop ?? 0) + place.offset);
+  history.replaceState(null, "");
 }

@@ -1,4 +1,4 @@
-"""One real sweep, killed in every way that the manual lists, and run again each time."""
+"""One real sweep, killed at every kind of moment, and run again each time."""
 
 import json
 import os
@@ -101,8 +101,6 @@ def seen(tmp_path_factory):
         seen.killed = ordeal.status()
 
         ordeal.start(more_epochs=2)
-        seen.ctrl_c = ordeal.stop(os.killpg, signal.SIGINT)
-        ordeal.start(more_epochs=2)
         seen.sigterm = ordeal.stop(ordeal.signal_every_process, signal.SIGTERM)
 
         ordeal.start()
@@ -140,9 +138,9 @@ def test_the_leaderboard_equals_an_uninterrupted_runs_bit_for_bit(seen, tmp_path
     assert (tried.best.number, tried.best.test_accuracy) == (calm.best.number, calm.best.test_accuracy)
 
 
-@pytest.mark.parametrize("how", ["ctrl_c", "sigterm"])
-def test_a_signal_stops_it_in_mid_epoch_and_says_how_to_go_on(seen, how):
-    stop = getattr(seen, how)
+def test_a_signal_stops_it_in_mid_epoch_and_says_how_to_go_on(seen):
+    """test_notebook.py sends Ctrl-C."""
+    stop = seen.sigterm
     assert (stop.code, stop.survivors) == (130, [])
     assert "To continue, run the same command:\n  hpo run " in stop.said
     assert "Traceback" not in stop.said

@@ -79,6 +79,8 @@ class Source:
 
         An archive, or another file with images inside, is unpacked into the cache. `path` is then the folder there.
         """
+        from hpo.datasets.containers.archives import is_archive
+        from hpo.datasets.containers.records import TABLE
         from hpo.datasets.containers.unpacking import unpacked
 
         keys: dict[str, Any] = data.model_dump(exclude={"folds"})
@@ -93,7 +95,9 @@ class Source:
             "duplicates": data.duplicates or "group",
         }
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
-        keys["path"] = keys["path"] and unpacked(keys["path"])
+        given, keys["path"] = keys["path"], keys["path"] and unpacked(keys["path"])
+        if keys["path"] != given and not keys["splits"] and not is_archive(given):
+            keys["splits"] = {"train": [TABLE]}  # The table that unpacking has written.
         return cls(**keys)
 
 

@@ -27,11 +27,11 @@ class ReportWriter:
 
     def write_if_due(self) -> None:
         if time.monotonic() - self._written_at >= self._pause and not self._has_failed:
-            began = time.thread_time()
+            began = time.monotonic()
             self.write()
             self._writes += 1
             if self._writes > 1:  # The first one imports what the final report needs in any case.
-                self._pause = max(_SHORTEST_PAUSE_SECONDS, (time.thread_time() - began) / _FRACTION_OF_TIME)
+                self._pause = max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - began) / _FRACTION_OF_TIME)
             self._written_at = time.monotonic()
 
     def write(self) -> None:

@@ -10,8 +10,10 @@ import pandas
 import pytest
 from PIL import Image
 
+from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.datasets.cache import cache_folder
+from hpo.datasets.containers.unpacking import is_container
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
@@ -121,6 +123,28 @@ def test_every_kind_gives_the_same_and_again_once_the_cache_is_deleted(kind, tmp
     assert content_of(images) == set(zip((pixels.tobytes() for pixels in PIXELS), LABELS, IS_TEST, strict=True))
     shutil.rmtree(cache_folder() / "unpacked")
     assert loaded(path).fingerprint == images.fingerprint
+
+
+@pytest.mark.parametrize("kind", ["npz", "the hub's shards"])
+def test_a_sweep_file_needs_only_the_path(kind, tmp_path):
+    path = KINDS[kind](tmp_path)
+    assert load(Source.of(Data(path=str(path)), tmp_path)).fingerprint == loaded(path).fingerprint
+
+
+def test_a_table_of_pixels_may_have_other_columns_and_a_missing_pixel_is_named(tmp_path):
+    frame = pandas.DataFrame(PIXELS.reshape(-1, 784)).add_prefix("pixel").assign(label=LABELS, note="ok", blank="")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    assert np.array_equal(loaded(tmp_path / "a.csv").pixels[np.arange(20)][..., 0], PIXELS)
+    frame.assign(pixel5=frame["pixel5"].where(frame.index != 2)).to_csv(tmp_path / "b.csv", index=False)
+    with pytest.raises(InputError, match="row 3 of the data has a pixel that is missing"):
+        loaded(tmp_path / "b.csv")
+
+
+@pytest.mark.parametrize(("prefix", "suffix"), [("has_colour_", ""), ("", ".jpg")])
+def test_a_wide_table_of_labels_is_no_table_of_pixels(tmp_path, prefix, suffix):
+    frame = pandas.DataFrame(np.eye(64, dtype=int), index=[f"image{n}{suffix}" for n in range(64)])
+    frame.add_prefix(prefix).to_csv(tmp_path / "labels.csv", index_label="image")
+    assert not is_container(tmp_path / "labels.csv")
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["alternating", "in planes"])

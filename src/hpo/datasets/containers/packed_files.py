@@ -15,6 +15,8 @@ import numpy as np
 from hpo.core.errors import InputError
 from hpo.datasets.containers.archives import Allowance
 from hpo.datasets.containers.records import Record, array_records
+from hpo.datasets.decoding import SUFFIXES
+from hpo.datasets.readers.listing import suffix_of
 from hpo.datasets.readers.names import split_in, words_in
 
 _FEWEST_PIXELS = 64
@@ -116,9 +118,13 @@ def _pixel_layout(file: Path) -> tuple[str, int, bool] | None:
     """For a table of pixels: its separator, the number of lines above it, and whether it has a header."""
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         lines = list(islice(iter(lambda: text.readline(_LONGEST_LINE), ""), _LINES_LOOKED_AT))
+    if any(suffix_of(cell.strip('" \r\n')) in SUFFIXES for line in lines for cell in re.split("[,;\t]", line)):
+        return None  # It names image files, and its numbers are labels.
     for number, line in enumerate(lines):
         separator = max(",;\t", key=line.count)
-        cells = [cell.strip().strip('"') for cell in line.split(separator)]
+        cells = [cell.strip().strip('"') for cell in line.strip().rstrip(separator).split(separator)]
+        if sum(bool(_PIXEL_HEADER.fullmatch(cell)) and not cell.isdigit() for cell in cells) >= _FEWEST_PIXELS:
+            return separator, number, True
         in_columns = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= max(_FEWEST_PIXELS, len(cells) - 1)
         if not (in_columns or any(map(_is_a_cell_of_pixels, cells))):
             continue
@@ -128,8 +134,10 @@ def _pixel_layout(file: Path) -> tuple[str, int, bool] | None:
             and int(cells[-2]) >= len(cells) - 4
         ):
             return separator, number, True  # The headers are the pixels' numbers.
-        above = [index for index in range(number) if lines[index].count(separator) == len(cells) - 1]
+        above = [index for index in range(number) if lines[index].count(separator) == line.count(separator)]
         above = [index for index in above if sum(map(bool, lines[index].strip().split(separator))) > len(cells) / 2]
+        if above and in_columns:
+            return None  # Its header names something else than pixels, such as classes.
         return (separator, above[-1], True) if above else (separator, number, False)
     return None
 
@@ -146,15 +154,25 @@ def _pixel_records(file: Path) -> Iterator[Record]:
     assert layout is not None
     separator, above, has_header = layout
     options = {"sep": separator, "skiprows": above, "header": 0 if has_header else None, "encoding": "utf-8-sig"}
-    first = pandas.read_csv(file, nrows=1, dtype=str, na_filter=False, **options).iloc[0]
+    top = pandas.read_csv(file, nrows=1, dtype=str, na_filter=False, **options)
+    if top.empty:
+        raise InputError(f"{file} has the header of a table of pixels, and no rows.")
+    first = top.iloc[0]
     in_one_cell = [name for name, cell in first.items() if _is_a_cell_of_pixels(cell)]
-    pixels = in_one_cell[:1] or _pixel_columns(file, list(first.index), has_header)
-    others = [name for name in first.index if name not in set(pixels)]
+    pixels = in_one_cell[:1] or _pixel_columns(
+        file, list(first.index if has_header else first.index[first != ""]), has_header
+    )
+    others = [name for name, cell in first.items() if name not in set(pixels) and (cell or has_header)]
     for chunk in pandas.read_csv(file, chunksize=1000, converters=dict.fromkeys(others, str.strip), **options):
         chunk = chunk.dropna(subset=pixels, how="all")
-        rows = [cell.split() for cell in chunk[pixels[0]]] if in_one_cell else chunk[pixels]
+        rows = chunk[pixels[0]].str.split(expand=True) if in_one_cell else chunk[pixels]
+        values = rows.apply(pandas.to_numeric, errors="coerce").to_numpy(float)
+        if len(faulty := chunk.index[~np.isfinite(values).all(axis=1)]):
+            raise InputError(
+                f"{file}: row {faulty[0] + 1} of the data has a pixel that is missing or no number. Mend it."
+            )
         headers = [name if has_header else "label" for name in others]
-        for image, cells in zip(_squares(np.array(rows, float)), chunk[others].to_numpy().tolist(), strict=True):
+        for image, cells in zip(_squares(values), chunk[others].to_numpy().tolist(), strict=True):
             yield image, dict(zip(headers, cells, strict=True))
 
 

@@ -48,3 +48,8 @@ def test_a_fault_in_a_group_names_its_line(tmp_path, parameters, message):
     file = write_sweep(tmp_path / "sweep.yaml", script_sweep("nested", parameters=parameters))
     with pytest.raises(InputError, match=message):
         make_plan(*read_sweep(file, ()), Notes())
+
+
+def test_a_dotted_name_joins_the_group_that_it_names():
+    document, _ = read_sweep(script_sweep("nested", parameters={"optim": {"lr": 1}, "optim.decay": 2}), ())
+    assert nested_config(document.data["parameters"], document.nested) == {"optim": {"lr": 1, "decay": 2}}

@@ -10,7 +10,7 @@ import hpo
 from hpo.engine.compat import loopback_only
 from tests.support.sweeps import function_sweep, run_here, script_sweep
 
-pytestmark = pytest.mark.usefixtures("trusted_import")
+pytestmark = [pytest.mark.usefixtures("trusted_import"), pytest.mark.filterwarnings("ignore:.*is outside the sweep")]
 PARAMETERS = {"epochs": 9, "lr": {"min": 1e-4, "max": 1, "log": True}}
 
 

@@ -104,3 +104,11 @@ def test_after_an_edit_to_its_ranges_it_goes_on(tmp_path):
 def test_a_setting_that_would_have_no_effect_is_refused(tmp_path, sections, message):
     with pytest.raises(InputError, match=message):
         run_here(script_sweep("conditional", **sections), tmp_path)
+
+
+def test_a_trial_may_be_copied_report_infinity_and_ask_its_study_to_stop(tmp_path):
+    sweep = run_here(script_sweep("unruly", budget={"trials": 2}), tmp_path, notes=(notes := Notes()))
+    assert [trial.value for trial in sweep.trials] == [trial.params["x"] for trial in sweep.trials]
+    assert "study.stop() does not end a sweep" in notes
+    with pytest.raises(InputError, match="The objective draws x from 0 to 1, and not 2"):
+        hpo.add(sweep, {"x": 2})

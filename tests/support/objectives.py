@@ -1,8 +1,10 @@
 """Optuna objectives and class trainables as users write them. The variable JOURNAL names a file for their notes."""
 
+import copy
 import json
 import math
 import os
+import pickle
 from pathlib import Path
 
 import optuna
@@ -76,3 +78,11 @@ class Resuming(Counting):
 
     def load_checkpoint(self, checkpoint):
         self.steps = checkpoint["steps"]
+
+
+def unruly(trial):
+    """It does what Optuna allows, and few expect."""
+    x = trial.suggest_float("x", 0, 1)
+    trial.report(math.inf, 0)
+    trial.study.stop()
+    return x + sum(each.params["x"] - x for each in (copy.deepcopy(trial), pickle.loads(pickle.dumps(trial))))

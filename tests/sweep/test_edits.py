@@ -2,9 +2,16 @@
 
 import pytest
 
+from hpo.core.errors import InputError
+from hpo.function.runner import FunctionRunner
+from hpo.storage.ledger import Ledger
+from hpo.sweep.code_versions import CodeVersions
+from hpo.sweep.controller import Controller
 from hpo.sweep.edits import FileWatcher
+from hpo.sweep.plan import make_plan, read_sweep
+from hpo.sweep.resume import require_continuable
 from hpo.sweep.runner import run_sweep
-from tests.support.sweeps import InProcessEngine, Notes, function_sweep, journal, small_sweep, write_sweep
+from tests.support.sweeps import InProcessEngine, Notes, function_sweep, journal, run_here, small_sweep, write_sweep
 
 pytestmark = pytest.mark.usefixtures("trusted_import")
 
@@ -86,3 +93,36 @@ def test_an_edit_that_run_would_refuse_is_explained_once_and_the_sweep_goes_on(t
     assert "is not taken up" in warning
     assert reason in warning
     assert (done.state, len(journal(tmp_path))) == ("finished", 4)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "epochs"), [(None, 30, (20, 30)), (1000, 30, (20, 30)), (30, 1000, (50, 50))]
+)
+def test_a_running_job_follows_a_changed_time_budget(tmp_path, clock, monkeypatch, before, after, epochs):
+    def sweep(seconds):
+        slow = {"epochs": 50, "epoch_seconds": 1}
+        budget = {"trials": 1, "time": seconds}
+        return function_sweep(tmp_path, "without_checkpoints", slow, budget=budget, search={"early_stopping": "none"})
+
+    def run_and_edit(runner, job, *arguments):
+        controller.take_up(make_plan(*read_sweep(sweep(after), ()), Notes()))
+        return run(runner, job, *arguments)
+
+    def remember(self):
+        nonlocal controller
+        controller = self
+        return True
+
+    controller, run = None, FunctionRunner.run
+    monkeypatch.setattr(Controller, "has_work", remember)
+    monkeypatch.setattr(FunctionRunner, "run", run_and_edit)
+    assert epochs[0] <= len(run_here(sweep(before), tmp_path, jobs=1).trials[0].history) <= epochs[1]
+
+
+def test_the_metric_cannot_change_under_a_job_that_has_yet_to_report(tmp_path):
+    sweep = function_sweep(tmp_path, "resuming")
+    controller = Controller(Ledger(tmp_path), plan := make_plan(*read_sweep(sweep, ()), Notes()), Notes(), lambda: 0)
+    controller.next_job(1)
+    edited = make_plan(*read_sweep(sweep, ["metric.name=size"]), Notes())
+    with pytest.raises(InputError, match="This was loss and is now size"):
+        require_continuable(controller.ledger, edited, CodeVersions(plan.task, tmp_path), controller.ledger.trials)

@@ -13,7 +13,7 @@ from hpo.storage.records import Order, OrderKind
 from tests.support.functions import loss
 from tests.support.sweeps import Notes, function_sweep, journal, run_here, small_sweep
 
-pytestmark = pytest.mark.usefixtures("trusted_import")
+pytestmark = [pytest.mark.usefixtures("trusted_import"), pytest.mark.filterwarnings("ignore:.*is outside the sweep")]
 
 
 def command(*arguments):

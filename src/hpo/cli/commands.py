@@ -265,7 +265,7 @@ def add(
     from hpo.sweep.reporter import ProgressReporter
 
     number = steering.add(find_sweep(folder, output), parse_values(values or ()), parent, ProgressReporter().warn)
-    echo("Queued. `hpo run` trains it first." if number is None else f"Added as trial {number}.")
+    echo("Queued, as the next trial that the sweep starts." if number is None else f"Added as trial {number}.")
 
 
 @app.command()

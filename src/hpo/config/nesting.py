@@ -24,6 +24,10 @@ def flatten_parameters(document: Document) -> None:
         if len(path) > 1 and name not in flat:
             document.nested[name] = path
         flat[name] = {"value": {}} if entry == {} and len(path) > 1 else entry
+    groups = {path[0] for path in document.nested.values()}
+    document.nested |= {
+        n: tuple(n.split(".")) for n in flat if "." in n and n.partition(".")[0] in groups and n not in document.nested
+    }
     document.data["parameters"] = flat
     names: dict[Key, str] = {("parameters", *path): name for name, path in document.nested.items()}
     for known, place in list(document.places.items()):  # So that an error about a dotted name still has its line.

@@ -31,10 +31,6 @@ class Deadline:
     test_seconds: float = 0.0
     """The time that is reserved for testing the sweep's leader."""
 
-    def under(self, budget_seconds: float) -> "Deadline":
-        """The deadline once the budget has been changed to this."""
-        return replace(self, at=self.at + budget_seconds - self.budget_seconds, budget_seconds=budget_seconds)
-
     @property
     def allowance(self) -> float:
         """The seconds by which the command may outlast the budget."""
@@ -100,10 +96,27 @@ class Job:
     """For an Optuna objective, the values that are settled: those that were asked for, or drawn before a kill."""
     parent: Parent | None = None
 
+    clock_origin: float | None = None
+    """The Unix time from which the sweep's time counts. None for a job that no time budget is to limit."""
+
+    @property
+    def is_test(self) -> bool:
+        return self.until_epoch is None
+
+    def under(self, budget_seconds: float | None) -> "Job":
+        """The job with the deadline of this time budget, to which the sweep's may have been changed."""
+        if self.clock_origin is None or budget_seconds == (self.deadline and self.deadline.budget_seconds):
+            return self
+        if budget_seconds is None:
+            return replace(self, deadline=None)
+        test_seconds = self.deadline.test_seconds if self.deadline else 0.0
+        return replace(self, deadline=Deadline(self.clock_origin + budget_seconds, budget_seconds, test_seconds))
+
     def shifted(self, seconds: float) -> "Job":
         """The job for a machine whose clock is so many seconds ahead of the driver's."""
         deadline = self.deadline and replace(self.deadline, at=self.deadline.at + seconds)
-        return replace(self, deadline=deadline, pause_at=self.pause_at and self.pause_at + seconds)
+        pause_at, clock_origin = (moment and moment + seconds for moment in (self.pause_at, self.clock_origin))
+        return replace(self, deadline=deadline, pause_at=pause_at, clock_origin=clock_origin)
 
 
 class JobStatus(StrEnum):
@@ -209,7 +222,7 @@ class CheckpointIO(Protocol):
         """The ledger's revision, and the sweep's trials that have changed since the one given."""
 
     def budget_seconds(self) -> float | None:
-        """The sweep's time budget, which may have been changed since the job began."""
+        """The sweep's time budget, as of a few seconds ago. Cheap enough for every step."""
 
     def heartbeat(self, describe: Callable[[], Heartbeat]) -> None:
         """Tells the driver of progress. Cheap enough for every step: `describe` is called twice a second at most."""

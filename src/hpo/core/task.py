@@ -110,8 +110,10 @@ class Task(Protocol):
     """The inputs that are the user's code, by name."""
     trials_keep_their_code: bool
     """Whether, after an edit, the runner can carry on an earlier trial with the code that it began with."""
-    worker_settings: object
-    """What the workers were given of the sweep file. While it stays equal, they can go on after an edit to that."""
+
+    @property
+    def worker_settings(self) -> object:
+        """What the workers get of the sweep file. While it stays equal, they can go on after an edit to that."""
 
     def inputs_of(self, config: Config) -> list[str]:
         """The names of the inputs, in `code` and `record.inputs`, on which a trial's score depends."""

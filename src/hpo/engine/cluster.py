@@ -61,7 +61,8 @@ def connected(address: str | None, folder: Path, warn: Callable[[str], None]) ->
     with ExitStack() as stack:
         scratch = stack.enter_context(_scratch(folder))
         stack.enter_context(_output_to(folder / LOG))
-        stack.enter_context(environment(_SETTINGS))
+        users_own = {"HPO_CHDIR_TO_TRIAL_DIR": os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1")}
+        stack.enter_context(environment(_SETTINGS | users_own))
         if not ray.is_initialized():
             stack.enter_context(_joining(address) if address else private_ray(scratch, warn))
         yield scratch

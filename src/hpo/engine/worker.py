@@ -111,8 +111,6 @@ class Worker(tune.Trainable):
 
     def _on_own_clock(self, job: Job) -> Job:
         """The job's times are the driver's. They are late here by one message's delay, whatever this clock says."""
-        if job.deadline is None and job.pause_at is None:
-            return job
         drivers_time = self._call_checkpoint_actor("now").result()
         return job.shifted(time.time() - drivers_time)
 

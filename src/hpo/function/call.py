@@ -110,17 +110,14 @@ class FunctionCall:
         self._since = time.perf_counter()
 
     def _ends_job(self, result: Result) -> bool:
-        job, now = self._job, time.time()
+        job, now = self._job.under(self._checkpoints.budget_seconds()), time.time()
         if result.metrics.get("done") is True:
             return True
         if self._has_all_reports():
             return False  # The function runs on, so that any code after its loop is run too.
         # It ends now if another epoch as long as this one would not fit the time budget.
         if job.deadline is not None and now + result.seconds >= job.deadline.at:
-            budget = self._checkpoints.budget_seconds()  # The sweep file may have been edited meanwhile.
-            self._job = job = replace(job, deadline=None if budget is None else job.deadline.under(budget))
-            if job.deadline is not None and now + result.seconds >= job.deadline.at:
-                return True
+            return True
         assert job.until_epoch is not None
         is_due = result.epoch >= job.until_epoch
         if result.state:

@@ -22,18 +22,22 @@ class ObjectiveCall(FunctionCall):
 
     _reports_are_intermediate = True
 
-    def run_objective(self, objective: Callable[..., Any], study: SweepStudy) -> JobResult:
+    def __init__(self, study: SweepStudy, *arguments: Any) -> None:
+        """The `arguments` are those of a `FunctionCall`."""
+        super().__init__(*arguments)
         self._drawn = self._sent_suggestions = Suggestions()
-        self._trial = trial = study.ask(
-            self._job, self._checkpoints, _WatchedStorage(self._note_value, self._note_report)
-        )
-        _allow_any_choices(trial)
-        result = self.run(lambda: objective(trial))
+        self._trial = study.ask(self._job, self._checkpoints, _WatchedStorage(self._note_value, self._note_report))
+        self._trial.__class__, self._trial.study.__class__ = _AnyChoicesTrial, _UnstoppableStudy
+
+    def run_objective(self, objective: Callable[..., Any]) -> JobResult:
+        result = self.run(lambda: objective(self._trial))
+        if getattr(self._trial.study, "was_told_to_stop", False):
+            return replace(result, warning="study.stop() does not end a sweep. Set `budget.target`, or use `hpo stop`.")
         if result.status is JobStatus.DONE and (unused := self._job.params.keys() - self._drawn.params.keys()):
-            message = (
-                f"Trial {self._job.trial} was given {', '.join(sorted(unused))}, which the objective did not ask for."
+            names = ", ".join(sorted(unused))
+            return replace(
+                result, warning=f"Trial {self._job.trial} was given {names}, which the objective did not ask for."
             )
-            return replace(result, warning=message)
         return result
 
     def _call(self, function: Callable[[], Any]) -> None:
@@ -63,7 +67,8 @@ class ObjectiveCall(FunctionCall):
                 self._send()
 
     def _note_report(self, step: int, value: float) -> None:
-        self.report({STEP: step, self._job.objectives[0].name: value}, None)
+        if math.isfinite(value):  # Only the pruner minds any other, since the trial may yet return a good value.
+            self.report({STEP: step, self._job.objectives[0].name: value}, None)
 
     def _suggestions(self) -> Suggestions:
         constraints = {name: min(max(value, -1e300), 1e300) for name, value in self._trial.constraints.items()}
@@ -82,6 +87,11 @@ class _WatchedStorage(InMemoryStorage):
         super().__init__()
         self._on_value, self._on_report = on_value, on_report
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the trial, as Lightning and scikit-learn make, is cut off from the sweep as it is in Optuna."""
+        state = {name: value for name, value in self.__getstate__().items() if name not in ("_on_value", "_on_report")}
+        return InMemoryStorage, (), state
+
     def set_trial_param(
         self, trial_id: int, param_name: str, param_value_internal: float, distribution: BaseDistribution
     ) -> None:
@@ -93,18 +103,23 @@ class _WatchedStorage(InMemoryStorage):
         self._on_report(step, intermediate_value)
 
 
-def _allow_any_choices(trial: optuna.Trial) -> None:
+class _AnyChoicesTrial(optuna.Trial):
     """Objectives choose among tuples, classes and functions too. The study then draws their names."""
-    suggest = trial.suggest_categorical
 
-    def suggest_by_label(name: str, choices: Sequence[Any]) -> Any:
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         choices = list(choices)
         labels = list(map(_label, choices))
         if len(set(map(repr, labels))) < len(set(map(repr, choices))):
             labels = [f"{index}: {label}" for index, label in enumerate(labels)]
-        return choices[labels.index(suggest(name, labels))]
+        return choices[labels.index(super().suggest_categorical(name, labels))]
 
-    trial.suggest_categorical = suggest_by_label  # type: ignore[method-assign]
+
+class _UnstoppableStudy(optuna.Study):
+    was_told_to_stop = False
+
+    def stop(self) -> None:
+        """Optuna's own raises outside `optimize`, which would lose the trial's value."""
+        self.was_told_to_stop = True
 
 
 def _label(choice: Any) -> Any:

@@ -49,7 +49,7 @@ class FunctionRunner:
                     from hpo.function.objective import ObjectiveCall
 
                     _seed_global_generators(job.seed)
-                    result = ObjectiveCall(*arguments).run_objective(self._function, self._study)
+                    result = ObjectiveCall(self._study, *arguments).run_objective(self._function)
         _free_gpu_memory()
         return result
 

@@ -86,15 +86,13 @@ class FunctionTask:
             declared, choices=dict(_listed_texts(parameters)), is_define_by_run=is_objective
         )
         study = _study_settings(document, settings) if is_objective else None
-        self.worker_settings: object = WorkerSettings(source, settings.name, document.nested, study)
+        self.worker_settings = WorkerSettings(source, settings.name, document.nested, study)
         for warning in (*inspection.warnings, *_ranges_that_look_whole(parameters, document)):
             warn(warning)
         if inspection.is_class and "epochs" not in declared:
             warn(f"Without `epochs` among the parameters, a trial of {source.name} ends only if a step returns `done`.")
         self.code = {"code": source.code}
         self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code.digest)
-        # Read now, since the engine sets this variable for itself.
-        self._changes_folder = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
 
     def prepare(self, note: Callable[[str], None]) -> None:
         """A function fetches what it needs itself."""
@@ -112,10 +110,12 @@ class FunctionTask:
         """Only running a function tells how long it takes."""
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
-        return partial(_create_runner, self.worker_settings, self._changes_folder)
+        # The engine sets Tune's variable for itself, and keeps the user's value under the other name.
+        changes_folder = os.environ.get("HPO_CHDIR_TO_TRIAL_DIR", os.environ.get("RAY_CHDIR_TO_TRIAL_DIR")) != "0"
+        return partial(_create_runner, self.worker_settings, changes_folder)
 
 
-def _create_runner(settings: Any, changes_folder: bool, resources: WorkerResources) -> JobRunner:
+def _create_runner(settings: WorkerSettings, changes_folder: bool, resources: WorkerResources) -> JobRunner:
     from hpo.function.runner import FunctionRunner  # It imports Ray, which reading a sweep file should not wait for.
 
     return FunctionRunner(settings, changes_folder, resources)

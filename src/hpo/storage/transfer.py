@@ -23,6 +23,7 @@ from hpo.storage.ledger import Ledger
 CHUNK_BYTES = 32 * 2**20
 """The files of a folder travel in parts of this size, so that a checkpoint need not fit in memory."""
 _HEARTBEAT_SECONDS = 0.5
+_BUDGET_READ_EVERY_SECONDS = 2
 
 Heartbeats = dict[tuple[int, int], Heartbeat]
 """The latest heartbeat of each job that has sent one, by its trial and attempt."""
@@ -150,6 +151,8 @@ class CheckpointClient:
         self._sender = ThreadPoolExecutor(1, "hpo-checkpoints")
         self._in_flight: Future[Any] | None = None
         self._next_heartbeat_at = 0.0
+        self._budget_seconds = job.deadline.budget_seconds if job.deadline else None
+        self._budget_read_at = time.monotonic()
 
     def begin(self) -> bool:
         """Tells the driver that a worker has the job. False if the driver gave it up while it waited for one."""
@@ -165,8 +168,9 @@ class CheckpointClient:
         return latest, trials
 
     def budget_seconds(self) -> float | None:
-        seconds: float | None = _result(self._submit("budget_seconds"))
-        return seconds
+        if time.monotonic() - self._budget_read_at >= _BUDGET_READ_EVERY_SECONDS:
+            self._budget_seconds, self._budget_read_at = _result(self._submit("budget_seconds")), time.monotonic()
+        return self._budget_seconds
 
     def read(self, name: str) -> bytes:
         return bytes(_result(self._submit("read", self._trial, name)))

@@ -53,7 +53,6 @@ class Controller:
         """The ledger's revision and the number of jobs when the scheduler last had nothing to do."""
         self._fatal: HpoError | None = None
         """An error after which no job is started, and with which the run ends."""
-        self.carry_out_orders()  # Any order to stop the sweep was meant for an earlier run.
 
     def _create_scheduler(self) -> BaseScheduler:
         warm_start, has_test_split = self.ledger.sweep.warm_start_trials, self._task.has_test_split
@@ -110,12 +109,24 @@ class Controller:
             return None
         trial = self._trial_for(decision)
         self._write(trial := replace(trial, attempt=trial.attempt + 1))
-        config, objectives = self._space.complete(trial.config), self._settings.objectives
-        job = Job(trial.number, trial.attempt, config, trial.seed, objectives, trial.history, None, trial.measurements)
-        job = replace(job, earlier_code=self._code.code_for_job(trial), sweep_uuid=self.ledger.sweep.uuid)
-        job = replace(job, is_replica=trial.replica_of is not None, fold=trial.fold)
-        job = replace(job, params=trial.params if self._space.schema.is_define_by_run else {}, parent=trial.parent)
         self._only_tests &= isinstance(decision, Evaluate)
+        job = Job(
+            trial=trial.number,
+            attempt=trial.attempt,
+            config=self._space.complete(trial.config),
+            seed=trial.seed,
+            objectives=self._settings.objectives,
+            history=trial.history,
+            until_epoch=None,
+            measurements=trial.measurements,
+            earlier_code=self._code.code_for_job(trial),
+            sweep_uuid=self.ledger.sweep.uuid,
+            is_replica=trial.replica_of is not None,
+            fold=trial.fold,
+            params=trial.params if self._space.schema.is_define_by_run else {},
+            parent=trial.parent,
+            clock_origin=None if self._only_tests else time.time() - self.clock.seconds,
+        )
         ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
         if ranking is not None and not self._only_tests:
             best = ranking.metric.best_result(ranking.scored[0].history) if ranking.scored else None
@@ -180,10 +191,10 @@ class Controller:
         trial = self._checkpoints.with_saved_results(self.ledger.trials[job.trial])
         self.clock.has_trained |= len(trial.history) > len(job.history)
         is_stopped = result.status is JobStatus.PRUNED or trial.state is TrialState.STOPPED
-        if job.until_epoch is not None:
+        if not job.is_test:
             trial = trial.paused_or_completed()
         failing = self.ledger.sweep.failing
-        if is_stopped and job.until_epoch is not None:
+        if is_stopped and not job.is_test:
             trial = replace(trial, state=TrialState.STOPPED)
             failing = [] if result.status is JobStatus.PRUNED else failing
         elif result.status is JobStatus.DONE:
@@ -202,7 +213,7 @@ class Controller:
             plan = "continues from its last snapshot" if self.ledger.checkpoints.snapshots(trial.number) else plan
             last_line = str(result.error).strip().rpartition("\n")[2]
             self._reporter.warn(f"The worker of trial {trial.number} died, and the trial {plan}. {last_line}")
-        elif job.until_epoch is None:
+        elif job.is_test:
             cause = (
                 "Time ran out. Run the same command again." if result.status is JobStatus.OUT_OF_TIME else result.error
             )
@@ -227,7 +238,7 @@ class Controller:
         self._failures.announce_warning(result.warning)
         if self._settings.data is not None:  # A function may report a metric of that name.
             self._failures.announce_micro_batches(trial, since=len(job.history))
-        if job.until_epoch is not None and result.status in (JobStatus.DONE, JobStatus.PRUNED):
+        if not job.is_test and result.status in (JobStatus.DONE, JobStatus.PRUNED):
             self._reporter.job_ended(trial, self.ledger.sweep)
 
     def finish(self) -> None:

@@ -40,8 +40,8 @@ class Driver:
     signals: SignalHandler
     report: ReportWriter
     edits: FileWatcher | None
-    needs_restart: bool = False
-    """Whether an edit to the sweep file calls for new workers. No further job is handed out."""
+    next_plan: Plan | None = None
+    """That of an edit to the sweep file which calls for new workers. No further job is handed out."""
     _workers: int = 1
     _expects_gpu: bool = False
     _polled_at: float = 0.0
@@ -63,6 +63,8 @@ class Driver:
                 raise Interrupted from None
             raise
         self._take_up_edit(is_last_chance=True)
+        if self.next_plan and not self._accepts(self.next_plan):  # The last jobs may have given the first scores.
+            self.next_plan = self.plan
 
     def warn(self, message: str) -> None:
         self.signals.check()
@@ -98,7 +100,7 @@ class Driver:
 
     def next_job(self, workers: int) -> Job | None:
         self._workers = workers
-        return None if self.needs_restart else self.controller.next_job(workers)
+        return None if self.next_plan else self.controller.next_job(workers)
 
     def should_continue(self, job: Job) -> bool:
         return self.controller.should_continue(job)
@@ -137,25 +139,35 @@ class Driver:
         self.signals.check()
 
     def _take_up_edit(self, *, is_last_chance: bool = False) -> None:
-        ledger = self.controller.ledger
         try:
             plan = self.edits.new_plan(wait=is_last_chance) if self.edits else None
-            if plan is None:
-                return
+        except InputError as error:
+            self._refuse_edit(error)
+            return
+        if plan is None or not self._accepts(plan):
+            return
+        if is_last_chance or self.next_plan or not self.plan.has_workers_for(plan):
+            self.next_plan = plan
+            self.reporter.note("The edit to the sweep file takes effect with new workers, once the running jobs end.")
+        else:
+            self.controller.take_up(plan)
+            self.plan = replace(plan, task=self.plan.task)
+
+    def _accepts(self, plan: Plan) -> bool:
+        ledger = self.controller.ledger
+        try:
             if plan.settings.name != self.plan.settings.name:
                 raise plan.space.document.error(("name",), "Another name is another sweep. Start that with `hpo run`.")
             require_continuable(ledger, plan, CodeVersions(plan.task, ledger.folder), ledger.trials)
             if plan.settings.resources != self.plan.settings.resources:
                 self.engine.reserve(plan.settings.resources, plan.space.document)
         except InputError as error:
-            self.reporter.warn(f"The edit to the sweep file is not taken up, and the sweep goes on as it was.\n{error}")
-            return
-        if is_last_chance or self.needs_restart or not self.plan.has_workers_for(plan):
-            self.needs_restart = True
-            self.reporter.note("The edit to the sweep file takes effect with new workers, once the running jobs end.")
-        else:
-            self.controller.take_up(plan)
-            self.plan = replace(plan, task=self.plan.task)
+            self._refuse_edit(error)
+            return False
+        return True
+
+    def _refuse_edit(self, error: InputError) -> None:
+        self.reporter.warn(f"The edit to the sweep file is not taken up, and the sweep goes on as it was.\n{error}")
 
     def close_mirror(self) -> None:
         if self.mirror is not None:

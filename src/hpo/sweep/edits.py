@@ -22,12 +22,11 @@ class FileWatcher:
         self, file: Path, overrides: Sequence[str], output: StrPath | None, reporter: ProgressReporter
     ) -> None:
         """To be made before the sweep file is read, so that no edit goes unseen."""
-        self.file, self._output, self._reporter = file.absolute(), output, reporter
-        self.overrides = list(overrides)
-        """The command's `--set`, less any whose key has been edited in the file since."""
+        self._file, self._output, self._reporter = file.absolute(), output, reporter
+        self._overrides = overrides
         self._planned = self._seen = self._content()
+        """The file's content when it was last planned from, and when it was last looked at."""
         self._original = read_document(file) if self._seen is not None else Document({}, "", Path())
-        self._given = list(overrides)
         self._looked_at = 0.0
         self._planning: Future[Plan] | None = None
 
@@ -49,19 +48,19 @@ class FileWatcher:
 
     def _content(self) -> bytes | None:
         with suppress(OSError):
-            if self.file.is_file():  # A pipe can be read only once.
-                with self.file.open("rb") as file:
+            if self._file.is_file():  # A pipe can be read only once.
+                with self._file.open("rb") as file:
                     return file.read(MAX_BYTES + 1)
         return None
 
     def _plan(self, planning: Future[Plan]) -> None:
         try:
-            document = read_document(self.file)
-            kept = [each for each in self._given if _value_of(each, document) == _value_of(each, self._original)]
+            document = read_document(self._file)
+            # A key that has been edited in the file goes before the command's `--set` for it.
+            kept = [each for each in self._overrides if _value_of(each, document) == _value_of(each, self._original)]
             quiet = _QuietReporter(self._reporter)
             plan = make_plan(*read_sweep(document, kept), quiet, self._output)
             plan.task.prepare(quiet.note)
-            self.overrides = kept
             planning.set_result(plan)
         except Exception as error:
             planning.set_exception(error if isinstance(error, InputError) else InputError(repr(error)))

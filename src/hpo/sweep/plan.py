@@ -56,7 +56,14 @@ class Plan:
         def started_with(plan: Plan) -> tuple[object, ...]:
             task, settings = plan.task, plan.settings
             code = {name: each.digest for name, each in task.code.items()}
-            return task.worker_settings, task.record.fingerprint, code, settings.resources, settings.tracking
+            return (
+                task.worker_settings,
+                task.record.fingerprint,
+                code,
+                settings.metric,
+                settings.resources,
+                settings.tracking,
+            )
 
         return started_with(self) == started_with(edited)
 

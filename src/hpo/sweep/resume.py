@@ -128,7 +128,7 @@ def require_compatible(
             "Either restore it to continue that sweep, or start a new one with --set name=NEW_NAME." + more,
         )
 
-    trained = [trial for trial in trials if trial.history]
+    trained = [trial for trial in trials if trial.history or trial.state is TrialState.RUNNING]
     if not trained:
         return  # There is no score to protect, and the change may be what mends a failing sweep.
     old_settings, new_settings = before.settings.resolved(), after.settings.resolved()

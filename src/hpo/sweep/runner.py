@@ -64,28 +64,38 @@ def run_sweep(
     with hold(folder), SignalHandler() as signals:
         reporter.note(f"Sweep '{settings.name}' in {folder}")
         reporter.note(plan.describe_task())
-        controller = Controller(Ledger(folder), plan, reporter, stopwatch)
-        keep_copies(folder, plan.task.files_to_keep())
-        mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
-        driver = Driver(engine, controller, plan, mirror, reporter, signals, ReportWriter(folder, reporter), edits)
-        try:
-            if controller.has_work():
-                driver.train()
-            if driver.needs_restart:
-                controller.suspend()
-            else:
-                controller.finish()
-        finally:
-            reporter.phase("Writing the report")
-            driver.report.write()
-            reporter.phase("Updating MLflow")
-            driver.close_mirror()
-            reporter.phase("")
-    if edits and driver.needs_restart:
-        return run_sweep(
-            edits.file, output, engine=engine, reporter=reporter, overrides=edits.overrides, mirrored=mirrored
-        )
+        is_restart = False
+        while True:
+            controller = Controller(Ledger(folder), plan, reporter, stopwatch)
+            # At the command's start, an order to stop the sweep is one that was meant for an earlier run.
+            signals.received |= controller.carry_out_orders() and is_restart
+            keep_copies(folder, plan.task.files_to_keep())
+            mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
+            driver = Driver(engine, controller, plan, mirror, reporter, signals, ReportWriter(folder, reporter), edits)
+            _drive(driver)
+            if driver.next_plan is None:
+                break
+            plan, is_restart, started_at = driver.next_plan, True, time.monotonic()
+            engine.reserve(plan.settings.resources, plan.space.document)
     return Sweep(folder)
+
+
+def _drive(driver: Driver) -> None:
+    """Runs the sweep until it ends, or needs other workers."""
+    controller, reporter = driver.controller, driver.reporter
+    try:
+        if controller.has_work():
+            driver.train()
+        if driver.next_plan:
+            controller.suspend()
+        else:
+            controller.finish()
+    finally:
+        reporter.phase("Writing the report")
+        driver.report.write()
+        reporter.phase("Updating MLflow")
+        driver.close_mirror()
+        reporter.phase("")
 
 
 def _within(deadline: Deadline | None, track: Track) -> Track:

@@ -1,6 +1,7 @@
 """`hpo stop` and `hpo add`: put an order in a sweep's ledger, and wait a little for a running sweep to carry it out."""
 
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -49,7 +50,7 @@ def add(folder: Path, values: Config, parent: int | None, warn: Callable[[str], 
     if not params and parent is None:
         raise InputError("Give the values to try, such as lr=0.001, or a trial to continue from.")
     for name, value in params.items():
-        _check_value(name, value, domains, warn)
+        _check_value(name, value, domains, warn, may_be_outside=name in snapshot.record.settings.parameters)
     if parent is None:
         return _give(folder, Order(OrderKind.ADD_TRIAL, params=params)).trial
     original = _trial(snapshot, parent)
@@ -57,7 +58,7 @@ def add(folder: Path, values: Config, parent: int | None, warn: Callable[[str], 
         from hpo.vision.continuing import require_continuable
 
         require_continuable(original, params, snapshot.record.defaults, has_folds=bool(snapshot.record.settings.folds))
-    start = _copy_checkpoint(folder, parent, full_length({**original.config, **params}))
+    start = _copy_checkpoint(folder, parent, full_length({**original.config, **params}), warn)
     return _give(folder, Order(OrderKind.ADD_TRIAL, params={**original.params, **params}, parent=start)).trial
 
 
@@ -94,14 +95,18 @@ def _domains(record: SweepRecord) -> dict[str, list[Domain]]:
     return domains | {name: [case.domain for case in cases] for name, cases in record.search_space.items()}
 
 
-def _check_value(name: str, value: Any, domains: Mapping[str, list[Domain]], warn: Callable[[str], None]) -> None:
-    """A number may lie outside the space. Any other value that is not listed is more likely a slip."""
+def _check_value(
+    name: str, value: Any, domains: Mapping[str, list[Domain]], warn: Callable[[str], None], *, may_be_outside: bool
+) -> None:
+    """A number may lie outside the sweep file's space. Any other value that is not listed is more likely a slip."""
     if name not in domains:
         advice = suggest(name, domains) if domains else "Try again once a trial has drawn it."
         raise InputError(f"'{name}' is not among the sweep's parameters. {advice}")
     if any(value in domain for domain in domains[name]):
         return
     allowed, examples = " or ".join(map(str, domains[name])), [_example(domain) for domain in domains[name]]
+    if not may_be_outside:
+        raise InputError(f"The objective draws {name} from {allowed}, and not {show(value)}.")
     kinds = {type(example) for example in examples}
     if not (type(value) in (int, float) and abs(value) < 1e300 and kinds & {float, type(value)}):
         raise InputError(f"{name} takes {allowed}, and not {show(value)}. To try that, add it to the sweep file first.")
@@ -114,31 +119,44 @@ def _example(domain: Domain) -> Any:
     return next((value for value in domain if type(value) is float), domain.values[0])
 
 
-def _copy_checkpoint(folder: Path, number: int, epochs: float) -> Parent:
+def _copy_checkpoint(folder: Path, number: int, epochs: float, warn: Callable[[str], None]) -> Parent:
     """The copy outlives the original, which a running sweep may delete at any moment."""
     for _ in range(_COPY_TRIES):
         snapshot = Snapshot(folder)
-        saved, epoch = _checkpoint_to_continue(snapshot, snapshot.trials[number])
+        trial = snapshot.trials[number]
+        saved, epoch = _checkpoint_to_continue(snapshot, trial)
         if epoch >= epochs:
             raise InputError(
                 f"The checkpoint of trial {number} is from epoch {epoch:g} of {epochs:g}, which leaves nothing to "
                 f"train. Add epochs={2 * epoch:g}, for example."
             )
-        source, copy = (
-            snapshot.checkpoints.path(number, saved.name),
-            Path(PARENTS, f"{uuid.uuid4().hex[:8]}-{saved.name}"),
-        )
-        try:
-            (folder / copy if source.is_dir() else folder / PARENTS).mkdir(parents=True, exist_ok=True)
-            (copy_folder if source.is_dir() else shutil.copyfile)(source, folder / copy)
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise StorageError.at(folder / copy, error.strerror) from None
-        if sha256_of(folder / copy) == (saved.sha256 or sha256_of(source) or ""):
-            return Parent(number, copy.as_posix(), epoch)
-        shutil.rmtree(folder / copy) if (folder / copy).is_dir() else (folder / copy).unlink(missing_ok=True)
+        copy = f"{PARENTS}/{uuid.uuid4().hex[:8]}-{saved.name}"
+        if _copy_intact(snapshot.checkpoints.path(number, saved.name), folder / copy, saved.sha256):
+            if 0 < epoch < trial.checkpoint_epoch:
+                warn(f"Trial {number} has kept only its best checkpoint, so the new trial starts from epoch {epoch:g}.")
+            return Parent(number, copy, epoch)
     raise InputError(f"The checkpoint of trial {number} is gone or damaged. Only the best `keep_checkpoints` are kept.")
+
+
+def _copy_intact(source: Path, destination: Path, sha256: str | None) -> bool:
+    """Copies a file or a folder, unless it is gone or has another digest. Files of format 1 have none."""
+    try:
+        destination.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+            copy = Path(scratch, source.name)
+            if source.is_dir():
+                copy.mkdir()
+                copy_folder(source, copy)
+            else:
+                shutil.copyfile(source, copy)
+            if sha256 not in (None, sha256_of(copy)):
+                return False
+            copy.rename(destination)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise StorageError.at(destination, error.strerror) from None
+    return True
 
 
 def _checkpoint_to_continue(snapshot: Snapshot, trial: Trial) -> tuple[SavedFile, float]:

@@ -47,7 +47,7 @@ class Watchdog:
 
     def overdue(self, job: Job, trial: Trial, *, has_winner: bool, workers: int) -> JobResult | None:
         """How the job ends, if its worker is to be killed now."""
-        if trial.state is TrialState.STOPPED and job.until_epoch is not None:
+        if trial.state is TrialState.STOPPED and not job.is_test:
             return JobResult(JobStatus.STOPPED)
         watched = self._watched.get((job.trial, job.attempt))
         if watched and watched.silent_seconds > (limit := self._stall_seconds(trial, watched.heartbeat)):
@@ -60,7 +60,7 @@ class Watchdog:
         silence = watched and watched.silent_seconds > _LONGEST_POLL_SECONDS
         # The only worker also has to test the winner, and replacing it takes longer than waiting for a live job.
         is_in_the_way = has_winner and (workers > 1 or self._is_function or bool(silence))
-        deadline = job.deadline.under(self.budget.time) if job.deadline and self.budget.time else None
+        deadline = job.under(self.budget.time).deadline
         if deadline is not None and time.time() >= _kill_at(job, deadline, is_in_the_way):
             detail = f"It had made no progress for {duration(watched.silent_seconds)}." if watched and silence else None
             return JobResult(JobStatus.OUT_OF_TIME, detail)
@@ -80,7 +80,7 @@ class Watchdog:
 
 
 def _kill_at(job: Job, deadline: Deadline, is_in_the_way: bool) -> float:
-    if job.until_epoch is None:
+    if job.is_test:
         return deadline.at + _LATE_TEST * deadline.allowance
     if is_in_the_way:
         return deadline.results_at + _LATE_WITH_A_WINNER * deadline.allowance

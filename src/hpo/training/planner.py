@@ -68,7 +68,7 @@ class Planner:
     """Is told of one job's steps and results, and answers what to do after each."""
 
     def __init__(self, job: Job, work: Workload, policy: Policy) -> None:
-        self._job, self._work, self._policy = job, work, policy
+        self.job, self._work, self._policy = job, work, policy
         self._is_auto = job.config["epochs"] == AUTO
         self.history, self._step = job.history, 0
         self.seconds = 0.0
@@ -90,11 +90,11 @@ class Planner:
         self._earlier_seconds = sum(each.training_seconds for each in self.history)
 
     def is_trial_done(self) -> bool:
-        has_plateau = self._is_auto and has_plateaued(self.history, self._job.objectives[0])
+        has_plateau = self._is_auto and has_plateaued(self.history, self.job.objectives[0])
         return has_plateau or self._step in self._work.milestones[-1:]
 
     def must_stop(self) -> bool:
-        job, work, policy = self._job, self._work, self._policy
+        job, work, policy = self.job, self._work, self._policy
         assert job.until_epoch is not None
         if self._step / work.steps_per_epoch >= job.until_epoch or self._step in work.milestones[-1:]:
             return True
@@ -115,15 +115,15 @@ class Planner:
 
     def timings_if_too_late_to_start(self) -> Timings | None:
         """Once a job should give up before its first step, timings that show why. A sweep with no score never does."""
-        deadline = self._job.deadline
-        if deadline is None or self._job.result_to_beat is None or time.time() < deadline.results_at:
+        deadline = self.job.deadline
+        if deadline is None or self.job.result_to_beat is None or time.time() < deadline.results_at:
             return None
         return Timings(step=deadline.at - time.time() + deadline.allowance)
 
     def is_too_late_for_a_first_result(self) -> bool:
         """Whether validating this trial would take the time that is needed to test the sweep's winner."""
-        deadline = self._job.deadline
-        if self.history or deadline is None or self._job.result_to_beat is None:
+        deadline = self.job.deadline
+        if self.history or deadline is None or self.job.result_to_beat is None:
             return False
         overrun = -_spare_seconds(deadline, self.timings())
         return overrun > self._policy.tolerated_overrun_of_allowance * deadline.allowance
@@ -148,8 +148,8 @@ class Planner:
 
     def deserves_full_validation(self, sample: Result, seconds_per_image: float) -> bool:
         """Whether a sample has set a record, which it may do by luck, and the budget allows for checking that."""
-        rivals = [result for result in (*self.history, self._job.result_to_beat) if result is not None]
-        is_record = all(self._job.objectives[0].compare(sample, rival) <= 0 for rival in rivals)
+        rivals = [result for result in (*self.history, self.job.result_to_beat) if result is not None]
+        is_record = all(self.job.objectives[0].compare(sample, rival) <= 0 for rival in rivals)
         return is_record and self._can_validate_in_full(seconds_per_image)
 
     def timings(self) -> Timings:
@@ -162,11 +162,11 @@ class Planner:
         validation += work.trained_bytes / policy.saved_bytes_per_second
         test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]
         test += policy.frozen_test_margin * work.frozen.estimate_frozen_seconds("test", sizes["test"])
-        spare = self._job.deadline.test_allowance if self._job.deadline else 0
+        spare = self.job.deadline.test_allowance if self.job.deadline else 0
         return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
 
     def _can_validate_in_full(self, seconds_per_image: float) -> bool:
-        budget = math.inf if self._job.deadline is None else self._job.deadline.budget_seconds
+        budget = math.inf if self.job.deadline is None else self.job.deadline.budget_seconds
         seconds = self._validation_seconds(self._work.split_sizes["val"], seconds_per_image)
         return seconds <= self._policy.cheap_validation_of_budget * budget
 

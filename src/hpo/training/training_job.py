@@ -65,6 +65,8 @@ class TrainingJob:
             planner.record_step(learner.step, ended - began, learner.inputs.frozen_seconds - frozen_seconds)
             began = ended
             learner.model.heartbeat()
+            if self._job.clock_origin is not None:
+                self._job = planner.job = self._job.under(self._checkpoints.budget_seconds())
             must_stop = planner.must_stop()
             if must_stop and planner.is_too_late_for_a_first_result():
                 return planner.timings()

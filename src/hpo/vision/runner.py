@@ -58,7 +58,7 @@ class VisionRunner:
                     factory = factory.with_code(job.config["model"], job.earlier_code)
                 loader = self._loader if job.fold is None else self._loader.validating_on(job.fold)
                 model = Model(factory.card(job.config), factory.assets, loader, job.seed)
-                if job.until_epoch is None:
+                if job.is_test:
                     return JobResult(JobStatus.DONE, test=run_test(job, model, checkpoints))
                 return self._train(job, model, factory.assets, checkpoints)
             finally:

@@ -68,7 +68,7 @@ class VisionTask:
         sizes = extreme_values(document, settings, TRAINING["image_size"])
         images = load_images(document, settings, progress, warn, earlier)
         assert images.inventory is not None
-        self.worker_settings: object = (
+        self.worker_settings = (
             settings.model_dump(include={"data", "compile", "cuda_graphs", "checkpoint_interval"}),
             [settings.parameters.get(name) for name in ("model", "pretrained", "weights", "image_size")],
         )

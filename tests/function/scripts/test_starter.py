@@ -13,7 +13,8 @@ from ray.tune.schedulers import ASHAScheduler
 
 WIDTHS = [2**power for power in range(3, 5)]
 
-def train(config, data=None): ...
+def train(config, data=None):
+    ReduceLROnPlateau(mode="max")
 
 def main(samples, length=8):
     space = {
@@ -23,6 +24,9 @@ def main(samples, length=8):
         "steps": 2 if args.smoke_test else args.steps,
         "odd": tune.sample_from(lambda config: 1),
     }
+    space["late"] = 1
+    if args.smoke_test:
+        length = 2
     wrapped = tune.with_resources(tune.with_parameters(train, data=load()), {"gpu": 2})
     scheduler = ASHAScheduler(metric="loss", mode="min", max_t=length)
     tune.Tuner(wrapped, param_space=space, tune_config=tune.TuneConfig(scheduler=scheduler, num_samples=5)).fit()
@@ -57,7 +61,10 @@ def test_a_tuner_inside_a_function_gives_its_trainable_space_metric_and_budget(t
             "epochs": 8,
         },
     }
-    assert ["passes data" in warnings[0], "`odd` is left out" in warnings[1]] == [True, True]
+    assert [
+        text in warning
+        for text, warning in zip(("passes data", "later change", "`odd` is left"), warnings, strict=True)
+    ] == [True] * 3
 
 
 def test_a_space_that_only_running_the_script_gives_is_named(tmp_path):

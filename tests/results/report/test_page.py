@@ -278,18 +278,15 @@ def test_a_running_sweeps_page_reloads_in_place_and_says_when_it_is_out_of_date(
         assert tab.locator("#outdated").is_hidden()
         for _ in range(2):
             tab.click("#leaderboard th:first-child")
-        place = tab.evaluate(
-            "() => (leaderboard.scrollIntoView(), scrollBy(0, 40), document.querySelector('#leaderboard').getBoundingClientRect().top)"
-        )
+        tab.evaluate("() => (leaderboard.scrollIntoView(), scrollBy(0, 40))")
+        place = tab.locator("#leaderboard").bounding_box()["y"]
         ledger.write(invented_search(41, likes_high_lr)[-1])
         write_sweep_report(Sweep(folder))
     tab.add_init_script("const now = Date.now; Date.now = () => now() + 300000")
     with tab.expect_event("load"):
         tab.evaluate("() => void setTimeout(timeIsUp)")
     assert tab.locator("#leaderboard td").first.inner_text() == "40"
-    assert tab.evaluate("() => document.querySelector('#leaderboard').getBoundingClientRect().top") == pytest.approx(
-        place, abs=1
-    )
+    assert tab.locator("#leaderboard").bounding_box()["y"] == pytest.approx(place, abs=1)
     assert tab.locator("#outdated").is_visible()
     assert "41 trials started" in tab.inner_text("#budget")
     tab.close()

@@ -1,6 +1,7 @@
 """Finds calls in a script, and works out the values of their arguments where the text alone tells them."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,12 +33,16 @@ class Script:
             raise InputError(f"{path} is not valid Python: {error}.") from None
         self._scope_of: dict[ast.AST, ast.AST] = {}
         self._assigned: dict[tuple[ast.AST, str], list[ast.expr]] = defaultdict(list)
+        self._conditions: dict[ast.AST, list[tuple[ast.expr, bool]]] = {self.tree: []}
+        """The tests of the `if` statements around each node, each with the outcome that leads to the node."""
         self._index(self.tree, self.tree)
         self._options = {name: default for call in self.calls("add_argument") for name, default in _options_of(call)}
 
     def _index(self, parent: ast.AST, scope: ast.AST) -> None:
         for node in ast.iter_child_nodes(parent):
-            self._scope_of[node] = scope
+            self._scope_of[node], self._conditions[node] = scope, self._conditions[parent]
+            if isinstance(parent, ast.If) and node is not parent.test:
+                self._conditions[node] = [*self._conditions[parent], (parent.test, node in parent.body)]
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     self._assigned[scope, ast.unparse(target)].append(node.value)
@@ -63,9 +68,24 @@ class Script:
         if isinstance(node, ast.Name):
             scope = self._scope_of.get(node, self.tree)
             own = [each for each in self._assigned[scope, node.id] if _ends_before(each, node)]
-            if given := own or (self._assigned[self.tree, node.id] if scope is not self.tree else []):
-                return self.follow(given[-1])
+            outer = self._assigned[self.tree, node.id] if scope is not self.tree else []
+            if given := next(filter(self._is_reached, reversed([*outer, *own])), None):
+                return self.follow(given)
         return node
+
+    def changes_to(self, name: str) -> list[ast.expr]:
+        """The places that set an item of the dict with this name, or update it."""
+        items = (n for n in ast.walk(self.tree) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
+        changes: list[ast.expr] = [*items, *self.calls("update", "setdefault")]
+        return [node for node in changes if re.match(rf"{name}[.\[]", ast.unparse(node)) and self._is_reached(node)]
+
+    def _is_reached(self, node: ast.expr) -> bool:
+        """False if it stands in a branch that is known not to be taken."""
+        for test, outcome in self._conditions[node]:
+            with suppress(UnknownValueError):
+                if bool(self.value(test)) != outcome:
+                    return False
+        return True
 
     def value(self, node: ast.expr) -> Any:
         """Knows literals, arithmetic, comprehensions and Tune's distributions. Else raises UnknownValueError."""
@@ -80,7 +100,7 @@ class Script:
             keywords = {str(keyword.arg): evaluator._eval(keyword.value) for keyword in node.keywords}
             return function(*map(evaluator._eval, node.args), **keywords)
 
-        evaluator.nodes |= {ast.Call: call, ast.Attribute: self._value_of_option}
+        evaluator.nodes |= {ast.Call: call, ast.Attribute: self._value_of_attribute}
         try:
             return evaluator.eval("", previously_parsed=node)
         except Exception:
@@ -91,7 +111,9 @@ class Script:
             raise UnknownValueError
         return self.value(given)
 
-    def _value_of_option(self, node: ast.Attribute) -> Any:
+    def _value_of_attribute(self, node: ast.Attribute) -> Any:
+        if node.attr in ("MAXIMIZE", "MINIMIZE"):  # Optuna's StudyDirection
+            return node.attr.lower()
         if "arg" not in ast.unparse(node.value).lower():
             raise UnknownValueError
         return self.value(self._options[node.attr])

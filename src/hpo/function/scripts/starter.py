@@ -43,22 +43,24 @@ class _Converter:
 
     def optuna(self, launch: ast.Call) -> Iterator[str]:
         study = self._script.calls("create_study")[-1]
-        directions = self._keyword("directions", study) or [self._keyword("direction", study)]
-        if argument(study, "direction") or argument(study, "directions"):
-            written = ast.unparse(argument(study, "direction") or study)
-            directions = [
-                each or ("max" if "MAXIMIZE" in written else "min" if "MINIMIZE" in written else None)
-                for each in directions
-            ]
-            if None in directions:
-                raise InputError(
-                    f"{self._path}:{study.lineno}: write the study's direction as 'minimize' or 'maximize'."
-                )
+        written = argument(study, "directions") or argument(study, "direction")
+        directions = (
+            _as_list(self._keyword("directions", study) or self._keyword("direction", study)) if written else ["min"]
+        )
+        if not directions:
+            raise InputError(f"{self._path}:{study.lineno}: write the study's direction as 'minimize' or 'maximize'.")
         names = ["value"] if len(directions) == 1 else [f"value_{index}" for index in range(len(directions))]
-        metrics = [{"name": name, "mode": (mode or "min")[:3]} for name, mode in zip(names, directions, strict=True)]
+        metrics = [{"name": name, "mode": mode[:3]} for name, mode in zip(names, directions, strict=True)]
         yield from self._heading(argument(launch, "func", 0))
         yield setting("metric", shortest_form(metrics), "what the objective returns, under any name that you like")
         yield from _budget(self._keyword("n_trials", launch, position=1), self._keyword("timeout", launch))
+        points = [self._keyword("params", call, position=0) for call in self._script.calls("enqueue_trial")]
+        if not all(points):
+            self._warn(
+                f"{self._path} enqueues trials that only running it tells. List them in search.points_to_evaluate."
+            )
+        if any(points):
+            yield setting("search", {"points_to_evaluate": list(filter(None, points))})
         for name in ("sampler", "pruner"):
             if written_as := argument(study, name):
                 self._warn(
@@ -66,10 +68,11 @@ class _Converter:
                 )
 
     def tune(self, launch: ast.Call) -> Iterator[str]:
-        # The metric may be given to the Tuner, its scheduler or its searcher.
-        others = (node for node in ast.walk(self._script.tree) if isinstance(node, ast.Call))
-        calls = [launch, *self._script.calls("TuneConfig", "RunConfig"), *others]
-        names, modes = _as_list(self._keyword("metric", *calls)), _as_list(self._keyword("mode", *calls))
+        calls = [launch, *self._script.calls("TuneConfig", "RunConfig")]
+        # The metric may also be given to the scheduler or the searcher, and its mode then stands beside it.
+        every_call = [*calls, *(node for node in ast.walk(self._script.tree) if isinstance(node, ast.Call))]
+        named = [call for call in every_call if argument(call, "metric") and argument(call, "mode")][:1]
+        names, modes = _as_list(self._keyword("metric", *named)), _as_list(self._keyword("mode", *named))
         yield from self._heading(argument(launch, "trainable", 0) or argument(launch, "run_or_experiment"))
         if names and len(names) == len(modes):
             yield setting("metric", shortest_form([{"name": n, "mode": m} for n, m in zip(names, modes, strict=True)]))
@@ -84,9 +87,13 @@ class _Converter:
             self._warn(
                 f"{self._path}:{scheduler.lineno}: a sweep does not mutate its trials. Give their values ranges."
             )
-        lengths = [self._keyword("max_t", *calls), stop.get("training_iteration") if isinstance(stop, dict) else None]
+        by_reports = [call for call in every_call if self._keyword("time_attr", call) in (None, "training_iteration")]
+        lengths = [
+            self._keyword("max_t", *by_reports),
+            stop.get("training_iteration") if isinstance(stop, dict) else None,
+        ]
         parameters, combinations = self._parameters(space, min(filter(None, lengths), default=None), launch)
-        samples = self._keyword("num_samples", *calls[:3]) or 1
+        samples = self._keyword("num_samples", *calls) or 1
         yield from _budget(samples * combinations if samples > 0 else None, self._keyword("time_budget_s", *calls))
         asked = self._resources or self._keyword("resources_per_trial", launch) or {}
         if resources := {
@@ -135,6 +142,8 @@ class _Converter:
                 f"{self._path}:{launch.lineno}: the search space is not a dict that is written out in the script. "
                 f"Put it at the top level of a file, and name it as `parameters: {self._path.name}:NAME`."
             )
+        for change in self._script.changes_to(space.id) if isinstance(space, ast.Name) else ():
+            self._warn(f"{self._path}:{change.lineno}: this later change to the space is left out. Make it by hand.")
         entries, combinations = dict(self._entries(written, "")), 1
         for entry in entries.values():
             combinations *= len(entry.get("grid_search", [0])) if isinstance(entry, dict) else 1

@@ -1,6 +1,7 @@
 """Puts the report together."""
 
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -62,6 +63,7 @@ def render(sweep: Sweep, outputs: TaskOutputs, next_in_seconds: float = 0) -> st
     )
 
 
+@cache
 def template_environment(package: str) -> Environment:
     """Renders the files in a package's `templates` folder, which may include the report's. Every value is escaped."""
     templates = Environment(

@@ -9,6 +9,7 @@ from nbclient import NotebookClient
 from sklearn.datasets import load_digits
 
 import hpo
+from hpo.host.environment import environment
 
 INTERRUPTED = """
 import os, signal, threading, time
@@ -59,7 +60,8 @@ def ran(tmp_path_factory):
     order |= {"taken along": TAKEN_ALONG, "refused": "hpo.run({'train': leaky, 'parameters': {}})"}
     notebook.cells = list(map(nbformat.v4.new_code_cell, order.values()))
     folder = tmp_path_factory.mktemp("notebook")
-    NotebookClient(notebook, timeout=400, allow_errors=True, resources={"metadata": {"path": folder}}).execute()
+    with environment({"HPO_OUTPUT": str(folder / "runs")}):
+        NotebookClient(notebook, timeout=400, allow_errors=True, resources={"metadata": {"path": folder}}).execute()
     return folder, dict(zip(order, (cell.outputs for cell in notebook.cells), strict=True))
 
 

@@ -261,6 +261,13 @@ def test_a_chart_with_nothing_to_compare_is_left_out_and_a_single_result_is_a_do
     assert page.locator("#size, #progress, #importance").count() == 0
 
 
+def test_a_parameter_of_only_two_losing_trials_gets_no_chart(sweep_of, page):
+    trials = [invented_trial(n, {"depth": n + 1, "lr": 0.1 * n} if n else {"depth": 1}, 0.9 - n / 10) for n in range(3)]
+    domains = {"depth": [CaseRecord(Range(1, 10))], "lr": [CaseRecord(Range(0.1, 0.9))]}
+    visit(page, write_sweep_report(sweep_of(trials, **domains)))
+    assert page.locator("#parameters .xtitle").all_text_contents() == ["depth"]
+
+
 def test_no_depth_below_one_is_advised(sweep_of):
     trials = [invented_trial(n, {"depth": 1 + n % 10}, 0.9 - n % 10 / 20) for n in range(60)]
     assert "lower bound of depth (1). Try leaving it at 1." in render(

@@ -75,10 +75,10 @@ class Charts:
         return list(filter(None, map(self.parameter, self._parameters)))
 
     def parameter(self, name: str) -> Chart | None:
-        """None unless the trials with a score have had different values of it."""
+        """None unless the trials with a score differ in it. Two dots are shown only if one is the winner."""
         trials = [trial for trial in self._scored if name in trial.params]
         values = [trial.params[name] for trial in trials]
-        if len(set(map(repr, values))) < 2:
+        if len(set(map(repr, values))) < 2 or (len(trials) < 3 and self._ranking.leader not in trials):
             return None
         axis: dict[str, Any] = {"title": {"text": escape(name, quote=False)}}
         if not all(type(value) in (int, float) for value in values):

@@ -93,8 +93,9 @@ def test_a_steps_time_ignores_a_slow_one_and_follows_a_machine_that_has_slowed_d
     assert [planner(steps).timings().step for steps in ([9, 1, 1], [1] * 100 + [3] * 8)] == [1, 3]
 
 
-def test_a_backbones_slow_first_steps_do_not_end_its_job():
-    situation = {"left": 30, "frozen_per_image": 1e-4}
+@pytest.mark.parametrize("history", [(), (result(4),)], ids=["first job", "resumed"])
+def test_a_backbones_slow_first_steps_do_not_end_its_job(history):
+    situation = {"left": 30, "frozen_per_image": 1e-4, "history": history}
     assert not any(planner([20, 1, 1, 1][:steps], **situation).must_stop() for steps in (1, 4))
     assert planner([20], **situation, policy={"fewest_timed_steps": 0}).must_stop()
 

@@ -30,7 +30,7 @@ class Policy:
     timed_steps: int = 15
     """A step's time is the median of so many recent ones, which leaves out a slow first one."""
     fewest_timed_steps: int = 4
-    """A frozen backbone's first batches are slow, and would make its validation and test seem not to fit."""
+    """A frozen backbone's first batches in a job are slow, and would make its validation and test seem not to fit."""
     evaluation_cost: float = 0.4
     """The time to evaluate an image over the time to train on it, until a validation has been timed."""
     fp32_cost: float = 2.5
@@ -107,7 +107,7 @@ class Planner:
                 return True
         if job.deadline is None:
             return False
-        if work.frozen.frozen_seconds and not self.history and len(self._step_seconds) < policy.fewest_timed_steps:
+        if work.frozen.frozen_seconds and len(self._step_seconds) < policy.fewest_timed_steps:
             return time.time() >= job.deadline.results_at
         # One more step must leave time to validate, and then to test whichever trial wins.
         timings = self.timings()

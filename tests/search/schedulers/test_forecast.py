@@ -47,6 +47,14 @@ def test_a_curve_that_stays_flat_loses_the_benefit_of_the_doubt(scheduler, resul
     )
 
 
+@pytest.mark.parametrize(("first", "continued"), [(0.21, 1), (0.02, 0)], ids=["steepening", "flattening"])
+def test_a_curve_that_is_taking_off_is_not_held_to_its_pace_so_far(scheduler, first, continued):
+    probe, trained = probe_and_trained(scheduler, 0.45, 0, probe_epoch=0.07)
+    curve = (0.07, first, 4), (0.14, 0.22, 4), (0.31, 0.39, 12)
+    trained = replace(trained, history=tuple(invented_result(*point) for point in curve))
+    assert scheduler.decide([probe, trained], seconds_left=100).trial == continued
+
+
 @pytest.mark.parametrize(("seconds_left", "kind", "trial"), [(140, Evaluate, 0), (3000, Continue, 1)])
 def test_a_trial_that_cannot_catch_up_waits_for_a_larger_budget(scheduler, seconds_left, kind, trial):
     trials = probe_and_trained(scheduler, 0.94, 0.82, probe_epoch=1, trained_seconds=32)

@@ -31,12 +31,20 @@ def reachable_epoch(trial: Trial, time: TimeLeft) -> float:
 def final_error(trial: Trial, metric: Metric, time: TimeLeft) -> float:
     exponent = time.policy.probe_exponent if trial.is_single_pass else time.policy.training_exponent
     if not trial.is_single_pass and len(trial.history) >= time.policy.results_for_own_exponent:
-        exponent = min(exponent, _recent_exponent(trial, metric))
+        earlier = _half_as_far(trial)
+        pace, earlier_pace = _pace(earlier, trial, metric), _pace(_half_as_far(earlier), earlier, metric)
+        # A curve that is getting steeper, as it does during the warm-up, is taken to steepen as much again.
+        exponent = min(exponent, pace + max(0, pace - earlier_pace))
     return error(trial, metric) * float((trial.epochs_done / reachable_epoch(trial, time)) ** exponent)
 
 
-def _recent_exponent(trial: Trial, metric: Metric) -> float:
-    """The power of its time with which the trial's error has fallen over about the last half of its training."""
-    earlier = tuple(result for result in trial.history if result.epoch <= 0.6 * trial.epochs_done) or trial.history[:1]
-    before, now = error(replace(trial, history=earlier), metric), error(trial, metric)
-    return math.log(before / now) / math.log(trial.epochs_done / earlier[-1].epoch) if before > now > 0 else 0.0
+def _half_as_far(trial: Trial) -> Trial:
+    """The trial as it was after about half of its training, or else at its first result."""
+    history = tuple(result for result in trial.history if result.epoch <= 0.6 * trial.epochs_done)
+    return replace(trial, history=history or trial.history[:1])
+
+
+def _pace(earlier: Trial, later: Trial, metric: Metric) -> float:
+    """The power of its time with which a trial's error has fallen between two moments."""
+    before, after = error(earlier, metric), error(later, metric)
+    return math.log(before / after) / math.log(later.epochs_done / earlier.epochs_done) if before > after > 0 else 0.0

@@ -29,8 +29,7 @@ PEERS = {
     "fastai-dinov2-lr-find": ("fastai-lr-find", DINOV2),
     "autogluon": ("autogluon", RESNET),
 }
-ARMS = ("hpo", "hpo-scratch", *PEERS)
-"""`hpo-scratch` is `hpo init` and `hpo run` as of commit a23135c, whose starter had no backbones. PYTHON has it."""
+ARMS = ("hpo", *PEERS)
 
 
 def processor() -> str:
@@ -63,11 +62,7 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
         return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
 
     seeds = ["--set", f"search.seed={seed}", "--set", f"data.seed={seed}"]
-    if arm == "hpo":
-        output, seconds = timed([sys.executable, "-m", "hpo", "run", images, "--time", f"{minutes}m", *seeds], home)
-    else:
-        (file := home / f"{images.name}.yaml").write_text(timed([python, "-m", "hpo", "init", images], home)[0])
-        output, seconds = timed([python, "-m", "hpo", "run", file, "--set", f"budget.time={minutes}m", *seeds], home)
+    output, seconds = timed([sys.executable, "-m", "hpo", "run", images, "--time", f"{minutes}m", *seeds], home)
     print(output, file=sys.stderr)
     sweep = hpo.open_sweep(home / images.name)
     winner = {name: sweep.best.params.get(name) for name in ("model", "image_size", "freeze")}

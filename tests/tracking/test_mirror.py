@@ -1,23 +1,29 @@
 import math
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 from ruamel.yaml import YAML
 
 import hpo
 from hpo.core.errors import HpoError, InputError, NoResultError
+from hpo.core.hashing import digest
 from hpo.core.trial import TrialState
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.storage.ledger import Ledger
+from hpo.storage.records import SweepState
 from hpo.sweep.mirror import fill_store
 from hpo.sweep.report_writer import write_sweep_report
+from hpo.sweep.tasks import outputs_of
 from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint
+from hpo.tracking.mirror import Mirror
 from tests.support.sweeps import run_here, small_folder, small_sweep
 from tests.support.tracking import Mirrored, send
 
@@ -230,26 +236,97 @@ def test_a_mirror_that_dies_after_every_single_write_still_sends_everything_once
     assert mirrored.with_checkpoints() == [0, 1]
 
 
+@pytest.fixture
+def deletable(spec, output, monkeypatch):
+    """Runs or continues a sweep that has an experiment and a registered model of its own, and returns its folder."""
+    monkeypatch.setattr("hpo.tracking.publishing._save", lambda model, data, folder: data)  # That takes seconds.
+    name = digest(spec["name"])
+
+    def run(trials, register=name):
+        sections = {"budget": {"trials": trials}, "tracking": {"experiment": name, "register": register}}
+        sweep = small_sweep({"epochs": 1}, name=spec["name"], search={"sampler": "random"}, **sections)
+        return run_here(sweep, output).folder
+
+    return run
+
+
 @pytest.mark.parametrize("victim", ["trial", "parent", "experiment"])
-def test_what_was_deleted_is_restored_with_a_warning(sent, victim):
-    mirrored = Mirrored(sent.folder)
-    if victim == "experiment":
-        mirrored.client.delete_experiment(mirrored.experiment.experiment_id)
-    else:
-        mirrored.client.delete_run((mirrored.parent if victim == "parent" else mirrored.trials[1]).info.run_id)
-    (warning,) = send(sent.folder)
-    assert "restored" in warning
-    assert Mirrored(sent.folder).everything() == mirrored.everything()
-
-
-def test_a_run_that_is_gone_for_good_is_made_again(spec, output):
-    send(folder := run_here(spec, output).folder)
+def test_what_was_deleted_stays_deleted_even_once_it_is_purged(deletable, victim):
+    send(folder := deletable(trials=2))
     before = Mirrored(folder)
-    for run in (before.parent, before.trials[0]):
-        before.client.delete_run(run.info.run_id)
-        before.client._tracking_client.store._hard_delete_run(run.info.run_id)  # What `mlflow gc` does.
-    send(folder)
+    client, experiment = before.client, before.experiment.experiment_id
+    loser = before.trials[1 - hpo.open_sweep(folder).best.number]
+    victims = {"trial": [loser], "parent": [before.parent], "experiment": before.runs}[victim]
+    wanted = [run.data.tags["hpo.trial"] for run in before.runs if run not in victims] + ["2"] * (victim == "trial")
+
+    def assert_stays_deleted():
+        assert ["deleted" in warning for warning in send(folder)] == ([] if victim == "trial" else [True])
+        experiments = [each.experiment_id for each in client.search_experiments(ViewType.ALL)]
+        alive = client.search_runs(experiments, f"tags.`hpo.sweep_id` = '{before.ledger.sweep.uuid}'")
+        assert sorted(run.data.tags["hpo.trial"] for run in alive) == sorted(wanted)
+        assert Mirror(Ledger(folder), outputs_of("vision"), "", lambda **message: None).was_sent  # `hpo ui` asks that.
+
+    if victim == "experiment":
+        client.delete_experiment(experiment)
+    else:
+        client.delete_run(victims[0].info.run_id)
+    deletable(trials=3)
+    assert_stays_deleted()
+
+    store = client._tracking_client.store  # The rest is what `mlflow gc` does.
+    for run in victims:
+        store._hard_delete_run(run.info.run_id)
+    if victim == "experiment":
+        store._hard_delete_experiment(experiment)
+    assert_stays_deleted()
+
+
+def test_a_deleted_experiment_takes_no_new_sweep_until_it_is_restored(deletable, output):
+    ledger, client = Ledger(deletable(trials=1)), MlflowClient(embedded.prepare(output))
+    experiment = client.create_experiment(ledger.sweep.settings.tracking.experiment, embedded.artifact_root(output))
+    client.delete_experiment(experiment)
+    (warning,) = send(ledger.folder)
+    assert "set tracking.experiment" in warning and client.get_experiment(experiment).lifecycle_stage == "deleted"
+    client.restore_experiment(experiment)
+    assert send(ledger.folder) == []
+    Mirrored(ledger.folder).assert_matches_ledger()
+
+
+def test_a_running_mirror_adds_nothing_to_a_sweep_that_was_deleted_meanwhile(deletable):
+    ledger = Ledger(folder := deletable(trials=1))
+    runs, artifacts = (Mirror(ledger, outputs_of("vision"), "", lambda **message: None) for _ in range(2))
+    runs.send_runs()
+    ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
+    artifacts.send_artifacts()
+    mirrored = Mirrored(folder)
+    mirrored.client.delete_run(mirrored.parent.info.run_id)
+    deletable(trials=2)
+    ledger.refresh()
+    for send_part in (runs.send_runs, artifacts.send_artifacts):
+        with suppress(PartlySentError):  # Which the process answers with a new Mirror, and no warning.
+            send_part()
+    assert len(send(folder)) == 1
+    assert len(Mirrored(folder).runs) == 2
+    assert mirrored.client.search_logged_models([mirrored.experiment.experiment_id]) == []
+    mirrored.client.restore_run(mirrored.parent.info.run_id)
+    assert send(folder) == []
     Mirrored(folder).assert_matches_ledger()
+
+
+def test_a_deleted_version_or_model_stays_deleted(deletable):
+    send(folder := deletable(trials=1))
+    mirrored = Mirrored(folder)
+    client, name, parent = mirrored.client, mirrored.experiment.name, mirrored.parent
+    client.delete_registered_model(name)
+    client.delete_tag(parent.info.run_id, "hpo.registered")  # As when another trial has led for a while.
+    assert send(folder) == []
+    assert client.search_registered_models(f"name = '{name}'") == []
+
+    client.delete_logged_model(parent.data.tags["best_model"].removeprefix("models:/"))
+    (warning,) = send(deletable(trials=1, register="renamed"))
+    assert "deleted" in warning and "best_model" not in Mirrored(folder).parent.data.tags
+    assert client.search_logged_models([mirrored.experiment.experiment_id]) == []
+    assert client.search_registered_models("name = 'renamed'") == []
 
 
 def test_a_moved_output_folder_with_odd_characters_gets_its_runs_and_artifacts_again(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def fill_store(output: Path, note: Callable[[str], None]) -> None:
                 if ledger.sweep.settings.tracking.uri or is_held(folder):
                     continue
                 mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), "", lambda **progress: None)
-                if not mirror.has_runs:
+                if not mirror.was_sent:
                     note(f"Sending {folder.name} to MLflow...")
                     mirror.send_runs()
                     mirror.send_artifacts()

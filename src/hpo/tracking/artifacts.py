@@ -55,10 +55,10 @@ class Artifacts:
                     self._delete_checkpoint(remote)
 
     def send_report(self) -> None:
-        path, parent = self._ledger.folder / REPORT, self._runs.known[PARENT]
+        path, parent = self._ledger.folder / REPORT, self._runs.find(PARENT)
         if self._ledger.sweep.state is SweepState.RUNNING:
             return  # It changes every few seconds, and has megabytes.
-        if path.is_file() and parent.tags.get(_REPORT_TAG) != (version := digest(path.read_bytes())):
+        if parent and path.is_file() and parent.tags.get(_REPORT_TAG) != (version := digest(path.read_bytes())):
             self._announce(path)
             self._runs.client.log_artifact(parent.id, str(path))
             self._runs.tag(parent, _REPORT_TAG, version)

@@ -10,6 +10,7 @@ from mlflow.exceptions import MlflowException
 
 from hpo.config.secrets import MASK, redact
 from hpo.core.errors import HpoError
+from hpo.core.ranking import Ranking
 from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial
 from hpo.storage.ledger import Ledger
@@ -38,27 +39,34 @@ class Mirror:
         name = ledger.sweep.settings.tracking.experiment
         experiment = self._experiment(databricks.experiment_path(name, uri) if databricks.is_databricks(uri) else name)
         self._experiment_tags = dict(experiment.tags)
-        self._runs = Runs(self._client, experiment.experiment_id, ledger.sweep.uuid)
-        if self._runs.restored:
-            tell(kind="behind", warning="Some of this sweep's MLflow runs had been deleted, and are restored.")
+        # In the embedded store, the default experiment keeps the count, so that it outlasts the sweep's experiment.
+        counter = self._client.get_experiment("0") if self._output else experiment
+        self._runs = Runs(self._client, experiment, ledger.sweep.uuid, counter)
+        if self._runs.is_sweep_deleted:
+            warning = (
+                f"MLflow gets no new trials, report or model, since the experiment '{name}' or this sweep's run in it "
+                "was deleted. To send them, restore that in MLflow, or set tracking.experiment to another name."
+            )
+            tell(kind="deleted", warning=warning)
         self._artifacts = Artifacts(ledger, outputs, self._runs, tell)
         self._mirrored: dict[int, tuple[Trial, bool]] = {}
 
     @property
-    def has_runs(self) -> bool:
-        return content.PARENT in self._runs.known
+    def was_sent(self) -> bool:
+        """Whether the store has the sweep's run, or had it until the user deleted it."""
+        return content.PARENT in self._runs.known or self._runs.is_sweep_deleted
 
     def send_runs(self) -> None:
         """Sends parameters, metrics, tags and states. None of that touches the artifact store."""
         sweep, name = self._ledger.sweep, self._ledger.folder.name
         ranking, faults = sweep.rank(self._ledger.trials), self._faults()
         parent_content = content.of_sweep(sweep, ranking, name)
-        parent = self._runs.create(content.PARENT, parent_content)
-        if parent.id != sweep.mlflow_run_id:
-            self._tell(trial=None, run_id=parent.id)
-        with faults.deferred("the sweep's run"):
-            self._runs.send(content.PARENT, parent_content)
-            self._save_views(views.experiment_tags(sweep, self._ledger.trials, name, parent.id))
+        if parent := self._runs.create(content.PARENT, parent_content):
+            if parent.id != sweep.mlflow_run_id:
+                self._tell(trial=None, run_id=parent.id)
+            with faults.deferred("the sweep's run"):
+                self._runs.send(content.PARENT, parent_content)
+                self._save_views(views.experiment_tags(sweep, self._ledger.trials, name, parent.id))
         front = {trial.number for trial in ranking.front}
         for trial in self._ledger.trials:
             on_front = trial.number in front
@@ -67,25 +75,36 @@ class Mirror:
             with faults.deferred(f"trial {trial.number}"):
                 remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name, on_front=on_front))
                 self._mirrored[trial.number] = trial, on_front
-                self._tell(**({} if remote.id == trial.mlflow_run_id else {"trial": trial.number, "run_id": remote.id}))
+                if remote and remote.id != trial.mlflow_run_id:
+                    self._tell(trial=trial.number, run_id=remote.id)
+                else:
+                    self._tell()
+        self._runs.save_count()
         faults.raise_first()
 
     def send_artifacts(self) -> None:
         """Sends the files and the model of those runs that the server has."""
-        sweep, name = self._ledger.sweep, self._ledger.folder.name
-        if self._runs.find(content.PARENT) is None:
-            return
+        sweep = self._ledger.sweep
         ranking, faults = sweep.rank(self._ledger.trials), self._faults()
         self._artifacts.send_text_files(faults)
         with faults.deferred("the report"):
             self._artifacts.send_report()
         self._artifacts.send_checkpoints(ranking, faults)
-        winner = ranking.winner if sweep.state is SweepState.FINISHED else None
-        if winner and self._runs.find(str(winner.number)) and (checkpoint := self._artifacts.checkpoint_of(winner)):
-            publish(self._runs, str(winner.number), checkpoint, content.of_model(winner, sweep, name), self._outputs)
-            if sweep.settings.tracking.register_as:
-                register(self._runs, sweep, ranking, sweep.settings.tracking.register_as, self._tell)
+        if sweep.state is SweepState.FINISHED:
+            self._send_model(ranking)
         faults.raise_first()
+
+    def _send_model(self, ranking: Ranking) -> None:
+        sweep, winner, runs = self._ledger.sweep, ranking.winner, self._runs
+        if winner is None or not (runs.find(content.PARENT) and runs.is_alive(content.PARENT)):
+            return
+        key, model = str(winner.number), content.of_model(winner, sweep, self._ledger.folder.name)
+        if runs.find(key) and runs.is_alive(key) and (checkpoint := self._artifacts.checkpoint_of(winner)):
+            has_model = publish(runs, key, checkpoint, model, self._outputs, self._tell)
+            if has_model and sweep.settings.tracking.register_as:
+                register(runs, sweep, ranking, sweep.settings.tracking.register_as, self._tell)
+        elif key in runs.deleted:
+            self._tell(kind="deleted", warning="The winner's run was deleted in MLflow, so it is sent no model.")
 
     def _faults(self) -> Faults:
         return Faults(lambda: self._client.get_experiment(self._runs.experiment_id))
@@ -99,9 +118,6 @@ class Mirror:
                 if self._client.get_experiment_by_name(name) is None:
                     raise
             return self._experiment(name)
-        if experiment.lifecycle_stage != "active":
-            self._client.restore_experiment(experiment.experiment_id)
-            self._tell(kind="behind", warning=f"The MLflow experiment '{name}' had been deleted, and is restored.")
         return experiment
 
     def _save_views(self, tags: dict[str, str]) -> None:

@@ -145,7 +145,7 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
                 got_to_end, pause = True, _PASS_EVERY_SECONDS
             except Exception as error:
                 got_to_end = isinstance(error, PartlySentError)
-                if starts_afresh:  # Otherwise the next pass may mend it, as it does a deleted run.
+                if starts_afresh:  # Otherwise the next pass may mend it, as when a run was deleted meanwhile.
                     advice = None if is_outage(error) else remedy(error) or "Fix that"
                     cause = summary(error, uri) + (f" (for {error})" if got_to_end else "")
                     tell(behind=state, cause=cause, remedy=advice)

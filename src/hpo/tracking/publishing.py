@@ -13,6 +13,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 
+from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking
 from hpo.core.task import PyfuncModel, TaskOutputs
 from hpo.storage.records import SweepRecord
@@ -27,10 +28,12 @@ _MODEL_TAG, _CHECKPOINT_TAG, _REGISTERED_TAG = "hpo.model_id", "hpo.model_checkp
 _MLFLOW_2_MODELS_TAG = "mlflow.log-model.history"
 
 
-def publish(runs: Runs, key: str, checkpoint: Path, content: ModelContent, outputs: TaskOutputs) -> None:
-    """Logs the checkpoint of the trial `key` as a model, if its task can load it as one."""
+def publish(
+    runs: Runs, key: str, checkpoint: Path, content: ModelContent, outputs: TaskOutputs, tell: Callable[..., None]
+) -> bool:
+    """Logs the checkpoint of the trial `key` as a model, if its task can. Returns whether MLflow has the model."""
     if (model := outputs.pyfunc_model(checkpoint)) is None:
-        return
+        return False
     remote, parent = runs.known[key], runs.known[PARENT]
     # A winner that is trained further has another checkpoint. Models from hpo 0.1 lack that tag, and were final.
     if _MODEL_TAG not in remote.tags or remote.tags.get(_CHECKPOINT_TAG, checkpoint.name) != checkpoint.name:
@@ -48,11 +51,18 @@ def publish(runs: Runs, key: str, checkpoint: Path, content: ModelContent, outpu
         remote.tags |= tags
 
     model_id = _model_id(remote)
+    if model_id and _is_deleted(runs, model_id):
+        runs.tag(parent, _BEST_MODEL_TAG, None)
+        tell(
+            kind="deleted", warning="The winner's model was deleted in MLflow, so it is neither logged nor registered."
+        )
+        return False
     uri = f"models:/{model_id}" if model_id else remote.tags[_MODEL_TAG]
     if parent.tags.get(_BEST_MODEL_TAG) != uri:
         if model_id:
             _link_to_sweep(runs, model_id, content)
         runs.tag(parent, _BEST_MODEL_TAG, uri)
+    return True
 
 
 def register(runs: Runs, sweep: SweepRecord, ranking: Ranking, name: str, tell: Callable[..., None]) -> None:
@@ -64,7 +74,7 @@ def register(runs: Runs, sweep: SweepRecord, ranking: Ranking, name: str, tell: 
     if parent.tags.get(_REGISTERED_TAG) == registration:
         return
     number = _registered_version(runs, remote, name)
-    if not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
+    if number and not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
         holder = runs.client.get_registered_model(name).aliases.get(ALIAS)
         reason = None if holder is None else reason_to_stay(runs.client, name, str(holder), sweep, ranking)
         if reason is None:
@@ -81,6 +91,16 @@ def register(runs: Runs, sweep: SweepRecord, ranking: Ranking, name: str, tell: 
 def _model_id(remote: RemoteRun) -> str | None:
     """None on MLflow 2."""
     return None if remote.tags[_MODEL_TAG].startswith("runs:/") else remote.tags[_MODEL_TAG]
+
+
+def _is_deleted(runs: Runs, model_id: str) -> bool:
+    try:
+        runs.client.get_logged_model(model_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return True
+    return False
 
 
 def _logged_models(runs: Runs, remote: RemoteRun) -> list[LoggedModel] | None:
@@ -129,13 +149,16 @@ def _link_to_sweep(runs: Runs, model_id: str, content: ModelContent) -> None:
         client.log_outputs(parent.id, [LoggedModelOutput(model_id, step=0)])
 
 
-def _registered_version(runs: Runs, remote: RemoteRun, name: str) -> str:
-    """The number of the version that holds the run's model, which is created if there is none."""
+def _registered_version(runs: Runs, remote: RemoteRun, name: str) -> str | None:
+    """The number of the version that holds the run's model, which is created once. None if it has been deleted."""
     client, model_id = runs.client, _model_id(remote)
     folder = remote.tags[_MODEL_TAG].replace(f"runs:/{remote.id}", remote.artifact_uri)
     source = f"models:/{model_id}" if model_id else folder
+    version_tag = f"hpo.version.{digest(name, source)}"
+    was_created = version_tag in remote.tags
     try:
-        client.create_registered_model(name)
+        if not was_created:
+            client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):  # The second is Unity Catalog's.
             raise
@@ -145,7 +168,10 @@ def _registered_version(runs: Runs, remote: RemoteRun, name: str) -> str:
         if found.name == name and (model_id in (found.source or "") if model_id else found.source == source):
             break
     else:
+        if was_created:
+            return None
         found = client.create_model_version(name, source, remote.id, model_id=model_id)
+    runs.tag(remote, version_tag, str(found.version))
     return str(found.version)
 
 

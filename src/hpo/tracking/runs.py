@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 
 from hpo.core.hashing import digest
 from hpo.tracking.content import KEY_TAG, PARENT, SWEEP_TAG, RunContent
@@ -41,34 +43,52 @@ class RemoteRun:
 class Runs:
     """A sweep's runs, keyed by trial number as text, and by PARENT.
 
-    Runs are found by the sweep's UUID, never by stored ids.
+    Runs are found by the sweep's UUID, never by stored ids. One that the user has deleted gets nothing more, and a
+    sweep whose own run is deleted gets no new ones.
+
+    `mlflow gc` leaves no trace of a run. So a tag on the experiment `counter` says how many runs this store was given,
+    the sweep's and then the trials' in order. A counted run that is missing was deleted, and any other is yet to come.
     """
 
-    def __init__(self, client: MlflowClient, experiment_id: str, sweep_id: str) -> None:
-        self.client, self.experiment_id, self._sweep_id = client, experiment_id, sweep_id
+    def __init__(self, client: MlflowClient, experiment: Experiment, sweep_id: str, counter: Experiment) -> None:
+        self.client, self.experiment_id, self._sweep_id = client, experiment.experiment_id, sweep_id
         self.known: dict[str, RemoteRun] = {}
-        self.restored = False
-        for run in sorted(self._search(), key=lambda run: (run.info.lifecycle_stage, _SENT not in run.data.tags)):
-            active, key = run.info.lifecycle_stage == "active", run.data.tags.get(KEY_TAG)
-            if key is None:  # Somebody has removed the tag, so the run is made again.
-                continue
-            if key not in self.known:
-                self.known[key] = _remote(run)
-                if not active:
-                    client.restore_run(run.info.run_id)
-                    self.restored = True
-            elif active:  # A request that timed out, and was carried out all the same.
-                client.delete_run(run.info.run_id)
+        self.deleted: set[str] = set()
+        self._has_experiment = experiment.lifecycle_stage == "active"
+        self._take_in(self._search())
+        self._counter_id, self._count_tag = counter.experiment_id, f"hpo.runs.{digest(sweep_id, experiment.name)}"
+        self._count = int(counter.tags.get(self._count_tag, 0))
+        self.deleted |= set(map(_key_at, range(self._count))) - self.known.keys()
+        self.save_count()
 
-    def create(self, key: str, content: RunContent) -> RemoteRun:
-        """The run, which is created without any of its content if the server does not have it."""
-        if key not in self.known:
+    @property
+    def is_sweep_deleted(self) -> bool:
+        return PARENT in self.deleted or not self._has_experiment
+
+    def save_count(self) -> None:
+        count = self._count
+        while _key_at(count) in self.known or _key_at(count) in self.deleted:
+            count += 1
+        if count > self._count:
+            self._count = count
+            with suppress(MlflowException):  # A server that will not keep the tag still gets the runs.
+                self.client.set_experiment_tag(self._counter_id, self._count_tag, str(count))
+
+    def create(self, key: str, content: RunContent) -> RemoteRun | None:
+        """The run, which is created without any of its content if the server never had it. None if it is not wanted."""
+        is_new = key not in self.known and key not in self.deleted
+        if is_new and not self.is_sweep_deleted and (key == PARENT or self.is_alive(PARENT)):
             tags = {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
             self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), tags))
-        return self.known[key]
+        return self.known.get(key)
 
-    def send(self, key: str, content: RunContent) -> RemoteRun:
-        remote = self.create(key, content)
+    def is_alive(self, key: str) -> bool:
+        """Asks the server, since a run may have been deleted after it became known."""
+        return key in self.known and self.client.get_run(self.known[key].id).info.lifecycle_stage == "active"
+
+    def send(self, key: str, content: RunContent) -> RemoteRun | None:
+        if (remote := self.create(key, content)) is None:
+            return None
         tags = {name: value for name, value in content.tags.items() if value is not None} | self._place(key, content)
         tags[_SENT] = digest(replace(content, ended_at=0), tags)
         if remote.tags.get(_SENT) != tags[_SENT]:
@@ -84,10 +104,9 @@ class Runs:
         return remote
 
     def find(self, key: str) -> RemoteRun | None:
-        """A run that another `Runs` may have created since this one looked. None if it has not been yet."""
-        if key not in self.known:
-            for run in self._search(f" and tags.`{KEY_TAG}` = '{key}'"):
-                self.known[key] = _remote(run)
+        """A run that another `Runs` may have created since this one looked. None if it is yet to come, or deleted."""
+        if key not in self.known and key not in self.deleted and not self.is_sweep_deleted:
+            self._take_in(self._search(f" and tags.`{KEY_TAG}` = '{key}'"))
         return self.known.get(key)
 
     def tag(self, remote: RemoteRun, name: str, value: str | None) -> None:
@@ -97,10 +116,24 @@ class Runs:
         elif remote.tags.pop(name, None) is not None:
             self.client.delete_tag(remote.id, name)
 
+    def _take_in(self, runs: Iterable[Run]) -> None:
+        """Of several runs with one key, that which was sent its content counts, even if it is deleted."""
+        distinct = {run.info.run_id: run for run in runs}  # A search repeats a run if its pages shift meanwhile.
+        for run in sorted(distinct.values(), key=lambda run: (_SENT not in run.data.tags, run.info.lifecycle_stage)):
+            is_active, key = run.info.lifecycle_stage == "active", run.data.tags.get(KEY_TAG)
+            if key is None:  # Somebody has removed the tag, so the run is no longer the sweep's.
+                continue
+            if not is_active and key not in self.known:
+                self.deleted.add(key)
+            elif key not in self.known and key not in self.deleted:
+                self.known[key] = _remote(run)
+            elif is_active:  # A request that timed out, and was carried out all the same.
+                self.client.delete_run(run.info.run_id)
+
     def _place(self, key: str, content: RunContent) -> dict[str, str]:
         """The tags that give a run its name and its parent."""
-        parent = {} if key == PARENT else {"mlflow.parentRunId": self.known[PARENT].id}
-        return {"mlflow.runName": content.name, **parent}
+        parent = None if key == PARENT else self.known.get(PARENT)
+        return {"mlflow.runName": content.name, **({"mlflow.parentRunId": parent.id} if parent else {})}
 
     def _fill(self, remote: RemoteRun, content: RunContent, tags: dict[str, str]) -> None:
         for name in content.tags.keys() - tags.keys():
@@ -131,6 +164,10 @@ class Runs:
             yield from page
             if not (token := page.token):
                 return
+
+
+def _key_at(position: int) -> str:
+    return str(position - 1) if position else PARENT
 
 
 def _corrections(latest: dict[str, Metric], summary: dict[str, float]) -> Iterator[Metric]:

@@ -66,7 +66,7 @@ def links(output: Path, port: int) -> dict[str, str]:
             if uri := sweep.settings.tracking.uri:
                 found[folder.name] = f"not here, but at {uri}"
             else:
-                found[folder.name] = link(views.key_of(sweep)) or "not here yet: `hpo run` sends it"
+                found[folder.name] = link(views.key_of(sweep)) or "not here: `hpo run` sends it, unless it was deleted"
     if everything := link(views.ALL_SWEEPS):
         found["all sweeps"] = everything
     return found

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 import hpo
 from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.hashing import digest
-from hpo.core.trial import TrialState
+from hpo.core.trial import Suggestions, TrialState
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
@@ -234,6 +234,60 @@ def test_a_mirror_that_dies_after_every_single_write_still_sends_everything_once
     assert len(deaths) >= 15
     (mirrored := Mirrored(folder)).assert_matches_ledger()
     assert mirrored.with_checkpoints() == [0, 1]
+
+
+def test_another_store_gets_pictures_and_names_only_when_the_sweep_file_asks(output, tmp_path):
+    photos, stored = tmp_path / "ward7/photos", tmp_path / "stored"
+    for image in small_folder().glob("*/*.png"):
+        label = "bag" if int(image.stem) % 3 == 0 else image.parent.name  # So that there are mistakes to show.
+        copy = photos / label / f"patient_MRN{image.stem}-{image.parent.name}" / "xray.png"
+        copy.parent.mkdir(parents=True)
+        shutil.copy(image, copy)
+    uri = embedded.prepare(output)  # Not that of this sweep's output folder.
+    MlflowClient(uri).create_experiment("team", str(stored))
+    data = {"path": str(photos), "groups": "*/<group>/*", "exclude": "bag/patient_MRN0-bag/xray.png"}
+    spec = small_sweep(data=data, budget={"trials": 2}, tracking={"experiment": "team", "register": "team"})
+    ledger = Ledger(folder := run_here(spec, tmp_path).folder)
+    winner, loser = ledger.sweep.rank(ledger.trials).leaderboard
+    mistake, error = winner.test.details["mistakes"][0], f"OSError: cannot identify {copy}"
+    suspect = {**mistake, "problem": "outlier", "label": "bag", "suggestion": None, "jpeg": "SUSPECT" * 9}
+    details = {**winner.test.details, "audit": {"images": 9, "counts": {"outlier": 1}, "suspects": [suspect]}}
+    noted = Suggestions({}, user_attrs={"hardest": {copy.parent.name: 0.1}, "folds": 5})
+    ledger.write(
+        replace(winner, test=replace(winner.test, details=details)),
+        replace(loser, state=TrialState.FAILED, error=error, suggestions=noted),
+        sweep=replace(ledger.sweep, error=error),
+    )
+    private = {
+        "ward7/photos",
+        "patient_MRN",
+        "xray.png",
+        suspect["jpeg"],
+        mistake.get("jpeg") or mistake["png"],
+        mistake["heat_map"],
+    }
+
+    def found_after_sending(**tracking):
+        settings = ledger.sweep.settings
+        settings = settings.model_copy(update={"tracking": settings.tracking.model_copy(update=tracking)})
+        ledger.write(sweep=replace(ledger.sweep, settings=settings))
+        write_sweep_report(hpo.open_sweep(folder))
+        assert send(folder, uri) == []
+        files = [file for file in stored.rglob("*") if file.is_file()] + [output / ".mlflow/mlflow.db"]
+        everything = b"".join(bytes(file) + file.read_bytes() for file in files)
+        return {text for text in private if text.encode() in everything}
+
+    assert found_after_sending() == set()
+    report, sweep_file = (next(stored.glob(f"*/artifacts/{name}")) for name in ("report.html", "sweep.yaml"))
+    page = report.read_text().partition("<footer>")[0]
+    assert "<img" not in page and all(f'id="{part}"' in page for part in ("confusion", "calibration", "leaderboard"))
+    assert YAML(typ="safe").load(sweep_file)["data"]["val_fraction"] == ledger.sweep.settings.data.val_fraction
+    assert Mirrored(folder, uri).trials[loser.number].data.tags["user_attrs.folds"] == "5"
+    assert any(stored.rglob("MLmodel"))
+
+    assert found_after_sending(send_pictures_and_paths=True) == private
+    found_after_sending(send_pictures_and_paths=False)  # SQLite's file may keep old values in its free pages.
+    assert "xray.png" not in repr(Mirrored(folder, uri).everything()) + report.read_text() + sweep_file.read_text()
 
 
 @pytest.fixture

@@ -289,6 +289,8 @@ class Tracking(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     experiment: Annotated[str, Field(min_length=1, max_length=200)] = "hpo"
     register_as: Annotated[str, Field(pattern=r"^[^/:%]{1,200}$")] | None = Field(default=None, alias="register")
+    send_pictures_and_paths: bool = False
+    """Whether a store other than the embedded one gets them, and the texts that may quote a path or a group's name."""
 
 
 class Confirm(Section):

@@ -16,11 +16,11 @@ from hpo.core.task import TaskOutputs
 from hpo.core.trial import Trial, TrialState
 from hpo.storage.files import files_in
 from hpo.storage.folder import REPORT
-from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 from hpo.tracking.attributes import record_attributes
 from hpo.tracking.content import CHECKPOINT, CHECKPOINT_TAG, PARENT, UPLOADING, text_files
 from hpo.tracking.faults import Faults
+from hpo.tracking.outgoing import Outgoing
 from hpo.tracking.runs import RemoteRun, Runs
 
 _REPORT_TAG, _TEXT_TAG = "hpo.report", "hpo.text"
@@ -28,12 +28,12 @@ _SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
 
 
 class Artifacts:
-    def __init__(self, ledger: Ledger, outputs: TaskOutputs, runs: Runs, tell: Callable[..., None]) -> None:
-        self._ledger, self._outputs, self._runs, self._tell = ledger, outputs, runs, tell
+    def __init__(self, outgoing: Outgoing, outputs: TaskOutputs, runs: Runs, tell: Callable[..., None]) -> None:
+        self._outgoing, self._outputs, self._runs, self._tell = outgoing, outputs, runs, tell
         self._undeletable: set[str] = set()
 
     def send_text_files(self, faults: Faults) -> None:
-        for key, (name, text) in text_files(self._ledger.sweep, self._ledger.trials).items():
+        for key, (name, text) in text_files(self._outgoing.sweep_file(), self._outgoing.trials).items():
             if (remote := self._runs.find(key)) and remote.tags.get(_TEXT_TAG) != (version := digest(text)):
                 with faults.deferred(name):
                     self._runs.client.log_text(remote.id, text, name)
@@ -41,7 +41,8 @@ class Artifacts:
                     self._tell()
 
     def send_checkpoints(self, ranking: Ranking, faults: Faults) -> None:
-        best_trials = {str(t.number): t for t in ranking.best_to_keep(self._ledger.sweep.settings.keep_checkpoints)}
+        kept = ranking.best_to_keep(self._outgoing.sweep.settings.keep_checkpoints)
+        best_trials = {str(trial.number): trial for trial in kept}
         for key, trial in best_trials.items():
             best = ranking.metric.best_checkpoint(trial.history)
             if best is None or (remote := self._runs.find(key)) is None:
@@ -55,17 +56,20 @@ class Artifacts:
                     self._delete_checkpoint(remote)
 
     def send_report(self) -> None:
-        path, parent = self._ledger.folder / REPORT, self._runs.find(PARENT)
-        if self._ledger.sweep.state is SweepState.RUNNING:
+        path, parent = self._outgoing.folder / REPORT, self._runs.find(PARENT)
+        if self._outgoing.sweep.state is SweepState.RUNNING:
             return  # It changes every few seconds, and has megabytes.
-        if parent and path.is_file() and parent.tags.get(_REPORT_TAG) != (version := digest(path.read_bytes())):
+        if parent is None or not path.is_file():
+            return
+        version = digest(path.read_bytes(), self._outgoing.is_whole)
+        if parent.tags.get(_REPORT_TAG) != version:
             self._announce(path)
-            self._runs.client.log_artifact(parent.id, str(path))
+            self._runs.client.log_text(parent.id, self._outgoing.report(self._outputs), REPORT)
             self._runs.tag(parent, _REPORT_TAG, version)
 
     def checkpoint_of(self, trial: Trial) -> Path | None:
         """The trial's best checkpoint, if it is intact, for an upload that is about to begin."""
-        if (checkpoint := self._ledger.checkpoints.best_weights(trial)) is not None:
+        if (checkpoint := self._outgoing.checkpoints.best_weights(trial)) is not None:
             self._announce(checkpoint)
         return checkpoint
 

@@ -1,6 +1,5 @@
 """What each MLflow run should hold, worked out from the ledger alone."""
 
-import io
 import math
 import re
 import sys
@@ -8,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cmp_to_key
-
-from ruamel.yaml import YAML
 
 from hpo.core.formatting import show_config
 from hpo.core.hashing import digest
@@ -136,11 +133,10 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     return RunContent(name, status, sweep.created_at, ended_at, {}, tags, points, summary)
 
 
-def text_files(sweep: SweepRecord, trials: Iterable[Trial]) -> dict[str, tuple[str, str]]:
+def text_files(sweep_file: str, trials: Iterable[Trial]) -> dict[str, tuple[str, str]]:
     """The name and the content of the text file that a run has among its artifacts, by the run's key."""
-    YAML().dump(sweep.settings.resolved(), sweep_file := io.StringIO())
     errors = {str(trial.number): ("error.txt", _storable(trial.error)) for trial in trials if trial.error}
-    return {PARENT: ("sweep.yaml", sweep_file.getvalue()), **errors}
+    return {PARENT: ("sweep.yaml", sweep_file), **errors}
 
 
 def of_model(winner: Trial, sweep: SweepRecord, sweep_name: str) -> ModelContent:

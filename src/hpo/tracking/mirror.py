@@ -18,6 +18,7 @@ from hpo.storage.records import SweepState
 from hpo.tracking import content, databricks, embedded, views
 from hpo.tracking.artifacts import Artifacts
 from hpo.tracking.faults import Faults
+from hpo.tracking.outgoing import Outgoing
 from hpo.tracking.publishing import publish, register
 from hpo.tracking.runs import Runs
 
@@ -32,8 +33,8 @@ class Mirror:
         """`tell` sends its keyword arguments to the driver. An empty `uri` is the store in the output folder."""
         if MASK in uri and uri == redact(uri):  # As in a refit, which takes the URI from its sweep's ledger.
             raise HpoError(f"hpo did not store the parts marked {MASK}, so MLFLOW_TRACKING_URI must give the whole URI")
-        self._ledger, self._outputs, self._tell = ledger, outputs, tell
-        self._output = None if uri else ledger.folder.parent
+        self._outgoing, self._outputs, self._tell = Outgoing(ledger, uri), outputs, tell
+        self._output = ledger.folder.parent if self._outgoing.is_embedded else None
         mlflow.set_tracking_uri(uri or embedded.prepare(ledger.folder.parent))
         self._client = MlflowClient()
         name = ledger.sweep.settings.tracking.experiment
@@ -48,7 +49,7 @@ class Mirror:
                 "was deleted. To send them, restore that in MLflow, or set tracking.experiment to another name."
             )
             tell(kind="deleted", warning=warning)
-        self._artifacts = Artifacts(ledger, outputs, self._runs, tell)
+        self._artifacts = Artifacts(self._outgoing, outputs, self._runs, tell)
         self._mirrored: dict[int, tuple[Trial, bool]] = {}
 
     @property
@@ -58,17 +59,17 @@ class Mirror:
 
     def send_runs(self) -> None:
         """Sends parameters, metrics, tags and states. None of that touches the artifact store."""
-        sweep, name = self._ledger.sweep, self._ledger.folder.name
-        ranking, faults = sweep.rank(self._ledger.trials), self._faults()
+        sweep, trials, name = self._outgoing.sweep, self._outgoing.trials, self._outgoing.folder.name
+        ranking, faults = sweep.rank(trials), self._faults()
         parent_content = content.of_sweep(sweep, ranking, name)
         if parent := self._runs.create(content.PARENT, parent_content):
             if parent.id != sweep.mlflow_run_id:
                 self._tell(trial=None, run_id=parent.id)
             with faults.deferred("the sweep's run"):
                 self._runs.send(content.PARENT, parent_content)
-                self._save_views(views.experiment_tags(sweep, self._ledger.trials, name, parent.id))
+                self._save_views(views.experiment_tags(sweep, trials, name, parent.id))
         front = {trial.number for trial in ranking.front}
-        for trial in self._ledger.trials:
+        for trial in trials:
             on_front = trial.number in front
             if self._mirrored.get(trial.number) == (trial, on_front):
                 continue
@@ -84,8 +85,8 @@ class Mirror:
 
     def send_artifacts(self) -> None:
         """Sends the files and the model of those runs that the server has."""
-        sweep = self._ledger.sweep
-        ranking, faults = sweep.rank(self._ledger.trials), self._faults()
+        sweep = self._outgoing.sweep
+        ranking, faults = sweep.rank(self._outgoing.trials), self._faults()
         self._artifacts.send_text_files(faults)
         with faults.deferred("the report"):
             self._artifacts.send_report()
@@ -95,10 +96,10 @@ class Mirror:
         faults.raise_first()
 
     def _send_model(self, ranking: Ranking) -> None:
-        sweep, winner, runs = self._ledger.sweep, ranking.winner, self._runs
+        sweep, winner, runs = self._outgoing.sweep, ranking.winner, self._runs
         if winner is None or not (runs.find(content.PARENT) and runs.is_alive(content.PARENT)):
             return
-        key, model = str(winner.number), content.of_model(winner, sweep, self._ledger.folder.name)
+        key, model = str(winner.number), content.of_model(winner, sweep, self._outgoing.folder.name)
         if runs.find(key) and runs.is_alive(key) and (checkpoint := self._artifacts.checkpoint_of(winner)):
             has_model = publish(runs, key, checkpoint, model, self._outputs, self._tell)
             if has_model and sweep.settings.tracking.register_as:

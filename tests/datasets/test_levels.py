@@ -64,3 +64,9 @@ def test_a_sweep_of_the_first_release_goes_on_reading_its_images_as_it_did(tmp_p
         continued = run_here(sweep | {"budget": {"trials": trials}}, tmp_path, notes=(notes := Notes()))
         assert len(continued.trials) == trials and "they match **/*.pgm in data.exclude" in notes
         assert hpo.load_model(continued.folder)._card.levels is None and "Changed data" not in notes
+
+
+def test_a_dark_int64_array_is_predicted_as_the_scan_that_it_is(tmp_path):
+    root, pictures = scans(tmp_path / "scans", "12 bits.png")
+    classifier = hpo.load_model(run_here(small_sweep({"epochs": 1}, data={"path": str(root)}), tmp_path).folder)
+    assert classifier.probabilities(pictures.astype(np.int64)).equal(classifier.probabilities(pictures.astype("u2")))

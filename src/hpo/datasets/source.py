@@ -97,7 +97,7 @@ class Source:
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
         given, keys["path"] = keys["path"], keys["path"] and unpacked(keys["path"])
         if keys["path"] != given and not keys["splits"] and not is_archive(given):
-            keys["splits"] = {"train": [TABLE]}  # The table that unpacking has written.
+            keys |= {"splits": {"train": [TABLE]}, "skip_unlabelled": True}  # The table that unpacking has written.
         return cls(**keys)
 
 

@@ -66,7 +66,7 @@ def square_of(image: Any, card: ModelCard) -> Pixels:
     if isinstance(image, str | os.PathLike | bytes):
         with opened("The content", io.BytesIO(image)) if isinstance(image, bytes) else opened(Path(image)) as file:
             return decode(file)
-    values = as_values(image)
+    values = as_values(image, is_deep=card.levels is not None and (card.levels[0] < 0 or card.levels[1] > 255))
     if values.min() < 0 <= (card.levels[0] if card.levels else 0):
         raise InputError("An image has negative values. Give its pixels in 0..1 or 0..255, without normalising them.")
     return decode(array_scan("An array", values))

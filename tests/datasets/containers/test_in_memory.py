@@ -4,12 +4,14 @@ import pandas
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import hpo
 from hpo.api.inputs import plain_sweep
 from hpo.core.errors import InputError
+from hpo.datasets.containers.in_memory import records_of
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
 from hpo.sweep.plan import read_sweep
@@ -38,6 +40,9 @@ KINDS = {
         small_folder(), transforms.Compose([transforms.Grayscale(), transforms.ToTensor()])
     ),
     "Hugging Face": hugging_face,
+    "one-hot columns": lambda: (PIXELS, pandas.get_dummies(NAMES)),
+    "a column of labels": lambda: (PIXELS, pandas.DataFrame({"Finding": NAMES})),
+    "a DataFrame with one-hot columns": lambda: pandas.get_dummies(NAMES).convert_dtypes().assign(scan=paths()),
 }
 
 
@@ -92,3 +97,72 @@ def test_a_wrong_type_is_told_the_right_ones(wrong, tmp_path):
     with pytest.raises(hpo.HpoError, match="Give "):
         hpo.run(wrong, tmp_path)
     assert {"run", "audit", "evaluate", "export", "refit", "load_model"} <= set(dir(hpo))
+
+
+class Pairs(list):
+    def __init__(self, labels, classes=tuple(GARMENTS)):
+        super().__init__(zip(PIXELS, labels, strict=False))
+        self.classes = classes
+
+
+NUMBERS = np.where(np.arange(120) % 10, np.arange(120) // 40, -1)
+PARTLY_LABELLED = {
+    "a Dataset": lambda: Pairs(torch.tensor(NUMBERS), np.array(list(GARMENTS))),
+    "nested wrappers": lambda: Subset(ConcatDataset([Subset(Pairs(NUMBERS), range(120))]), torch.arange(120)),
+    "Hugging Face": lambda: datasets.Dataset.from_dict(
+        {"image": list(map(Image.fromarray, PIXELS)), "label": NUMBERS}
+    ).cast_column("label", datasets.ClassLabel(names=list(GARMENTS))),
+    "NA in a Series": lambda: (PIXELS, pandas.Series(NAMES, dtype="string").where(NUMBERS >= 0)),
+    "NA in pairs": lambda: list(zip(PIXELS, pandas.Series(NAMES, dtype="string").where(NUMBERS >= 0), strict=True)),
+    "NA in one-hot columns": lambda: (
+        PIXELS,
+        pandas.get_dummies(NAMES, dtype="Int64").where(pandas.Series(NUMBERS >= 0), axis=0),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", PARTLY_LABELLED)
+def test_a_negative_or_missing_label_is_no_label(kind, tmp_path):
+    images = loaded(PARTLY_LABELLED[kind](), tmp_path)
+    assert list(map(images.label_of, range(len(images.labels)))) == NAMES[NUMBERS >= 0].tolist()
+    assert "12 row(s) have no label" in images.warnings[0]
+
+
+def test_without_names_minus_one_is_a_class_and_is_pointed_out(tmp_path):
+    plain_sweep(small_sweep(data=(PIXELS, NUMBERS)), tmp_path, notes := Notes())
+    assert "The label -1 is read as a class" in notes
+
+
+def labels_of(data):
+    return [cells["label"] for _, cells in records_of(data)]
+
+
+def test_classes_name_the_labels_only_where_they_fit():
+    def folder(transform):
+        return Subset(ImageFolder(small_folder(), target_transform=transform), [0, -1])
+
+    first, *_, last = sorted(GARMENTS)
+    assert labels_of(folder(None)) == labels_of(folder(torch.tensor)) == [first, last]
+    assert labels_of(folder(lambda number: 2 - number)) == labels_of(folder({0: 2, 2: 0}.__getitem__)) == [2, 0]
+    assert labels_of(ConcatDataset([Pairs([0], ["fox"]), Pairs([0], ["owl"])])) == ["fox", "owl"]
+    assert labels_of(ConcatDataset([Pairs([1]), folder(lambda number: 2 - number)])) == [1, 2, 0]
+    with pytest.raises(InputError, match="the label 3, but only the classes 0 to 2 have names"):
+        labels_of(Pairs([1, 2, 3]))
+
+
+def test_one_hot_rows_in_a_column_are_classes_and_an_unclear_matrix_is_refused(tmp_path):
+    one_hot = np.eye(3)[np.arange(120) // 40]
+    images = loaded(pandas.DataFrame({"scan": paths(), "label": list(one_hot)}), tmp_path / "a")
+    assert (images.classes, images.multi_label) == (["0", "1", "2"], False)
+    for value in (-1, 0.9, np.nan, pandas.NA):
+        with pytest.raises(InputError, match="The labels of image 1 are"):
+            labels_of((PIXELS[:2], [[0, 1], [value, 0]]))
+
+
+@pytest.mark.parametrize("bands", [1, 3, 4])
+def test_int64_scans_share_one_range(bands, tmp_path):
+    scans = np.repeat(PIXELS[..., None].astype(np.int64), bands, axis=3)
+    scans[1::2] *= 16
+    images = loaded((scans, NAMES), tmp_path)
+    assert images.levels == (0, 4080)
+    assert np.array_equal(images.pixels[np.arange(120)][..., 0], (scans[..., 0] / 16).round())

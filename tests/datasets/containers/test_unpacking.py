@@ -181,3 +181,11 @@ def test_a_bomb_a_damaged_archive_and_a_pickle_are_refused(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             loaded(tmp_path / name)
+
+
+def test_minus_one_in_an_npz_with_classes_is_no_label(tmp_path):
+    numbers = np.where(IS_TEST, -1, np.arange(20) // 10)
+    np.savez(path := tmp_path / "a.npz", images=PIXELS, labels=numbers, classes=["größe", "sandal"])
+    for images in (loaded(path), load(Source.of(Data(path=str(path)), tmp_path))):
+        assert list(map(images.label_of, range(len(images.labels)))) == LABELS[~IS_TEST].tolist()
+        assert "6 row(s) have no label" in images.warnings[0]

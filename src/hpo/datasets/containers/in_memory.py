@@ -10,11 +10,12 @@ from PIL import Image
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.datasets.containers.packed_files import with_class_names
-from hpo.datasets.containers.records import Record, array_records, label_cells
+from hpo.datasets.containers.records import Record, array_records, class_name, frame_rows, label_cells
 from hpo.datasets.decoding import SUFFIXES
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.readers.listing import suffix_of
 from hpo.datasets.readers.names import is_only_a_split, split_in
+from hpo.datasets.readers.sheets import as_plain
 from hpo.datasets.readers.tables import columns_named
 
 KINDS = (
@@ -78,7 +79,7 @@ def _image_key(row: Mapping[str, Any]) -> str:
 
 
 def _frame_records(frame: Any) -> Iterator[Record]:
-    rows = frame.rename(columns=str).astype(object).where(frame.notna().to_numpy(), None).to_dict("records")
+    rows = frame_rows(frame)
     key = _image_key(rows[0]) if rows else ""
     return ((row.pop(key), row) for row in rows)
 
@@ -95,16 +96,43 @@ def _hugging_face_records(dataset: Any) -> Iterator[Record]:
 
 def _dataset_records(dataset: Any) -> Iterator[Record]:
     """A torch Dataset, or a list, of (image, label) pairs or of dicts. It is read once, so its transforms run once."""
-    classes = getattr(dataset, "classes", None) or getattr(getattr(dataset, "dataset", None), "classes", None)
+    names = _class_names(dataset)
+    if any(each is None for each in names):  # Names for some images and numbers for others would split the classes.
+        names = [None] * len(dataset)
     for index in range(len(dataset)):
         item = dataset[index]
         if isinstance(item, Mapping):
             key = _image_key(item)
             yield item[key], {name: value for name, value in item.items() if name != key}
-            continue
-        label = item[1].tolist() if hasattr(item[1], "tolist") else item[1]
-        if isinstance(label, list) and len(label) == 1:
-            label = label[0]
-        elif isinstance(label, list) and set(label) <= {0, 1}:
-            label = [classes[place] if classes else place for place, is_given in enumerate(label) if is_given]
-        yield item[0], {"label": classes[label] if classes and isinstance(label, int) else label}
+        else:
+            yield item[0], {"label": class_name(_label_of(item[1]), names[index])}
+
+
+def _label_of(target: Any) -> Any:
+    """A label, or a list of the places that are 1 in a one-hot or multi-hot row."""
+    label = as_plain(target)
+    if isinstance(label, list) and len(label) == 1:
+        return label[0]
+    if isinstance(label, list) and set(label) <= {0, 1}:
+        return [place for place, is_given in enumerate(label) if is_given]
+    return label
+
+
+def _class_names(dataset: Any) -> list[Any]:
+    """For each item, the `classes` that its label counts among. None where they are not known to fit."""
+    classes = getattr(dataset, "classes", None)
+    if classes is None and hasattr(dataset, "cumulative_sizes"):  # A ConcatDataset, whose parts number their own.
+        return [names for part in dataset.datasets for names in _class_names(part)]
+    if classes is None and hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # A Subset.
+        names = _class_names(dataset.dataset)
+        return [names[index] for index in dataset.indices]
+    return [classes if hasattr(classes, "__len__") and _keeps_numbers(dataset) else None] * len(dataset)
+
+
+def _keeps_numbers(dataset: Any) -> bool:
+    """Whether every class still has its own number after the dataset's `target_transform`, if it has one."""
+    transform = getattr(dataset, "target_transform", None) or int
+    try:
+        return all(_label_of(transform(number)) in (number, [number]) for number in range(len(dataset.classes)))
+    except Exception:  # It is the user's code, and may take only the labels that occur.
+        return False

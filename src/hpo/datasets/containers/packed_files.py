@@ -14,7 +14,7 @@ import numpy as np
 
 from hpo.core.errors import InputError
 from hpo.datasets.containers.archives import Allowance
-from hpo.datasets.containers.records import Record, array_records
+from hpo.datasets.containers.records import Record, array_records, class_name
 from hpo.datasets.decoding import SUFFIXES
 from hpo.datasets.readers.listing import suffix_of
 from hpo.datasets.readers.names import split_in, words_in
@@ -74,8 +74,7 @@ def with_class_names(row: dict[str, Any], features: dict[str, Any]) -> dict[str,
         feature = feature[0] if isinstance(feature, list) else feature or {}
         if isinstance(value, list):
             return [named(each, feature.get("feature", feature)) for each in value]
-        names = feature.get("names")
-        return value if not names or value is None else names[value] if value >= 0 else None
+        return class_name(value, feature.get("names"))
 
     return {
         name: named(value, features.get(name)) for name, value in row.items() if not isinstance(value, dict | bytes)
@@ -95,7 +94,7 @@ def _npz_records(file: Path, cells: dict[str, str], allowance: Allowance) -> Ite
         if own:
             images, labels = _images_and_labels(file, own)
             if classes is not None and labels is not None and labels.dtype.kind in "ui" and labels.size == len(labels):
-                labels = classes[labels.ravel()]
+                labels = class_name(labels.ravel().tolist(), classes)
             yield from array_records(images, labels, {"split": split} if split else cells)
 
 
@@ -196,7 +195,7 @@ def _squares(rows: Any) -> Any:
     if not len(rows):
         return rows
     side = _side(rows.shape[1])
-    values = rows.astype(np.uint8) if np.array_equal(rows, rows.clip(0, 255).round()) else rows
+    values = rows.astype(np.int64) if np.array_equal(rows, rows.clip(0, 255).round()) else rows
     # Colours may alternate, or follow each other as planes. In the right order, neighbouring pixels are alike.
     orders = values.reshape(len(rows), side, side, -1), np.moveaxis(values.reshape(len(rows), -1, side, side), 1, -1)
     return min(orders, key=lambda images: sum(np.abs(np.diff(images.astype(float), axis=a)).sum() for a in (1, 2)))

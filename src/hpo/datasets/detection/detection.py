@@ -80,6 +80,8 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
                 f"{len(spellings):,} label(s) are read as another spelling of their class, such as {spellings[0]}. To "
                 "keep them apart, add --set 'data.class_names={}'."
             )
+    if {("-1",), ("0",)} <= {entry.labels for entry in manifest.entries}:
+        warn("""The label -1 is read as a class. If it means no label, add --set 'data.class_names={"-1": ""}'.""")
     return Data.model_validate(section), manifest
 
 

@@ -32,12 +32,23 @@ def as_csv(file: Path, sheet: str | None) -> str:
 
 def as_cell(value: Any) -> str:
     """A value as a person would have typed it. A missing one is empty, and a list is JSON."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
+    value = as_plain(value)
+    if isinstance(value, list):
         return json.dumps(list(map(as_cell, value)), ensure_ascii=False)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return "" if value is None or value != value else str(value)
+    return "" if is_missing(value) else str(value)
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a plain value is None, NaN, NaT or pandas' NA, whose comparisons give NA."""
+    return value is None or (value != value) is not False
+
+
+def as_plain(value: Any) -> Any:
+    """An array, a tensor or one of their elements as Python's lists and numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(as_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _parquet_rows(file: Path) -> list[Iterable[Any]]:

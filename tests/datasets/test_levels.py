@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import hpo
+from hpo.core.errors import InputError
 from hpo.datasets.levels import common_levels, range_of
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
@@ -70,3 +72,47 @@ def test_a_dark_int64_array_is_predicted_as_the_scan_that_it_is(tmp_path):
     root, pictures = scans(tmp_path / "scans", "12 bits.png")
     classifier = hpo.load_model(run_here(small_sweep({"epochs": 1}, data={"path": str(root)}), tmp_path).folder)
     assert classifier.probabilities(pictures.astype(np.int64)).equal(classifier.probabilities(pictures.astype("u2")))
+
+
+def write_tile(file, values, no_data, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(file, values, extratags=[("GDAL_NODATA", "s", 0, no_data)], **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "tag"),
+    [
+        ("f4", -9999, "-9999"),
+        ("f4", np.finfo("f4").min, "-3.40282e+38"),
+        ("f4", np.nan, "nan"),
+        ("f8", -9999.9, "-9999.9"),
+        ("i2", 32767, "32767"),
+        ("u2", 0, "0"),
+    ],
+)
+def test_no_data_is_outside_the_range(kind, value, tag, tmp_path):
+    write_tile(tmp_path / "a.tif", np.array([[value, 100, 300]], kind), tag)
+    write_tile(tmp_path / "empty.tif", np.full((2, 2), value, kind), tag)
+    assert (range_of(str(tmp_path / "a.tif")), range_of(str(tmp_path / "empty.tif"))) == ((100, 300), None)
+
+
+def test_no_data_is_found_where_white_is_zero(tmp_path):
+    write_tile(tmp_path / "a.tif", np.uint16([[0, 65435, 65235]]), "0", photometric="miniswhite")
+    assert range_of(str(tmp_path / "a.tif")) == (100, 300)
+
+
+def test_a_sweep_continues_only_on_the_range_that_it_began_with(tmp_path):
+    root, pictures = tmp_path / "tiles", garments(5, 20).astype(np.uint16)
+    pictures[::2, :4] = 65535
+    for number, pixels in enumerate(pictures):
+        write_tile(root / "ab"[number // 10] / f"{number:02}.tif", pixels, "65535")
+    assert np.array_equal(load(Source(path=root)).pixels[np.arange(20)][..., 0], pictures.clip(max=255))
+
+    def run(trials, **keys):
+        data = {"path": str(root), **keys}
+        return run_here(small_sweep({"epochs": 1}, data=data, budget={"trials": trials}), tmp_path)
+
+    run(1, levels=[0, 65535])
+    with pytest.raises(InputError, match="from the levels 0 to 65535, and they now measure 0 to 255"):
+        run(2)
+    assert len(run(2, levels=[0, 65535]).trials) == 2

@@ -37,7 +37,7 @@ from hpo.datasets.splitting import complete_splits
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 _MOST_ELONGATION_WITHOUT_WARNING = 1.8
 """A 16:9 photo is just within this."""
-DECODER_VERSION = 5
+DECODER_VERSION = 6
 """Raised whenever some file decodes to other pixels than before, so that no cache serves the earlier ones."""
 _UNREADABLE_FILES_NAMED = 20
 

@@ -34,6 +34,8 @@ class Scan:
     has_alpha: bool = False
     """Whether the file says that its last band is transparency."""
     orientation: object = None
+    no_data: float | None = None
+    """The value that a GeoTIFF gives the pixels that were not measured."""
 
     def colours_and_alpha(self, chosen: Sequence[int] | None) -> tuple[Values, Values | None]:
         """The `chosen` bands, counted from 1. By default they are the first page's grey or colours, with its alpha."""
@@ -81,12 +83,20 @@ def tiff_scan(name: str, file: IO[bytes]) -> Scan | None:
     if not is_deep and len(pages) == 1 and first.samplesperpixel == (3 if first.photometric == _RGB else 1):
         return None
 
+    def with_black_lowest(values: Any) -> Any:
+        if first.photometric != _WHITE_IS_ZERO:
+            return values
+        return 2**first.bitspersample - 1 - values if np.dtype(first.dtype).kind == "u" else -values
+
     def read() -> Values:
         planes = [np.moveaxis(page.asarray().reshape(first.shaped)[:, 0], 0, -1) for page in pages]
         values = np.concatenate([each.reshape(first.imagelength, first.imagewidth, -1) for each in planes], axis=2)
-        if first.photometric != _WHITE_IS_ZERO:
-            return values
-        return 2**first.bitspersample - 1 - values if values.dtype.kind == "u" else -values
+        return np.asarray(with_black_lowest(values))
+
+    try:  # tifffile's own `nodata` is 0 without the tag, and also for the lowest float32.
+        no_data = with_black_lowest(float(first.tags.valueof("GDAL_NODATA", "")))
+    except ValueError:
+        no_data = None
 
     return Scan(
         name,
@@ -97,6 +107,7 @@ def tiff_scan(name: str, file: IO[bytes]) -> Scan | None:
         pages=len(pages),
         has_alpha=first.samplesperpixel in (2, 4) and any(first.extrasamples),
         orientation=first.tags.valueof("Orientation"),
+        no_data=no_data,
     )
 
 

@@ -9,6 +9,7 @@ from hpo.config.settings import Settings
 from hpo.core.errors import InputError
 from hpo.datasets.detection.misreading import misreading_warnings, unused_group_warnings
 from hpo.datasets.image_set import ImageSet
+from hpo.datasets.levels import require_same_levels
 from hpo.datasets.loading import load
 from hpo.datasets.readers.files import list_images
 from hpo.datasets.source import ProgressCallback, Source
@@ -41,6 +42,8 @@ def load_images(
         for warning in misreading_warnings(source, manifest) if manifest else ():
             warn(warning)
         images = load(source, progress, manifest, _split_record(earlier))
+        if earlier and source.levels is None:
+            require_same_levels(earlier.sweep.task.description, images.describe())
     if settings.folds:
         with document.blame("data", "folds"):
             images = replace(images, folds=assign_folds(images, settings.folds, source.seed))

@@ -1,45 +1,23 @@
 """Extracts zip and tar archives."""
 
 import shutil
+import struct
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from hpo.core.errors import InputError
-from hpo.core.formatting import count
+from hpo.datasets.containers.allowance import Allowance
 
-MOST_BYTES, MOST_FILES = 500 * 10**9, 5_000_000
-LARGEST_RATIO, _ANY_RATIO_UP_TO_BYTES = 100, 10**9
-"""An archive of images is hardly smaller than they are. One that is a hundredth of that is made to fill disks."""
+_UTF_8_FLAG, _UNICODE_PATH_FIELD = 0x800, 0x7075
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def is_archive(path: Path) -> bool:
     return path.name.lower().endswith((".zip", *_TAR_SUFFIXES))
-
-
-class Allowance:
-    """Counts what a file unpacks to, and refuses it as soon as that is too much."""
-
-    def __init__(self, file: Path, folder: Path) -> None:
-        self._file, self._bytes, self._files = file, 0, 0
-        self._most = min(MOST_BYTES, max(_ANY_RATIO_UP_TO_BYTES, LARGEST_RATIO * file.stat().st_size))
-        self._folder, self._free = folder, shutil.disk_usage(folder).free
-
-    def take(self, size: int) -> None:
-        self._bytes, self._files = self._bytes + size, self._files + 1
-        if self._bytes > self._most or self._files > MOST_FILES:
-            raise InputError(
-                f"{self._file} unpacks to more than {count(self._most)}B or {MOST_FILES:,} files, the limit for a file "
-                "of its size. If you trust it, unpack it yourself, and name that folder."
-            )
-        if self._bytes > self._free:
-            raise InputError(
-                f"{self._file} unpacks to more than the {count(self._free)}B that are free in {self._folder}. Set "
-                "HPO_CACHE to a folder with room."
-            )
 
 
 def extract(file: Path, folder: Path) -> None:
@@ -57,17 +35,30 @@ def extract(file: Path, folder: Path) -> None:
 
 def _zip_members(file: Path, allowance: Allowance) -> Iterator[tuple[str, IO[bytes]]]:
     with zipfile.ZipFile(file) as archive:
-        members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
-        for member in members:
+        named = [(_name_of(member), member) for member in archive.infolist()]
+        files = [(name, member) for name, member in named if not name.endswith(("/", "\\"))]
+        for _, member in files:
             allowance.take(member.file_size)  # `zipfile` never reads more than this.
-        for member in members:
-            yield _name_of(member), archive.open(member)
+        for name, member in files:
+            yield name, archive.open(member)
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write names in UTF-8 without the flag that says so."""
+    """Windows programs write a name in the local code page, and again in UTF-8 in a Unicode Path field.
+
+    macOS and Info-ZIP write it in UTF-8, without the flag that says so.
+    """
+    if member.flag_bits & _UTF_8_FLAG:
+        return member.filename
+    name, extra = member.orig_filename.encode("cp437"), member.extra
+    field_start = struct.pack("<BI", 1, zlib.crc32(name))  # With another checksum, the member was renamed since.
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<2H", extra)
+        field, extra = extra[4 : 4 + size], extra[4 + size :]
+        if kind == _UNICODE_PATH_FIELD and field.startswith(field_start):
+            name = field.removeprefix(field_start) or name
     try:
-        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
+        return name.decode()
     except UnicodeError:
         return member.filename
 

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.datasets.containers.archives import Allowance
+from hpo.datasets.containers.allowance import Allowance
 from hpo.datasets.containers.records import Record, array_records, class_name
 from hpo.datasets.decoding import SUFFIXES
 from hpo.datasets.readers.listing import suffix_of
@@ -49,8 +48,10 @@ def _image_column(file: Path) -> str | None:
     from pyarrow import parquet, types
 
     def holds_bytes(kind: Any) -> bool:
+        kind = kind.value_type if types.is_dictionary(kind) else kind
         inner = (field.type for field in kind) if types.is_struct(kind) else ()
-        return types.is_binary(kind) or types.is_large_binary(kind) or any(map(holds_bytes, inner))
+        tests = types.is_binary, types.is_large_binary, types.is_binary_view
+        return any(test(kind) for test in tests) or any(map(holds_bytes, inner))
 
     names = [field.name for field in parquet.read_schema(file) if holds_bytes(field.type)]
     return next((name for name in names if {"image", "img"} & {*words_in(name)}), next(iter(names), None))
@@ -59,10 +60,10 @@ def _image_column(file: Path) -> str | None:
 def _parquet_records(file: Path, allowance: Allowance) -> Iterator[Record]:
     from pyarrow import parquet
 
+    allowance.take_parquet()
     table, column = parquet.ParquetFile(file), _image_column(file)
     info = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
     for batch in table.iter_batches(64):
-        allowance.take(batch.nbytes)
         for row in batch.to_pylist():
             yield row.pop(column), with_class_names(row, info.get("features", {}))
 
@@ -82,9 +83,7 @@ def with_class_names(row: dict[str, Any], features: dict[str, Any]) -> dict[str,
 
 
 def _npz_records(file: Path, cells: dict[str, str], allowance: Allowance) -> Iterator[Record]:
-    with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
-            allowance.take(member.file_size)
+    allowance.take_zip()
     by_split: dict[str | None, dict[str, Any]] = defaultdict(dict)
     with np.load(file) as arrays:  # Arrays of objects are pickles, which NumPy refuses.
         for name, array in arrays.items():

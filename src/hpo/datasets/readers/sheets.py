@@ -3,14 +3,19 @@
 import csv
 import io
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError, suggest
+from hpo.datasets.containers.allowance import BYTES_OF_A_CELL, Allowance
 from hpo.datasets.readers.names import is_only_a_split, split_in
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".parquet")
+_COLUMNS_THAT_KEEP_THEIR_PLACE = 100
+"""One that has no header is named by its position. Empty columns further right are dropped."""
 
 
 class SeveralSheetsError(InputError):
@@ -54,16 +59,20 @@ def as_plain(value: Any) -> Any:
 def _parquet_rows(file: Path) -> list[Iterable[Any]]:
     from pyarrow import parquet
 
+    Allowance(file).take_parquet()
     table = parquet.read_table(file)
     return [table.column_names, *(row.values() for row in table.to_pylist())]
 
 
 def _workbook_rows(file: Path, sheet: str | None) -> list[Iterable[Any]]:
     """Those of the named sheet, of the only one with content, or of all if each is named for a split."""
-    import pandas
+    from openpyxl import load_workbook
 
-    frames = pandas.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    sheets = {name: frame.to_numpy().tolist() for name, frame in frames.items() if not frame.empty}
+    allowance = Allowance(file)
+    allowance.take_zip()
+    with closing(load_workbook(file, read_only=True, keep_links=False)) as workbook:
+        sheets = {each.title: _sheet_rows(each, allowance) for each in workbook.worksheets}
+    sheets = {name: rows for name, rows in sheets.items() if rows}
     if sheet is not None:
         if sheet not in sheets:
             raise InputError(f"{file} has no sheet '{sheet}' with any content. {suggest(sheet, sheets)}")
@@ -73,5 +82,31 @@ def _workbook_rows(file: Path, sheet: str | None) -> list[Iterable[Any]]:
     header = next(iter(sheets.values()))[0]
     if not all(is_only_a_split(name) and split_in(name) and rows[0] == header for name, rows in sheets.items()):
         raise SeveralSheetsError(file, list(sheets))
-    body = ([*row, split_in(name)] for name, rows in sheets.items() for row in rows[1:] if any(map(as_cell, row)))
+    body = ([*row, split_in(name)] for name, rows in sheets.items() for row in rows[1:] if row)
     return [[*header, "split"], *body]
+
+
+def _sheet_rows(sheet: Any, allowance: Allowance) -> list[list[Any]]:
+    """A blank row is an empty list. A cell that is merged over several rows gives its value to each that has content.
+
+    openpyxl's public readers create every cell up to the last one that was ever touched, so this uses their parser.
+    """
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book, filled = sheet.parent, dict[int, dict[int, Any]]()
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, sheet._shared_strings, True, book.epoch, book._date_formats)
+        parser.timedelta_formats = book._timedelta_formats
+        for number, cells in parser.parse():
+            for cell in cells:
+                if cell["data_type"] != "e" and as_cell(cell["value"]).strip():  # An error, such as #N/A, is no value.
+                    filled.setdefault(number, {})[cell["column"]] = cell["value"]
+    numbers, used = sorted(filled), {column for row in filled.values() for column in row}
+    columns = sorted(used.union(range(1, min(max(used, default=0), _COLUMNS_THAT_KEEP_THEIR_PLACE))))
+    allowance.take(BYTES_OF_A_CELL * len(numbers) * len(columns), files=max(numbers, default=0))
+    for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        value = filled.get(merged.min_row, {}).get(merged.min_col)
+        for number in numbers[bisect_left(numbers, merged.min_row) : bisect_right(numbers, merged.max_row)]:
+            filled[number][merged.min_col] = value
+    lines = range(1, max(numbers, default=0) + 1)
+    return [list(map(filled[number].get, columns)) if number in filled else [] for number in lines]

@@ -186,10 +186,13 @@ def json_table(file: Path, text: str) -> Table:
     """Nested keys become dotted column names. Where a key has several values, its cell is a JSON list."""
     is_one_document = not re.match(r"\s*[\[{].*[\]}]\s*\n\s*[\[{]", text)
     parts = [(1, text)] if is_one_document else enumerate(text.split("\n"), start=1)
-    numbered = [(line, _parse_json(file, line, part)) for line, part in parts if part.strip()]
-    if is_one_document and numbered:
-        numbered = list(enumerate(_records(numbered[0][1]), start=1))
-    records = [(number, _cells(record)) for number, record in numbered]
+    try:
+        numbered = [(line, _parse_json(file, line, part)) for line, part in parts if part.strip()]
+        if is_one_document and numbered:
+            numbered = list(enumerate(_records(numbered[0][1]), start=1))
+        records = [(number, _cells(record)) for number, record in numbered]
+    except RecursionError:
+        raise InputError(f"{file} nests too deeply to be a table. Give it one flat record for each image.") from None
     header = list(dict.fromkeys(name for _, record in records for name in record))
     return _table(file, header, ((number, [record.get(name, "") for name in header]) for number, record in records))
 
@@ -199,6 +202,8 @@ def _parse_json(file: Path, line: int, text: str) -> Any:
         return json.loads(text, parse_constant=lambda nan_or_infinity: None)
     except json.JSONDecodeError as error:
         raise InputError(f"{file}:{line + error.lineno - 1}: this is not valid JSON: {error.msg}.") from None
+    except ValueError:
+        raise InputError(f"{file} has a number of thousands of digits. Put it in quotes, or remove it.") from None
 
 
 def _records(document: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
-from hpo.datasets.manifest import Manifest
+from hpo.datasets.manifest import Manifest, user_path
 from hpo.datasets.split_record import SplitRecord
 
 _LISTED = "`hpo check --csv` on the sweep file lists them."
@@ -28,11 +28,11 @@ class Inventory:
 
     def paths(self, images: ImageSet) -> list[str]:
         """Each row's file. An image of a built-in set is named for its position."""
-        return self.manifest.files() if self.manifest else [f"{images.name}/{row}" for row in range(len(images.labels))]
+        return self.manifest.paths() if self.manifest else [f"{images.name}/{row}" for row in range(len(images.labels))]
 
     def with_paths(self, images: ImageSet, records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Adds to each record the `path` of its `row`, and as `name` the part of that within the images' folder."""
-        paths, root = self.paths(images), f"{self.manifest.root}/" if self.manifest else ""
+        paths, root = self.paths(images), f"{user_path(self.manifest.root)}/" if self.manifest else ""
         return [{**each, "path": paths[each["row"]], "name": paths[each["row"]].removeprefix(root)} for each in records]
 
     def rows(self, images: ImageSet) -> Iterator[dict[str, str]]:
@@ -49,7 +49,7 @@ class Inventory:
             yield {"path": path, "label": images.label_of(row), "split": split, "group": group}
         if manifest:
             for path, reason in sorted(manifest.left_out.items()):
-                yield {"path": str(manifest.root / path), "label": "", "split": reason, "group": ""}
+                yield {"path": user_path(manifest.root / path), "label": "", "split": reason, "group": ""}
 
     def warnings(self, labels: Labels) -> Iterator[str]:
         """Counts the copies, the images that were left out for them, and any leak that `duplicates: keep` has left."""

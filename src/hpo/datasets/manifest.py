@@ -1,13 +1,16 @@
 """The list of a user's image files with their labels, splits and groups, before any file is decoded."""
 
+import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from hpo.core.errors import InputError
+from hpo.datasets.cache import cache_folder
 from hpo.datasets.image_set import SPLITS, Labels
 from hpo.datasets.source import Annotations
 
@@ -17,6 +20,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 INIT_ADVICE = "`hpo init` works out the keys of `data` for many layouts."
+_UNPACKED = r"/unpacked/places/[0-9a-f]{16}(?=/)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +48,18 @@ class Manifest:
         """The path of each entry, joined to `root`."""
         return [entry.path if entry.path[0] == "/" else f"{self.root}/{entry.path}" for entry in self.entries]
 
+    def paths(self) -> list[str]:
+        """The `files` as they are shown to users. Those of an archive are named as its members."""
+        unpacked = _unpacked_pattern()
+        return [unpacked.sub("", file) for file in self.files()]
+
     def without(self, paths: Collection[str], reason: str, warnings: Iterable[str]) -> "Manifest":
         """Leaves these images out. If there are none, the `warnings` are not added."""
         if not paths:
             return self
         entries = [entry for entry in self.entries if entry.path not in paths]
-        return Manifest(self.root, entries, [*self.warnings, *warnings], self.left_out | dict.fromkeys(paths, reason))
+        warnings = [*self.warnings, *map(user_path, warnings)]
+        return Manifest(self.root, entries, warnings, self.left_out | dict.fromkeys(paths, reason))
 
     def with_class_names(self, class_names: Mapping[str, str]) -> "Manifest":
         """Renames the labels. An image is left out if each of its labels gets an empty name."""
@@ -69,6 +79,25 @@ class Manifest:
         return replace(self, entries=entries).without(unlabelled, "no label", [warning])
 
 
+def user_path(text: str | Path) -> str:
+    """A path or a message, with each file that was unpacked into the cache named as in `/data/set.zip/cat/1.jpg`."""
+    return _unpacked_pattern().sub("", str(text))
+
+
+def _unpacked_pattern() -> re.Pattern[str]:
+    return re.compile(re.escape(str(cache_folder())) + _UNPACKED)
+
+
+@contextmanager
+def errors_with_user_paths() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (user_path(str(error)),)
+        raise
+
+
+@errors_with_user_paths()
 def annotate(path: Path, entries: list[ManifestEntry], *, multi_label: bool) -> Annotations:
     """Turns manifest entries into arrays of labels and split indices. `path` is only for error messages.
 

@@ -142,7 +142,7 @@ def classify_files(
     classified = Classified(
         classifier.classes,
         classifier.thresholds,
-        paths=np.array(replace(manifest, entries=entries).files(), object),
+        paths=np.array(replace(manifest, entries=entries).paths(), object),
         splits=np.array([entry.split if has_splits else split for entry in entries], object),
         labels=encode_labels(entries, classifier.classes, multi_label=classifier.thresholds is not None),
         groups=keys.related(keys.copies()),

@@ -2,13 +2,17 @@
 
 import io
 import shutil
+import struct
 import tarfile
 import zipfile
+import zlib
 
 import numpy as np
 import pandas
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
@@ -72,6 +76,26 @@ def plain_parquet(folder):
     return folder / "all.PARQUET"
 
 
+def parquet_of_views(folder):
+    table = parquet.read_table(file := plain_parquet(folder))
+    parquet.write_table(table.set_column(1, "content", table["content"].cast(pyarrow.binary_view())), file)
+    return file
+
+
+def zip_from_chinese_windows(folder):
+    class InGbk(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):
+            return self.filename.encode("gb18030"), self.flag_bits
+
+    with zipfile.ZipFile(folder / "packed.zip", "w") as packed:
+        for number, pixels in enumerate(PIXELS):
+            member = InGbk(name := f"图片/{'test' if IS_TEST[number] else 'train'}/{LABELS[number]}/{number}.png")
+            field = struct.pack("<BI", 1, zlib.crc32(name.encode("gb18030"))) + name.encode()
+            member.extra = struct.pack("<2HB2H", 0x5455, 1, 0, 0x7075, len(field)) + field
+            packed.writestr(member, png(pixels))
+    return folder / "packed.zip"
+
+
 def npz(folder):
     arrays = {
         f"{kind}_{split}": each[rows]
@@ -109,6 +133,8 @@ KINDS = {
     "tar.gz": archive("gztar"),
     "the hub's shards": hub_shards,
     "Parquet": plain_parquet,
+    "Parquet of views": parquet_of_views,
+    "zip in GBK": zip_from_chinese_windows,
     "npz": npz,
     "zipped npz": zipped_npz,
     "pixel columns": pixel_columns(",", ""),
@@ -189,3 +215,45 @@ def test_minus_one_in_an_npz_with_classes_is_no_label(tmp_path):
     for images in (loaded(path), load(Source.of(Data(path=str(path)), tmp_path))):
         assert list(map(images.label_of, range(len(images.labels)))) == LABELS[~IS_TEST].tolist()
         assert "6 row(s) have no label" in images.warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz", "npz", "zipped npz"])
+def test_paths_name_the_members_and_only_the_content_decides_what_is_cached(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("HPO_CACHE", str(tmp_path / "cache"))
+    path, listed = KINDS[kind](tmp_path), tmp_path / "list.txt"
+    data, _ = find_layout(Data(path=str(path)), print)
+    images = load(Source.of(data, tmp_path))
+    shown = [row["path"] for row in images.inventory.rows(images)]
+    assert shown[0] == f"{path}/{'images/0000000.tif' if 'npz' in kind else 'set/test/größe/7.png'}"
+    listed.write_text(shown[3], encoding="utf-8")
+    del images  # Pixels that are in use stay in the cache.
+
+    def cached():
+        return sorted(file.name for file in cache_folder().rglob("*") if file.suffix in (".png", ".tif", ".u8"))
+
+    def left_out(place):
+        keys = data.model_copy(update={"path": str(place), "leave_out": str(listed)})
+        return load(Source.of(keys, tmp_path)).inventory.listed.tolist()
+
+    before = cached()
+    path.chmod(0o600)
+    path.touch()
+    assert left_out(path) == [3] and cached() == before
+    (tmp_path / "elsewhere").mkdir()
+    assert left_out(path.rename(tmp_path / "elsewhere" / path.name)) == [3] and cached() == before
+
+
+def test_a_changed_archive_replaces_its_files_but_not_those_of_its_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("HPO_CACHE", str(tmp_path / "cache"))
+    path = archive("zip")(tmp_path)
+    copy = shutil.copy(path, tmp_path / "copy.zip")
+    assert loaded(copy).name == "copy.zip" and len(loaded(path).labels) == 20
+    for number in (1, 2):
+        with zipfile.ZipFile(path, "a") as packed:
+            packed.writestr(f"set/train/sandal/bad{number}.png", b"")
+        assert f"{path}/set/train/sandal/bad{number}.png is not a" in loaded(path).warnings[-1]
+        assert len(list((cache_folder() / "unpacked/content").iterdir())) == 2 and not loaded(copy).warnings
+    with zipfile.ZipFile(path, "w") as packed:
+        packed.writestr("notes.txt", "")
+    with pytest.raises(InputError, match=f"^{path} holds no images"):
+        loaded(path)

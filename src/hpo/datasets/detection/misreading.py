@@ -9,7 +9,7 @@ from hpo.datasets.detection.folders import find_folder_keys
 from hpo.datasets.detection.groups import find_group_pattern
 from hpo.datasets.detection.masks import find_masks
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
-from hpo.datasets.manifest import INIT_ADVICE, Manifest
+from hpo.datasets.manifest import INIT_ADVICE, Manifest, user_path
 from hpo.datasets.readers.folders import default_splits
 from hpo.datasets.readers.listing import list_files
 from hpo.datasets.readers.names import is_generic, split_in
@@ -20,7 +20,7 @@ def misreading_warnings(source: Source, manifest: Manifest) -> Iterator[str]:
     """Warns where `init` would read the images otherwise, and raises where the classes are clearly none."""
     assert source.path is not None
     classes = {label for entry in manifest.entries for label in entry.labels}
-    found = f"With no keys that say otherwise, the classes in {source.path} are {some_of(classes)}."
+    found = f"With no keys that say otherwise, the classes in {user_path(source.path)} are {some_of(classes)}."
     keys, is_certain = _better_keys(source, classes)
     if keys is None:
         return

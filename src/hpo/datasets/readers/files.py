@@ -4,13 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.datasets.manifest import Manifest, clean
+from hpo.datasets.manifest import Manifest, clean, errors_with_user_paths, user_path
 from hpo.datasets.readers.folders import list_folder
 from hpo.datasets.readers.listing import CLASS, GROUP, compile_pattern
 from hpo.datasets.readers.tables import FOLDER_LABEL, list_tables
 from hpo.datasets.source import Source
 
 
+@errors_with_user_paths()
 def list_images(path: Path, source: Source) -> Manifest:
     """Lists the images that the keys of `data` describe, sorted by path."""
     require_exists(path)
@@ -23,7 +24,7 @@ def list_images(path: Path, source: Source) -> Manifest:
     manifest = _with_groups(manifest.with_class_names(source.class_names), source)
     # Sorted, so that the splits depend neither on the order of CSV rows nor on the file system's order.
     manifest.entries.sort(key=lambda entry: clean(entry.path))
-    return manifest
+    return replace(manifest, warnings=list(map(user_path, manifest.warnings)))
 
 
 def _list_splits(root: Path, source: Source) -> Manifest:

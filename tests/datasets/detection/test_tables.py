@@ -240,6 +240,9 @@ def test_a_table_that_agrees_with_the_folders_counts_only_if_it_adds_splits(tmp_
         ("l.csv", lines("x,y", "b{n}.png,{kind}"), "No column of .* names any of the 8 images|No classes were found"),
         ("l.csv", lines("x,y,is_valid", lambda n, kind: f"{n}.png,,{n > 5}"), "data.columns.label=NAME"),
         ("l.jsonl", '{"x": "0.png"}\n{"x": 1.png}\n', r"l\.jsonl:2: this is not valid JSON"),
+        pytest.param("l.json", "[" * 100_000 + "]" * 100_000, "nests too deeply", id="deep JSON"),
+        pytest.param("l.jsonl", "{}\n" + '{"a":' * 100_000 + "1" + "}" * 100_000, "nests too deeply", id="deep line"),
+        pytest.param("l.json", f"[{'1' * 5000}]", "thousands of digits", id="a long number"),
     ],
 )
 def test_an_unusable_table_names_the_cause(file, text, message, tmp_path):
@@ -276,3 +279,48 @@ def test_a_question_about_a_held_out_table_keeps_the_class_folders(tmp_path):
     text = lines("id,first,second", lambda n, kind: f"b{n},{kind},{('fox', 'owl')[n > 1]}")
     write(tmp_path, "train/{kind}/{n}.png", "test/b{n}.png", **{"test.csv": text})
     assert each_reading(tmp_path) == [in_splits("train", "test"), TRAIN | {"test:fox": 2, "test:owl": 6}]
+
+
+@pytest.mark.parametrize(
+    ("images", "other", "label", "fault"),
+    [
+        ("{n}.png", "patient_id", "", "is empty"),
+        ("{n}.png", "site", "", "is empty"),
+        ("{n}.png", "patient_id", "fox", "holds only 'fox'"),
+        ("{kind}/{n}.png", "patient_id", "", "is empty"),
+    ],
+)
+def test_no_other_column_stands_in_for_an_empty_label(images, other, label, fault, tmp_path):
+    write(tmp_path, images, **{"l.csv": lines(f"filename,label,{other}", f"{images},{label},{{kind}}")})
+    for path in (tmp_path, tmp_path / "l.csv"):
+        with pytest.raises(InputError, match=f"The column 'label' of .*l.csv {fault}"):
+            read(path)
+        assert read(path, f"data.columns.label={other}")[0] == TRAIN
+
+
+def test_patients_are_never_guessed_to_be_classes_and_class_folders_need_no_label(tmp_path):
+    with pytest.raises(InputError, match=r"No column of .* two or more classes"):
+        read(write(tmp_path / "a", "{n}.png", **{"l.csv": lines("x,dx,patient_id", "{n}.png,,{kind}")}))
+    text = lines("x,label,patient_id", lambda n, kind: f"{kind}/{n}.png,,p{n // 2}")
+    assert read(write(tmp_path / "b", "{kind}/{n}.png", **{"l.csv": text}))[0] == TRAIN
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+@pytest.mark.parametrize("of_train", [0, 1])
+def test_a_split_by_row_number_is_asked_about(of_train, has_labels, tmp_path):
+    tables = {
+        "images.txt": lines("", lambda n, kind: f"{n + 1} {kind}/a{n}.png"),
+        "train_test_split.txt": lines("", lambda n, kind: f"{n + 1} {of_train ^ (n > 5)}"),
+    }
+    if has_labels:
+        tables["image_class_labels.txt"] = lines("", lambda n, kind: f"{n + 1} {n % 2 + 1}")
+    assert each_reading(write(tmp_path, "images/{kind}/a{n}.png", **tables)) == [
+        in_splits("train", each=3) | in_splits("test", each=1),
+        in_splits("train", each=1) | in_splits("test", each=3),
+        TRAIN,
+    ]
+
+
+def test_splits_that_cannot_be_matched_to_a_named_table_are_pointed_out(tmp_path):
+    tables = {"l.csv": lines("x,y", "{n}.png,{kind}"), "train_test_split.txt": lines("", lambda n, kind: f"{n // 6}")}
+    assert "train_test_split.txt beside" in read(write(tmp_path, "{n}.png", **tables) / "l.csv")[1]

@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, permutations
 from pathlib import Path
 
+from hpo.core.errors import InputError
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
+from hpo.datasets.image_set import SPLITS
 from hpo.datasets.manifest import SPLIT_NAMES, clean
 from hpo.datasets.readers.names import is_only_a_split, split_in, subject_of, words_in
 from hpo.datasets.readers.tables import (
@@ -28,7 +30,7 @@ _BOOKKEEPING_WORDS = {
     *("fold", "kfold", "width", "height", "annotator", "created", "updated", "completed", "time", "date", "index"),
     *("unlabeled", "unlabelled", "url", "license", "licence", "filesize", "unnamed", "split"),
 }
-_BOOKKEEPING_FLAGS = ("fold", "kfold", "split", "annotator", "unlabeled", "unlabelled", "annotationscompletedby")
+_BOOKKEEPING_FLAGS = ("fold", "kfold", "annotator", "unlabeled", "unlabelled", "annotationscompletedby")
 _SPLIT_HEADERS = (*HEADERS["split"], "dataset", "usage", "phase")
 _MOST_UNLABELLED_FRACTION = 0.1
 """If more rows than this have no 1 in any label's column, having no label is taken to be an answer."""
@@ -54,6 +56,13 @@ def find_split_keys(file: Path, columns: Columns, given: Source) -> Keys:
     return {"columns.split": ""} if usual else {}
 
 
+def has_splits(columns: Columns) -> bool:
+    try:
+        return bool(find_split_keys(Path(), columns, Source()).get("columns.split"))
+    except AmbiguousLayoutError:  # Its numbers are splits, and the user is going to be asked which.
+        return True
+
+
 def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool) -> dict[str, str]:
     """The split of each value. Empty if the column does not hold splits."""
     says_split = is_named or header_key(name) in _SPLIT_HEADERS or "split" in words_in(name)
@@ -72,12 +81,18 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         return {yes: flagged, no: "train"} if counts[yes] <= counts[no] or is_named else {}
     if not (says_split and len(counts) > 1 and all(re.fullmatch(r"-?\d+", value) for value in counts)):
         return {}
-    # Numbers rise from train to test if the lowest is the most frequent. Otherwise only the user can say.
-    numbers, order = sorted(counts, key=int), ("train", "val", "test")
-    if len(numbers) <= len(order) and counts[numbers[0]] > max(counts[number] for number in numbers[1:]):
+    # Numbers rise from train to test if the lowest is the most frequent. Otherwise only the user can say, and so too
+    # under a header such as `train_test_split`, where 1 often means "yes, for training".
+    in_header = [split for split in SPLITS if split in map(split_in, words_in(name))]
+    numbers, is_by_header = sorted(counts, key=int), len(in_header) == len(counts)
+    order = in_header if is_by_header else SPLITS
+    is_lowest_most = counts[numbers[0]] > max(counts[number] for number in numbers[1:])
+    if len(numbers) <= len(order) and is_lowest_most and not is_by_header:
         return dict(zip(numbers, order, strict=False))
     largest, *others = (number for number, _ in counts.most_common())
-    if len(numbers) <= len(order):
+    if is_by_header:
+        options = [dict(zip(each, order, strict=True)) for each in permutations((largest, *others))]
+    elif len(numbers) <= len(order):
         options = [dict(zip((largest, *rest), order, strict=False)) for rest in permutations(others)]
     else:
         options = [dict.fromkeys(numbers, "train") | {numbers[0]: "val"}]
@@ -114,6 +129,7 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
     counts = {name: Counter(filter(None, cells)) for name, cells in columns.items()}
     # A column of flags called `date` or `scottish_fold` is a label's own.
     flags = [name for name in _flag_columns(columns) if header_key(name) not in _BOOKKEEPING_FLAGS]
+    flags = [name for name in flags if subject_of(name) != {"split"}]
     counts = {
         name: each for name, each in counts.items() if name in flags or not {*words_in(name)} & _BOOKKEEPING_WORDS
     }
@@ -144,6 +160,19 @@ def label_candidates(columns: Columns, known_classes: Collection[str]) -> list[l
     are_all_labels = groups and (len(hot) > 2 or _is_one_hot(hot, columns))
     singles = _without_repeats([name for name in names if not (are_all_labels and name in hot)], columns)
     return [*([name] for name in singles), *groups]
+
+
+def require_filled_label(file: Path, columns: Columns) -> None:
+    """Refuses a table whose column with a label's usual header has no two classes, so that no other stands in."""
+    headers = list(columns)
+    values = {headers[column]: set(columns[headers[column]]) - {""} for column in columns_named(headers, "label", None)}
+    if values and all(len(each) < 2 for each in values.values()):
+        name, found = values.popitem()
+        fault = f"holds only '{found.pop()}'" if found else "is empty"
+        raise InputError(
+            f"The column '{name}' of {file} {fault}. Fill in each image's class or, if another column has them, name "
+            "that with --set data.columns.label=NAME."
+        )
 
 
 def _ones_by_row(names: Sequence[str], columns: Columns) -> Counter[int]:

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -13,23 +12,23 @@ from hpo.core.errors import InputError
 from hpo.datasets.containers.archives import is_archive
 from hpo.datasets.decoding import FORMAT_NAMES
 from hpo.datasets.detection.class_names import find_class_names
-from hpo.datasets.detection.columns import find_group_column, label_candidates
+from hpo.datasets.detection.columns import find_group_column, has_splits, label_candidates, require_filled_label
 from hpo.datasets.detection.folders import find_folder_keys
 from hpo.datasets.detection.groups import find_group_pattern
 from hpo.datasets.detection.joins import with_joins
 from hpo.datasets.detection.masks import find_masks
 from hpo.datasets.detection.matching import ImageTable, match_table, possible_tables
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
-from hpo.datasets.detection.tables import choose_tables, find_table_keys, has_labels, image_folders
-from hpo.datasets.detection.unexplained import UNREAD_TABLES, require_explained
-from hpo.datasets.manifest import Manifest, ManifestEntry
+from hpo.datasets.detection.tables import choose_tables, find_table_keys, folders_are_groups, has_labels, image_folders
+from hpo.datasets.detection.unexplained import UNREAD_TABLES, require_explained, unused_split_warnings
+from hpo.datasets.manifest import Manifest, ManifestEntry, errors_with_user_paths, user_path
 from hpo.datasets.readers.files import list_images, require_exists, tables_of_splits
 from hpo.datasets.readers.folders import CLASS_FOLDERS, label_by_patterns
 from hpo.datasets.readers.image_lookup import ImageIndex
-from hpo.datasets.readers.listing import Listing, compile_pattern, list_files, suffix_of
+from hpo.datasets.readers.listing import Listing, compile_pattern, folder_of, list_files, suffix_of
 from hpo.datasets.readers.names import split_in
 from hpo.datasets.readers.table_formats import read_text
-from hpo.datasets.readers.tables import columns_named
+from hpo.datasets.readers.tables import FOLDER_LABEL, columns_named
 from hpo.datasets.source import Source
 
 _KEYS_OF_SPLITS = ("columns.split", "splits.val", "splits.test")
@@ -37,6 +36,7 @@ _HELD_OUT = ("val", "test")
 _FEWEST_PER_CLASS = 3
 
 
+@errors_with_user_paths()
 def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collection[str] = ()) -> tuple[Data, Manifest]:
     """Completes a `data` section whose `path` is absolute, and lists its images. The keys that it has are kept.
 
@@ -50,9 +50,11 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
     assert given.path is not None
     require_exists(given.path)
     if given.path.is_dir():
-        keys = _of_folder(given.path, given, known_classes, warn)
+        keys = _of_folder(given.path, given, known_classes, lambda warning: warn(user_path(warning)))
     else:
         keys = _of_table(given.path, given, known_classes)
+        for warning in () if known_classes else unused_split_warnings(given.path, keys):
+            warn(warning)
     if "path" in keys and given.path != Path(str(data.path)):  # The table is inside an archive, or was made from one.
         keys["splits.train"] = os.path.relpath(keys.pop("path"), given.path)
     section = data.model_dump(exclude_unset=True)
@@ -211,6 +213,9 @@ def _by_folders_or_tables(
         return keys
     patterns = {key.removeprefix("splits."): value for key, value in keys.items() if key.startswith("splits.")}
     entries = label_by_patterns(listing.without(keys["exclude"]), patterns)
+    for table in all_tables:
+        if not (given.splits or known) and folders_are_groups(table) and _covers_most([table], entries):
+            require_filled_label(listing.root / table.name, table.columns)
     if not tables:
         return keys | _group_table_keys(listing, all_tables, entries, given)
     trained = Counter(entry.labels for entry in entries.values() if entry.split == "train")
@@ -223,13 +228,24 @@ def _by_folders_or_tables(
         question = f"The labels in {listing.root} could come from its folders or from a table."
         raise AmbiguousLayoutError(question, [by_folders, *by_tables])
     if len(patterns) == 1 and _covers_most(tables, entries):
-        # Tables that are named for splits are worth a question. Any other fault leaves the folders as they are.
-        with suppress(*([] if len({table.split for table in tables}) > 1 else [InputError])):
+        try:
             table_keys = _by_tables(listing, tables, {}, given, known)
+        except InputError:  # Splits are worth a question. Any other fault leaves the folders as they are.
+            if len({table.split for table in tables}) > 1 or any(has_splits(table.columns) for table in tables):
+                raise
+        else:
             if any(table_keys.get(key) for key in (*_KEYS_OF_SPLITS, "columns.group")):
-                return table_keys
+                is_numbered = not known and _numbers_the_folders(tables, table_keys["columns.label"], entries)
+                return table_keys | ({"columns.label": [FOLDER_LABEL]} if is_numbered else {})
     held_out_keys = _held_out_table_keys(listing, tables, keys, entries, given)
     return keys | (held_out_keys or _group_table_keys(listing, all_tables, entries, given))
+
+
+def _numbers_the_folders(tables: Sequence[ImageTable], label: list[str], entries: Mapping[str, ManifestEntry]) -> bool:
+    """Whether a joined table has only numbers for the classes that the images' own folders name."""
+    cells = [cell for table in tables if table.joined for cell in table.columns.get(label[0], ())]
+    are_named = all(entry.labels == (folder_of(path).rpartition("/")[2],) for path, entry in entries.items())
+    return len(label) == 1 and bool(cells) and all(map(str.isdigit, cells)) and are_named
 
 
 def _group_table_keys(
@@ -289,6 +305,7 @@ def _agrees(table: ImageTable, entries: Mapping[str, ManifestEntry]) -> bool:
     names_the_class = any(len(each) == len(dict(each)) == classes for each in pairs)
     is_one_hot = all(labels[0] in table.columns for _, labels in rows)
     others = {name: cells for name, cells in table.columns.items() if name != find_group_column(table.columns)}
+    others = {name: cells for name, cells in others.items() if not has_splits({name: cells})}
     relies_on_folders = not label_candidates(others, ()) or any(len(found) > 1 for found in table.images)
     return names_the_class or is_one_hot or relies_on_folders
 
@@ -306,6 +323,7 @@ def _no_labels_error(listing: Listing, tables: Sequence[ImageTable], given: Sour
         advice = f"Convert the {unread} file(s) to {FORMAT_NAMES}." if unread else f"hpo reads {FORMAT_NAMES}."
         return InputError(f"{root} holds no images. {advice}")
     if tables:
+        require_filled_label(root / tables[0].name, tables[0].columns)
         wanted = f"a column '{given.label_columns[0]}'" if given.label_columns else "a column that looks like labels"
         return InputError(
             f"{root / tables[0].name} lists images, but lacks {wanted}. Its other columns are: "

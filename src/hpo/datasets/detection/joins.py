@@ -5,9 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.datasets.detection.columns import LABEL_WORDS, Columns, find_split_keys, label_candidates
+from hpo.datasets.detection.columns import LABEL_WORDS, Columns, has_splits, label_candidates
 from hpo.datasets.detection.matching import ImageTable, match_table
-from hpo.datasets.detection.readings import AmbiguousLayoutError
 from hpo.datasets.readers.image_lookup import ImageIndex
 from hpo.datasets.readers.names import words_in
 from hpo.datasets.source import Source
@@ -24,7 +23,7 @@ def with_joins(
     """Joins each of the `others` that shares an id with the table, and adds what that has no column for."""
     if given.join or table.split in ("val", "test") or not (table.columns or table.split is None):
         return table
-    lacks_splits = table.split is None and not _has_splits(table.columns)
+    lacks_splits = table.split is None and not has_splits(table.columns)
     for name in others:
         lacks_labels = not label_candidates(table.columns, known) or not set(given.label_columns) <= set(table.columns)
         if not (lacks_labels or lacks_splits):
@@ -33,16 +32,9 @@ def with_joins(
             joined = match_table(root, table.name, index, given, [*table.joined, name])
             assert joined is not None
             added = {header: cells for header, cells in joined.columns.items() if cells != table.columns.get(header)}
-            if (lacks_splits and _has_splits(added)) or (lacks_labels and _has_labels(added, name, known)):
+            if (lacks_splits and has_splits(added)) or (lacks_labels and _has_labels(added, name, known)):
                 table = joined
     return table
-
-
-def _has_splits(columns: Columns) -> bool:
-    try:
-        return bool(find_split_keys(Path(), columns, Source()).get("columns.split"))
-    except AmbiguousLayoutError:  # Its numbers are splits, and the user is going to be asked which.
-        return True
 
 
 def _has_labels(columns: Columns, file: str, known: Collection[str]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hpo.core.errors import InputError
 from hpo.datasets.detection.columns import (
+    LABEL_WORDS,
     Columns,
     describe_labels,
     find_group_column,
@@ -14,13 +15,14 @@ from hpo.datasets.detection.columns import (
     find_split_keys,
     has_unlabelled_rows,
     label_candidates,
+    require_filled_label,
 )
 from hpo.datasets.detection.matching import ImageTable
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading
 from hpo.datasets.image_set import SPLITS
 from hpo.datasets.readers.listing import folder_of
-from hpo.datasets.readers.names import is_a_part, is_generic, split_in
-from hpo.datasets.readers.tables import FOLDER_LABEL, columns_named
+from hpo.datasets.readers.names import is_a_part, is_generic, split_in, words_in
+from hpo.datasets.readers.tables import FOLDER_LABEL, columns_named, header_key
 from hpo.datasets.source import Source
 
 
@@ -37,6 +39,16 @@ def _has_class_folders(table: ImageTable) -> bool:
     return len(names) > 1 and not any(
         is_generic(name) or is_a_part(name) or split_in(name) or not name for name in names
     )
+
+
+def folders_are_groups(table: ImageTable) -> bool:
+    """Whether each folder holds the images of one patient, or of another of the table's groups."""
+    group = find_group_column(table.columns)
+    if group is None:
+        return False
+    folders = [folder_of(images[0]) for images in table.images]
+    pairs = set(zip(folders, table.columns[group], strict=True))
+    return len(pairs) == len(set(folders)) == len(set(table.columns[group]))
 
 
 def choose_tables(
@@ -117,10 +129,15 @@ def _label(
             raise InputError(f"{file} has no column '{name}', which data.columns.label names. {has}")
         return [headers[columns_named(headers, "label", name)[0]] for name in given.label_columns]
     candidates = label_candidates(free, known)
-    if not candidates and _has_class_folders(table):
+    is_by_folders = not candidates and _has_class_folders(table)
+    if is_by_folders and not folders_are_groups(table):
         return [FOLDER_LABEL]
-    if not candidates and group in table.columns:  # A class may be called a group or a subject.
-        candidates = label_candidates({str(group): table.columns[str(group)]}, known)
+    if not (known or any(len(each) > 1 or LABEL_WORDS.intersection(words_in(each[0])) for each in candidates)):
+        require_filled_label(file, free)
+    if is_by_folders:
+        return [FOLDER_LABEL]
+    if not candidates and group in table.columns and header_key(str(group)) in ("group", "subject"):
+        candidates = label_candidates({str(group): table.columns[str(group)]}, known)  # A class may be called so.
     if not candidates:
         wanted = "the model's classes" if known else "two or more classes"
         raise InputError(f"No column of {file} seems to hold {wanted}. {has} Name one: --set data.columns.label=NAME")

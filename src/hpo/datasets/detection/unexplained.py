@@ -49,6 +49,19 @@ def require_explained(listing: Listing, keys: Keys, tables: Sequence[ImageTable]
     raise AmbiguousLayoutError(question, [Reading(advice, as_guessed)])
 
 
+def unused_split_warnings(file: Path, keys: Keys) -> list[str]:
+    """For a table that was named on its own, and has no splits: warns of a file beside it that is named for some."""
+    names = [each.name for each in sorted(file.parent.glob("[!.]*")) if each != file]
+    tables = [name for name in possible_tables(Listing(file.parent, others=names)) if name not in keys["join"]]
+    unused = [name for name in tables if _SPLIT_WORDS & {*words_in(Path(name).stem)}]
+    if not unused or "columns.split" in keys:
+        return []
+    return [
+        f"{some_of(unused)} beside {file} may give the splits, but cannot be matched to its rows, so hpo cuts its "
+        "own. To keep them, give both tables a column of the images' names or ids."
+    ]
+
+
 def _require_no_twins(listing: Listing, keys: Keys, as_guessed: Keys) -> None:
     excluded = keys.get("exclude", [])
     # Folders of one name in several others are weighed as possible classes.

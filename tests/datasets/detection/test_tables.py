@@ -53,6 +53,7 @@ TABLES = {
     "JSON records": ("l.json", records(lambda n, kind: {"file": f"a{n}.png", "meta": {"y": kind}})),
     "JSON pairs": ("l.json", json.dumps({"version": 1, "labels": [[f"a{n}.png", kind] for n, kind in ROWS]})),
     "JSON by image": ("l.json", json.dumps({f"a{n}.png": kind for n, kind in ROWS})),
+    "JSON without spaces": ("l.json", json.dumps({f"a{n}.png": kind for n, kind in ROWS}, separators=(",", ":"))),
     "JSON by class": (
         "l.json",
         json.dumps({k: [f"img/a{n}" for n, kind in ROWS if kind == k] for k in ("fox", "owl")}),

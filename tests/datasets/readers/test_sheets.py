@@ -44,3 +44,12 @@ def test_cells_keep_their_places_and_read_as_they_were_typed(tmp_path):
     sheet.append([])
     sheet.append([None, "007", 2.0, 2.5, True, "#N/A", datetime.datetime(2024, 2, 1), 0, "NA"])
     assert as_csv(saved(sheet, tmp_path), None) == "\n,007,2,2.5,True,,2024-02-01 00:00:00,0,NA\n"
+
+
+def test_sheets_that_are_named_for_splits_are_one_table(tmp_path):
+    book = Workbook()
+    for name, numbers in {"Train": range(6), "Test": (6, 7)}.items():
+        sheet = book.create_sheet(name)
+        for row in (["file", "label"], [], *([f"{n}.png", ("fox", "owl")[n % 2]] for n in numbers)):
+            sheet.append(row)
+    assert read(saved(sheet, write(tmp_path, "{n}.png")))[0] == in_splits("train", each=3) | in_splits("test", each=1)

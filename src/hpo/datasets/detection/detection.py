@@ -27,7 +27,7 @@ from hpo.datasets.readers.folders import CLASS_FOLDERS, label_by_patterns
 from hpo.datasets.readers.image_lookup import ImageIndex
 from hpo.datasets.readers.listing import Listing, compile_pattern, folder_of, list_files, suffix_of
 from hpo.datasets.readers.names import split_in
-from hpo.datasets.readers.table_formats import read_text
+from hpo.datasets.readers.table_formats import JSON_SUFFIXES, read_text
 from hpo.datasets.readers.tables import FOLDER_LABEL, columns_named
 from hpo.datasets.source import Source
 
@@ -94,7 +94,8 @@ def _of_table(file: Path, given: Source, known: Collection[str]) -> Keys:
     )
     if not given.images and (table := match_table(root, file.name, None, given)):
         return find_table_keys(root, {"train": with_joins(root, table, beside_it, None, given, known)}, given, known)
-    if len(read_text(file, given.sheet).split()) < 2:
+    fewest_words = 1 if file.suffix.lower() in JSON_SUFFIXES else 2  # JSON needs no white space between its records.
+    if len(read_text(file, given.sheet).split()) < fewest_words:
         raise InputError(f"{file} has no rows. Add a row for each image.")
     listing = list_files(root, given.images)
     if not listing.images and root.parent not in (Path.home(), Path(root.anchor)):

@@ -80,7 +80,8 @@ def _workbook_rows(file: Path, sheet: str | None) -> list[Iterable[Any]]:
     if len(sheets) < 2:
         return list(next(iter(sheets.values()), []))
     header = next(iter(sheets.values()))[0]
-    if not all(is_only_a_split(name) and split_in(name) and rows[0] == header for name, rows in sheets.items()):
+    are_alike = len({(*rows[0], len(rows[-1])) for rows in sheets.values()}) == 1
+    if not (are_alike and all(is_only_a_split(name) and split_in(name) for name in sheets)):
         raise SeveralSheetsError(file, list(sheets))
     body = ([*row, split_in(name)] for name, rows in sheets.items() for row in rows[1:] if row)
     return [[*header, "split"], *body]

@@ -5,10 +5,13 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from hpo.function.source import Inspection
 from hpo.tracking.client import QUIET
+from hpo.vision.shots import before_split
+from hpo.vision.shots.before_split import find_shots
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
 os.environ.update(QUIET, OMP_NUM_THREADS="1")
@@ -24,6 +27,20 @@ def _own_surroundings(tmp_path_factory):
         for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "PYTHONUNBUFFERED"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_other_shots():
+    """Spares most tests DINOv2's weights. Their pictures have no other shots, which is what the search would find."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(before_split, "find_shots", lambda decoded, *_, **__: np.arange(len(decoded.keys.pixels)))
+        yield
+
+
+@pytest.fixture
+def shot_search(monkeypatch):
+    """The real search for other shots, for a test whose pictures have some."""
+    monkeypatch.setattr(before_split, "find_shots", find_shots)
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from hpo.datasets.decoding import opened, upright
-from hpo.datasets.duplicates import ImageKeys, PixelKeys
+from hpo.datasets.duplicates import ImageKeys, PixelKeys, connect
 from hpo.datasets.loading import load
 from hpo.datasets.readers.listing import list_files
 from hpo.datasets.signatures import thumbnail
@@ -58,18 +58,23 @@ def keys_of(images) -> ImageKeys:
     for image in images:
         keys.add(image.tobytes(), thumbnail(image))
     nameless = np.zeros(len(keys.hashes), np.uint64)
-    return ImageKeys(np.array(keys.hashes, np.uint64), keys.signatures(), nameless, nameless)
+    return ImageKeys(np.array(keys.hashes, np.uint64), keys.signatures(), nameless, nameless, nameless)
+
+
+def copies_in(*parts: ImageKeys) -> np.ndarray:
+    keys = ImageKeys(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    return connect(len(keys.pixels), keys.lookalikes())
 
 
 def matches(folder: Path) -> dict[str, str]:
     files = [folder / image for image in list_files(folder).images]
     keys = keys_of(map(read, files))
-    sizes = np.bincount(keys.copies())
+    sizes = np.bincount(copies_in(keys))
     row = {"images": f"{len(files):,}", "matched": f"{sizes[sizes > 1].sum():,}", "largest": str(sizes.max())}
     originals = random.Random(0).sample(range(len(files)), EDITED_IMAGES)
     images = [read(files[index]) for index in originals]
     for name, edit in EDITS.items():
-        copies = (keys + keys_of(map(edit, images))).copies()
+        copies = copies_in(keys, keys_of(map(edit, images)))
         row[name] = f"{np.mean(copies[originals] == copies[len(files) :]):.1%}"
     return row
 
@@ -88,7 +93,7 @@ def cost(folder: Path) -> dict[str, str]:
         keys.add(b"", thumbnail(image))
         finding += time.perf_counter() - began
     began = time.perf_counter()
-    images.inventory.record.keys.copies()
+    images.inventory.record.keys.lookalikes()
     finding += time.perf_counter() - began
     return {"reading": f"{reading:.1f} s", "of that, copies": f"{finding:.1f} s"}
 

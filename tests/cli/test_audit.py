@@ -81,3 +81,12 @@ def test_a_folder_without_the_weights_still_gets_its_copies_and_blank_images(pho
     assert [row["problem"] for row in json.loads(out)] == ["outlier", "conflict", "conflict", "duplicate", "duplicate"]
     assert "The labels are not checked" in err
     assert [file.name for file in tmp_path.iterdir()] == ["photos-audit.html"]
+
+
+def test_a_class_that_is_all_copies_is_audited(settings, tmp_path, capsys):
+    root = shutil.copytree(small_folder(), tmp_path / "photos", ignore=shutil.ignore_patterns("[1-3]?.png"))
+    for number in range(1, 10):
+        shutil.copy(root / "bag/0.png", root / f"bag/{number}.png")
+    audit(write_sweep(tmp_path / "sweep.yaml", settings | {"data": {"path": str(root)}}), as_csv=True, output=tmp_path)
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert names(rows, "duplicate") == [f"bag/{number}.png" for number in range(10)]

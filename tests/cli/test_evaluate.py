@@ -4,14 +4,17 @@ import csv
 import json
 import re
 import shutil
+from pathlib import Path
 from statistics import fmean
 
 import pytest
-from PIL import Image
+import safetensors.numpy
+from PIL import Image, ImageOps
 
 from hpo.cli.commands import Split, check, evaluate, export
 from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError
+from hpo.datasets.split_record import SplitRecord
 from hpo.sweep.refit import refit
 from tests.support.pictures import save_collages
 from tests.support.sweeps import InProcessEngine, Notes, run_here, small_sweep, write_sweep
@@ -69,16 +72,57 @@ def test_an_export_leaves_out_its_training_images_and_knows_its_class_names(mode
     assert f"{val} of the scored images were in the validation split" in " ".join(found["warnings"])
     for options in ({"overrides": ["data.duplicates=keep"]}, {"split": Split.TRAIN}):
         found = scores(model, photos, **options)
-        assert found["images"] == 41 and "too high" in found["warnings"][0]
+        assert found["images"] == 41 and "are therefore too high" in " ".join(found["warnings"])
 
 
-def test_edited_copies_and_new_photos_of_a_known_patient_are_left_out(model, paths_by_split, scores, tmp_path):
+def test_edited_copies_and_new_photos_of_a_known_patient_are_left_out(sweep, model, paths_by_split, scores, tmp_path):
     patient = paths_by_split["train"][5].rpartition("/")[2].partition("_")[0]
     names = [f"cat/{patient}_9.png", *(f"{kind}/p9{kind}_{n}.png" for kind in ("cat", "dog") for n in range(3))]
     new = save_collages(tmp_path / "new", names, seed=1)
     Image.open(paths_by_split["train"][-1]).rotate(180).resize((50, 70)).save(new / "dog/p8_1.jpg")
-    found = scores(model, new, overrides=["data.groups='**/p<group>_*'"])
-    assert (found["images"], found["seen_images"], len(found["warnings"])) == (6, 2, 1)
+    for overrides in ([], ["data.groups='**/p<group>_*'"]):
+        found = scores(sweep.folder, new, overrides=overrides)
+        assert (found["images"], found["seen_images"], len(found["warnings"])) == (6, 2, 1)
+        found = scores(model, new, overrides=overrides)
+        assert found["seen_images"] == 1 and "an export does not name them" in found["warnings"][0]
+    (new / "cat/p9cat_0.png").rename(new / "cat/nobody.png")
+    assert "1 of these images have none" in scores(sweep.folder, new)["warnings"][0]
+
+
+def test_an_export_holds_nothing_that_was_made_from_a_name(settings, photos, sweep, model, tmp_path):
+    """So other names, for the same pictures in the same groups, give the same file."""
+    for file in photos.glob("*/*"):
+        (folder := tmp_path / "renamed" / file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder / file.name.replace("p", "pMRN", 1))
+    renamed = run_here(settings | {"data": settings["data"] | {"path": str(tmp_path / "renamed")}}, tmp_path / "runs")
+    export(str(renamed.folder), tmp_path / "other")
+
+    def content(folder):
+        record = SplitRecord.read(folder / "split.safetensors")
+        arrays = safetensors.numpy.load_file(folder / "split.safetensors")
+        return {name: array.tolist() for name, array in arrays.items()}, list(record.group_patterns)
+
+    assert content(renamed.folder) != content(sweep.folder)
+    assert content(tmp_path / "other") == content(model) and content(model)[1] == []
+
+
+def test_whether_an_image_is_seen_does_not_depend_on_the_files_beside_it(sweep, paths_by_split, capsys, tmp_path):
+    trained = next(Path(path) for path in paths_by_split["train"][1:] if Path(path).parent.name == "0")
+    new = save_collages(tmp_path / "new", ["cat/p90_1.png", "dog/p91_1.png"], seed=1)
+    picture = Image.open(trained)
+    picture.save(new / "cat/p92_1.jpg")
+    ImageOps.mirror(picture).save(new / "dog/p93_1.png")  # A lookalike with another label.
+
+    def scored():
+        capsys.readouterr()
+        evaluate(str(sweep.folder), new, as_csv=True)
+        return {Path(row["path"]).stem for row in csv.DictReader(capsys.readouterr().out.splitlines())}
+
+    assert scored() == {"p90_1", "p91_1", "p93_1"}
+    picture.save(new / "cat/p90_2.png")  # It would tie p90_1 to the training image.
+    for quality in range(20, 90):  # So many versions would pass for a class under a fixed camera.
+        picture.save(new / f"cat/p8{quality}_1.jpg", quality=quality)
+    assert scored() == {"p90_1", "p91_1", "p93_1"}
 
 
 def test_a_refit_has_seen_every_image(sweep, photos, scores, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 
 from hpo.core.errors import InputError
 from hpo.datasets.duplicates import sources_in_names
@@ -145,6 +145,30 @@ def test_a_key_that_would_have_no_effect_is_refused(keys, message, tmp_path):
 
 def test_a_sweep_that_continues_keeps_the_copies_that_it_found(tmp_path):
     source = Source(path=save_collages(tmp_path, [f"{kind}/{n:02}.png" for kind in "ab" for n in range(20)]))
-    as_another_decoder_saw_it = replace(load(source).inventory.record, copies=np.arange(40) // 2)
+    pairs = np.arange(40) // 2
+    as_another_decoder_saw_it = replace(load(source).inventory.record, copies=pairs, shots=pairs)
     test = load(source, earlier=as_another_decoder_saw_it).splits["test"]
     assert set(test) == set(test ^ 1) != set(load(source).splits["test"])
+
+
+def cracked(image):
+    ImageDraw.Draw(image).line([(10, 30), (22, 38)], fill=(128, 128, 128))
+    return image
+
+
+def recoloured(image):
+    luma, blue, red = image.convert("YCbCr").split()
+    return Image.merge("YCbCr", (luma, red.point(lambda level: level + 12), blue)).convert("RGB")
+
+
+@pytest.mark.parametrize("edit", [cracked, ImageOps.mirror, lambda image: image.rotate(180), recoloured])
+def test_a_lookalike_with_another_label_is_no_conflict_and_is_trained_on(edit, tmp_path):
+    save_collages(
+        tmp_path, [f"{s}/{kind}/{n}.png" for s in ("train", "val", "test") for kind in "ab" for n in range(4)]
+    )
+    edit(Image.open(tmp_path / "test/a/0.png")).save(tmp_path / "train/a/same.png")
+    edit(Image.open(tmp_path / "test/a/1.png")).save(tmp_path / "train/b/other.png")
+    rows, warnings = rows_of(tmp_path)
+    assert (rows["train/a/same.png"]["split"], rows["train/b/other.png"]["split"]) == ("copy of a test image", "train")
+    assert rows["train/b/other.png"]["group"] == rows["test/a/1.png"]["group"] != ""
+    assert "different labels" not in warnings and "too high" not in warnings

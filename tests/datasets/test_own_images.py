@@ -118,23 +118,17 @@ def spectrograms(tmp_path):
     return tmp_path / "sounds"
 
 
-def test_a_crop_that_loses_most_of_the_image_is_warned_of_unless_it_was_asked_for(spectrograms):
-    unasked, asked = load(Source(path=spectrograms)), load(Source(path=spectrograms, resize="crop"))
-    assert "The centre crop cuts off 80% of a usual image" in unasked.warnings[0]
-    assert (asked.warnings, asked.fingerprint) == ((), unasked.fingerprint)
-
-
-@pytest.mark.parametrize(("resize", "size", "top_left"), [("squash", 64, 255), ("pad", 160, 0)])
-def test_squash_and_pad_keep_the_whole_image(resize, size, top_left, spectrograms):
-    images = load(Source(path=spectrograms, resize=resize))
+@pytest.mark.parametrize(("resize", "size", "top_left"), [({}, 64, 255), ({"resize": "pad"}, 160, 0)])
+def test_the_default_and_pad_keep_the_whole_image(resize, size, top_left, spectrograms):
+    images = load(Source(path=spectrograms, **resize))
     (early,) = images.pixels[np.array([0])][..., 0]
     assert (images.image_size, early[0, 0], early[size // 2, 0], early[size // 2, -1]) == (size, top_left, 255, 1)
-    assert images.fingerprint != load(Source(path=spectrograms, image_size=size)).fingerprint
+    assert images.fingerprint != load(Source(path=spectrograms, image_size=size, resize="crop")).fingerprint
 
 
 def test_one_decoding_serves_every_trial_size_and_random_crops_of_the_whole_picture(spectrograms):
-    images, _ = load_watched(spectrograms, keep_uncropped=True, largest_trial_size=16)
-    assert not load_watched(spectrograms, keep_uncropped=True, largest_trial_size=128)[1]
+    images, _ = load_watched(spectrograms, resize="crop", keep_uncropped=True, largest_trial_size=16)
+    assert not load_watched(spectrograms, resize="crop", keep_uncropped=True, largest_trial_size=128)[1]
     row = np.array([7])
     assert (images.pixels[row].max() < 20, images.uncropped.pixels[row].max(), images.uncropped.aspect_ratios[7]) == (
         True,

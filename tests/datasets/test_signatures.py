@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageEnhance
 
 from hpo.config.datasets import SAMPLE
-from hpo.datasets.duplicates import ImageKeys
+from hpo.datasets.duplicates import ImageKeys, connect
 from hpo.datasets.loading import load
 from hpo.datasets.signatures import find_copies, signatures_of, thumbnail
 from hpo.datasets.source import Source
@@ -48,7 +48,8 @@ def test_forty_versions_of_one_picture_are_all_found():
 
 
 def test_small_images_that_look_alike_do_not_chain():
-    sizes = np.bincount(ImageKeys.of_array(load(Source(dataset=SAMPLE)).pixels).copies())
+    keys = ImageKeys.of_array(load(Source(dataset=SAMPLE)).pixels)
+    sizes = np.bincount(connect(len(keys.pixels), keys.lookalikes()))
     assert sizes.max() <= 3 and sizes[sizes > 1].sum() < 0.01 * sizes.sum()
     trousers_among_few_others = np.concatenate([garments(label, 40) for label in (1, 5, 8)])
     assert len(find_copies(signatures_of(trousers_among_few_others))) == 0

@@ -1,7 +1,7 @@
 """Image folders made of real pictures, tidy and as people really have them."""
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from tests.support.sweeps import GARMENTS, garments
 
@@ -84,3 +84,25 @@ def save_collages(root, paths, seed=0):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         image.save(root / path)
     return root
+
+
+def shots_of(image, count, rng):
+    """Crops of a picture, each turned a little and lit otherwise."""
+    shots = []
+    for _ in range(count):
+        turned, side = image.rotate(rng.uniform(-10, 10), Image.Resampling.BICUBIC), rng.uniform(0.8, 0.9) * image.width
+        left, top = rng.uniform(0, image.width - side, 2)
+        crop = turned.resize(image.size, Image.Resampling.BICUBIC, box=(left, top, left + side, top + side))
+        shots.append(ImageEnhance.Brightness(crop).enhance(rng.uniform(0.6, 1.1)))
+    return shots
+
+
+def save_shots(root, scenes, shots):
+    """Two classes that mean nothing. Returns each file's scene by its path, whose name does not tell."""
+    rng, scene_of = np.random.default_rng(0), {}
+    for scene, image in enumerate(collages(scenes)):
+        (folder := root / "ab"[scene % 2]).mkdir(parents=True, exist_ok=True)
+        for shot in shots_of(image, shots, rng):
+            shot.save(path := folder / f"{rng.integers(2**48):012x}.png")
+            scene_of[str(path)] = scene
+    return scene_of

@@ -12,6 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from PIL import Image
 from ruamel.yaml import YAML
 
@@ -19,6 +20,8 @@ from hpo.core.task import WorkerResources
 from hpo.datasets.cache import cache_folder
 from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep
+from hpo.storage.checksum import BLANK_CHECKSUM, with_checksum
+from hpo.storage.files import read_header
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 from hpo.storage.transfer import CheckpointActor, CheckpointClient
@@ -121,6 +124,22 @@ def run_here(sweep, output, *, notes=None, jobs=None):
         ledger = Ledger(output / read_sweep(sweep, ())[1].name)
         ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
         return Sweep(ledger.folder)
+
+
+def as_format_3(folder):
+    """Rewrites a sweep on the user's images as hpo 0.3 would have stored it, if its file had left `data.resize` out."""
+    file = folder / "split.safetensors"
+    arrays = {name: each for name, each in safetensors.numpy.load_file(file).items() if name not in ("shots", "labels")}
+    header = {"hpo.images": read_header(file)["hpo.images"], **BLANK_CHECKSUM}
+    file.write_bytes(with_checksum(safetensors.numpy.save(arrays, header)))
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+        record = json.loads(database.execute("SELECT record FROM sweep").fetchone()[0])
+        record["settings"]["data"]["resize"] = None
+        del record["data_defaults"]["resize"]
+        for name in ("group_pattern", "shots_unchecked", "fills_patches"):
+            del record["task"]["details"][name]
+        database.execute("UPDATE sweep SET record = ?", (json.dumps(record),))
+        database.execute("PRAGMA user_version = 3")
 
 
 def as_format_2(folder, *, began_in_0_1):

@@ -111,3 +111,11 @@ def test_milestones_decide_the_results_and_the_last_completes_the_trial():
     made = [planner([100] * steps, work={"milestones": (2, 4, 5)}) for steps in range(1, 6)]
     assert [each.is_result_due() for each in made] == [False, True, False, True, True]
     assert [each.must_stop() and each.is_trial_done() for each in made] == [False] * 4 + [True]
+
+
+def test_a_test_that_looks_for_other_shots_gets_time_for_that_up_to_a_limit():
+    def reserved(step_seconds):
+        plain, checking = (planner([step_seconds] * 5, left=200, work={"tests_for_shots": on}) for on in (False, True))
+        return checking.timings().test - plain.timings().test
+
+    assert 0 < reserved(0.01) < reserved(2) == pytest.approx(reserved(20))

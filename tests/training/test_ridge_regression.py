@@ -28,9 +28,10 @@ def test_its_logits_are_the_scores_of_scikit_learn_times_one_factor(images, is_m
     np.testing.assert_allclose(found, expected * np.median(found / expected), atol=1e-6)
 
 
-def test_held_out_errors_are_those_of_fits_without_each_group():
+@pytest.mark.parametrize("size", [4, 70], ids=["small groups", "more images in a group than features"])
+def test_held_out_errors_are_those_of_fits_without_each_group(size):
     inputs, targets = PIXELS[:90] / 16, F.one_hot(DIGITS[:90]).double()
-    groups = torch.cat([torch.arange(60) // 4, torch.arange(15, 45)])
+    groups = torch.cat([torch.arange(70) // size, torch.arange(20, 40)])
     eigenvalues, directions = torch.linalg.eigh(inputs.T @ inputs)
     coordinates = inputs @ directions
     errors = held_out_errors(coordinates, 1 / (eigenvalues + 3), coordinates.T @ targets, targets, groups)

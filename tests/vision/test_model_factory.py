@@ -17,7 +17,7 @@ from hpo.models.network import Normalise, build_network
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.learner import create_learner
 from hpo.training.model import Model
-from tests.support.backbones import backbone_sweep, factory_and_config
+from tests.support.backbones import backbone_sweep, factory_and_config, hf_model
 from tests.support.hf_families import SIZE, saved
 from tests.support.sweeps import find_model, run_here
 
@@ -88,3 +88,14 @@ def test_a_sweep_refuses_to_continue_with_an_edited_processor(tmp_path):
     transformers.ViTImageProcessor(image_mean=[0.1] * 3).save_pretrained(folder)
     with pytest.raises(InputError, match="Its processor has changed"):
         run_here(sweep_of(folder, trials=2), tmp_path)
+
+
+def test_a_size_between_whole_patches_is_rounded_so_that_the_last_corner_counts():
+    factory, config = factory_and_config(hf_model())
+    config["image_size"] = 26
+    card = factory.card(config)
+    network, images = build_network(card, factory.assets).eval(), torch.zeros(2, 3, card.image_size, card.image_size)
+    images[1, :, -1, -1] = 5
+    features = network(images)
+    assert card.image_size == 28 and not torch.allclose(*features)
+    assert replace(factory, fills_patches=False).card(config).image_size == 26

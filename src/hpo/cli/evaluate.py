@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ from hpo.core.trial import Evaluation
 from hpo.datasets.split_record import SplitRecord
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.inference.scores import class_scores, confusion_rows
+from hpo.inference.seen_images import images_to_score, overlap_with
+from hpo.storage.folder import SPLIT
 from hpo.storage.ledger import Ledger
 from hpo.sweep.reporter import ProgressReporter
 from hpo.vision.images import load_images, stored_document
@@ -39,13 +42,21 @@ def classify_at(
     with model_at(model) as stored:
         record = SplitRecord.read(stored.split_file) if stored.split_file else None
         classifier, model_warnings = classifier_on_best_device(stored), stored.warnings
-    from hpo.inference.scoring import classify_files, images_to_score, labelled_images
+    from hpo.inference.scoring import classify_files, labelled_images
 
-    manifest, split = labelled_images(classifier, stored.card.class_names or {}, data, split, warn)
-    classified, keys = classify_files(classifier, manifest, split, reporter.track, warn)
-    keep_seen = split == "train" or data.duplicates == "keep"
-    is_scored = images_to_score(keys, record, warn, keep_seen=keep_seen, has_seen_val=stored.has_seen_val)
-    if record and record.has_any(keys):
+    images = labelled_images(classifier, stored.card.class_names or {}, data, split, warn)
+    classified, entries, keys = classify_files(classifier, images.manifest, images.split, reporter.track, warn)
+    if record is None:
+        warn(
+            f"This model has no {SPLIT}, so any images that it was trained on are scored too, and flatter it. "
+            "Running its sweep again writes that file, and a new export then has it."
+        )
+        return classified
+    if images.has_guessed_groups:
+        entries = [replace(entry, group=None) for entry in entries]
+    overlap, keep_seen = overlap_with(record, entries, keys, warn), images.split == "train" or data.duplicates == "keep"
+    is_scored = images_to_score(overlap, warn, keep_seen=keep_seen, has_seen_val=stored.has_seen_val)
+    if record.has_any(keys):
         for warning in model_warnings:
             warn(f"About the sweep's images: {warning}")
     return classified.without_seen(is_scored)
@@ -73,9 +84,14 @@ def classify_own(model: str, split: str | None, form: str, reporter: ProgressRep
             reporter.warn("These images trained or chose the model, so their scores flatter it.")
         from hpo.inference.scoring import Classified, classify_split
 
+        test = ledger.trials[int(stored.weights.parent.name)].test
+        shots = test.details.get("other_shots") if test else None
+        seen_rows = shots["rows"] if shots and shots["left_out"] else []
+
         def classify(stored: StoredModel, split: str) -> Classified:
             classifier = classifier_on_best_device(stored, as_validated=split == "val")
-            return classify_split(classifier, images, split, reporter.track)
+            classified = classify_split(classifier, images, split, reporter.track)
+            return classified.without_seen(~np.isin(images.splits[split], seen_rows))
 
         return Classified.joined([classify(stored, str(split)) for split in splits])
 

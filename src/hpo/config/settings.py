@@ -230,7 +230,7 @@ class Data(Section):
     bands: Annotated[list[Count], BeforeValidator(_bands)] = []
     image_size: Annotated[Count, Field(ge=4, le=2048)] | None = None
     resize: Annotated[str, _one_of("crop", "squash", "pad")] | None = None
-    """Unset is `crop`, with a warning if that cuts off much."""
+    """Unset is `squash` for a new sweep, and what it began with for one that continues."""
     channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     val_fraction: Fraction = HELD_OUT_FRACTION
     test_fraction: Annotated[float, BeforeValidator(_number), Field(ge=0, le=0.45)] = HELD_OUT_FRACTION

@@ -1,4 +1,4 @@
-"""Works out which images belong together: the copies of one picture, and the members of one group.
+"""Works out which images belong together: copies of one picture, shots of one scene, and members of one group.
 
 No score is to be measured on an image that belongs with a training image.
 """
@@ -7,12 +7,14 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from hpo.datasets.image_set import Pixels, Rows
+from hpo.datasets.decoding import from_array
+from hpo.datasets.image_set import PixelFile, Pixels, Rows
 from hpo.datasets.manifest import ManifestEntry
 from hpo.datasets.readers.listing import folder_of
 from hpo.datasets.signatures import SIGNATURE_SIZE, Signatures, find_copies, signatures_of
@@ -21,6 +23,9 @@ Hashes = NDArray[np.uint64]
 """One for each image. 0 stands for none."""
 
 _THUMBNAILS_HELD = 1024
+_COMPARED_SIDES, _LARGEST_ERROR = {"L": 32, "RGB": 8}, 12
+"""Re-encoding or rescaling a picture changes no pixel of these thumbnails by more than so many levels. JPEG keeps
+less of the colour than of the brightness."""
 _AUGMENTED_NAMES = (
     # Roboflow's `12_jpg.rf.HASH`, and the same after a second export.
     re.compile(r"(.+?)(?:[_.][a-z]{3,4})?\.rf\.[0-9a-f]{16,}.*", re.IGNORECASE),
@@ -33,7 +38,7 @@ _AUGMENTED_NAMES = (
 
 @dataclass(frozen=True)
 class ImageKeys:
-    """What each image of a set is recognised by. It holds neither pictures nor names."""
+    """What each image of a set is recognised by. It holds no picture, and names only as hashes."""
 
     pixels: Hashes
     """Of the decoded square."""
@@ -41,11 +46,13 @@ class ImageKeys:
     sources: Hashes
     """Of the original that an augmented image's file name mentions."""
     groups: Hashes
+    labels: Hashes
 
     @classmethod
     def of_files(cls, entries: Sequence[ManifestEntry], pixels: list[int], signatures: Signatures) -> "ImageKeys":
-        sources, groups = _hashes(sources_in_names(entries)), _hashes(entry.group for entry in entries)
-        return cls(np.array(pixels, np.uint64), signatures, sources, groups)
+        sources, groups = hashes_of(sources_in_names(entries)), hashes_of(entry.group for entry in entries)
+        labels = hashes_of(repr(sorted(entry.labels)) for entry in entries)
+        return cls(np.array(pixels, np.uint64), signatures, sources, groups, labels)
 
     @classmethod
     def of_array(cls, images: Pixels) -> "ImageKeys":
@@ -53,21 +60,58 @@ class ImageKeys:
         luma = np.array([0.299, 0.587, 0.114] if images.shape[3] == 3 else [1], np.float32)
         grey = np.concatenate([(part @ luma).astype(np.uint8) for part in np.array_split(images, 16)])
         none = np.zeros(len(images), np.uint64)
-        return cls(np.array([_hash(image.tobytes()) for image in images], np.uint64), signatures_of(grey), none, none)
+        pixels = np.array([_hash(image.tobytes()) for image in images], np.uint64)
+        return cls(pixels, signatures_of(grey), none, none, none)
 
-    def __add__(self, other: "ImageKeys") -> "ImageKeys":
-        names = (field.name for field in fields(self))
-        return ImageKeys(**{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names})
-
-    def copies(self) -> Rows:
-        """A number for each image, which it shares with its copies and with no other image."""
+    def lookalikes(self) -> Rows:
+        """The pairs of images that have the same pixels, the same original, or nearly the same signature."""
         _, distinct = np.unique(self.pixels, return_index=True)
         similar = distinct[find_copies(self.signatures[distinct])]
-        return _components(len(self.pixels), similar, _equal_pairs(self.pixels), _equal_pairs(self.sources))
+        return np.concatenate([np.unique(similar, axis=0), equal_pairs(self.pixels), equal_pairs(self.sources)])
 
-    def related(self, copies: Rows) -> Rows:
-        """A number for each image, which it shares with its `copies`, its group, their copies, and so on."""
-        return _components(len(copies), _equal_pairs(copies + 1), _equal_pairs(self.groups))
+    def copies(self, lookalikes: Rows, pixels: Pixels | PixelFile) -> Rows:
+        """A number for each image, which it shares with its copies and with no other image.
+
+        Lookalikes with different labels are copies only if they are the same picture. Any difference between them, be
+        it a crack, a colour or a mirroring, may be just what the labels are about.
+        """
+        first, second = lookalikes.T
+        is_copy = (self.labels[first] == self.labels[second]) | (self.pixels[first] == self.pixels[second])
+        is_copy[~is_copy] = [_are_same_picture(*pixels[pair]) for pair in lookalikes[~is_copy]]
+        return connect(len(self.pixels), lookalikes[is_copy])
+
+    def related(self, shots: Rows) -> Rows:
+        """A number for each image, which it shares with its `shots`, its group, their shots, and so on."""
+        return connect(len(shots), equal_pairs(shots + 1), equal_pairs(self.groups))
+
+    def leaking(self, copies: Rows, shots: Rows) -> Rows:
+        """As `related`, without the `shots` that have another label: those cannot give an image's label away."""
+        _, shots_by_label = np.unique(
+            np.column_stack([shots.astype(np.uint64), self.labels]), axis=0, return_inverse=True
+        )
+        return connect(len(shots), equal_pairs(copies + 1), equal_pairs(shots_by_label + 1), equal_pairs(self.groups))
+
+
+def dominates_a_class(shots: Rows, copies: Rows, labels: Rows) -> NDArray[np.bool_]:
+    """A mask of the images whose set of `shots` has several pictures, and over half of all those of some class.
+
+    Under a fixed camera, parts from one mould all look like one scene. No split could keep such a set together.
+    """
+    _, pictures = np.unique(np.column_stack([copies, labels]), axis=0, return_index=True)
+    parts, sizes = np.unique(np.column_stack([shots, labels])[pictures], axis=0, return_counts=True)
+    is_dominant = (sizes > 1) & (2 * sizes > np.bincount(labels[pictures])[parts[:, 1]])
+    return np.isin(shots, parts[is_dominant, 0])
+
+
+def _are_same_picture(first: Pixels, second: Pixels) -> bool:
+    """Whether two decoded squares differ only as re-encoding makes them: slightly, and all over."""
+    for mode, side in _COMPARED_SIDES.items():
+        size = (min(side, len(first) // 2),) * 2
+        one, other = (from_array(each).convert(mode).resize(size, Image.Resampling.BOX) for each in (first, second))
+        errors = np.abs(np.asarray(one, np.float32) - np.asarray(other))
+        if errors.max() > min(_LARGEST_ERROR, 2 + 6 * np.sqrt(np.square(errors).mean())):
+            return False
+    return True
 
 
 class PixelKeys:
@@ -127,18 +171,18 @@ def _stem(path: str) -> str:
     return path.rpartition("/")[2].rpartition(".")[0]
 
 
-def _hashes(texts: Iterable[str | None]) -> Hashes:
+def hashes_of(texts: Iterable[str | None]) -> Hashes:
     return np.array([_hash(ascii(text).encode()) if text else 0 for text in texts], np.uint64)
 
 
-def _equal_pairs(values: NDArray[np.integer]) -> Rows:
+def equal_pairs(values: NDArray[np.integer]) -> Rows:
     """Pairs each row whose value is not 0 with the first row that has the same value."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     pairs: Rows = np.column_stack([np.arange(len(values)), first[inverse]])[values != 0]
     return pairs
 
 
-def _components(images: int, *pairs: Rows) -> Rows:
+def connect(images: int, *pairs: Rows) -> Rows:
     """Numbers the images so that the two of each pair have the same number."""
     # Imported here, since the built-in sets do without it.
     from scipy.sparse import coo_array, csgraph

@@ -90,7 +90,7 @@ class ImageSet:
     fingerprint: str
     """A hash that changes with any image, label or split, but not when the files are moved."""
     warnings: tuple[str, ...] = ()
-    resize: str = "crop"
+    resize: str = "squash"
     pixels_digest: str = ""
     """A hash of what decides `pixels`, which does not depend on the labels or the splits."""
     uncropped: Uncropped | None = None
@@ -104,7 +104,11 @@ class ImageSet:
     copies: Rows | None = None
     """A number for each image, which it shares with its copies."""
     related: Rows | None = None
-    """A number for each image, which it shares with its copies and the rest of its group."""
+    """A number for each image, which it shares with its copies, its other shots and the rest of its group."""
+    tests_for_shots: bool = False
+    """Whether other shots may lie in different splits, so that the test has to leave them out."""
+    group_pattern: str | None = None
+    """The pattern by which the paths name groups, if it was found there and is not in the sweep file."""
     folds: Sequence[Rows] = ()
     """The training and validation images, divided for cross-validation."""
     inventory: "Inventory | None" = None

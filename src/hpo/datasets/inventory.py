@@ -1,7 +1,7 @@
-"""Says where each image of a dataset ended up, and what its copies and groups mean for the scores."""
+"""Says where each image of a dataset ended up, and what its copies, shots and groups mean for the scores."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ class Inventory:
 
     record: SplitRecord
     related: Rows
-    """A number for each image, which it shares with all that must stay in its split."""
+    """A number for each image, which it shares with all that stay in its split where hpo cuts one."""
+    leaking: Rows
+    """Likewise for those of them that would flatter its score, and are left out if the dataset has them elsewhere."""
     manifest: Manifest | None
     """The files of the rows, and those that were never decoded. A built-in set has none."""
     listed: Rows
@@ -40,7 +42,7 @@ class Inventory:
         manifest, splits = self.manifest, self._splits_and_reasons()
         paths = self.paths(images)
         groups = [entry.group for entry in manifest.entries] if manifest else [None] * len(splits)
-        # Copies that have no group of their own are named for the group of one of them, or else for the first.
+        # Copies and shots with no group of their own are named for the group of one of them, or else for the first.
         names = dict(zip(self.related[::-1].tolist(), paths[::-1], strict=True))
         names |= {number: group for number, group in zip(self.related.tolist(), groups, strict=True) if group}
         sizes = np.bincount(self.related)
@@ -54,18 +56,31 @@ class Inventory:
     def warnings(self, labels: Labels) -> Iterator[str]:
         """Counts the copies, the images that were left out for them, and any leak that `duplicates: keep` has left."""
         copies, splits = self.record.copies, self.record.splits
+        alike = replace(self.record.keys, groups=np.zeros(len(copies), np.uint64)).leaking(copies, self.record.shots)
         leaks = []
         for split, rivals in {"test": ("train", "val"), "val": ("train",)}.items():
             seen = np.concatenate([splits[rival] for rival in rivals])
-            if leaked := np.count_nonzero(np.isin(self.related[splits[split]], self.related[seen])):
+            if leaked := np.count_nonzero(np.isin(self.leaking[splits[split]], self.leaking[seen])):
                 leaks.append(f"{leaked:,} of the {len(splits[split]):,} {split} images")
         if leaks:
             yield (
-                f"The scores are too high: {' and '.join(leaks)} have a copy, or an image of their group, among those "
-                "that trained or chose the model. A new sweep with `data.duplicates: group` keeps them apart."
+                f"The scores are too high: {' and '.join(leaks)} have a copy, another shot or an image of their group "
+                "among those that trained or chose the model. A new sweep with `data.duplicates: group` keeps them "
+                "apart."
             )
-        elif has_a_copy := np.count_nonzero(np.bincount(copies)[copies] > 1):
-            yield f"{has_a_copy:,} images have copies, which are all kept to one split. {_LISTED}"
+        elif in_company := np.count_nonzero(np.bincount(alike)[alike] > 1):
+            yield f"{in_company:,} images have copies or other shots, which are kept to one split. {_LISTED}"
+        if self.record.too_alike:
+            yield (
+                f"{self.record.too_alike:,} images look like shots of one scene, and are too much of their class to be "
+                "kept to one split. If they show the same object, as the frames of one video do, the scores are too "
+                "high. If a fixed camera saw different objects, they stand."
+            )
+        if self.record.unchecked:
+            yield (
+                "The splits could not be checked for other shots of one scene, such as crops, exposures or "
+                f"neighbouring frames, since {self.record.unchecked}. Any that they share flatter the scores."
+            )
 
         reasons, counts = np.unique(self._splits_and_reasons(), return_counts=True)
         by_reason = zip(reasons, counts, strict=True)
@@ -90,10 +105,12 @@ class Inventory:
 
     def _splits_and_reasons(self) -> list[str]:
         """Each row's split or, if it was left out, the reason."""
-        copies, splits = self.record.copies, self.record.splits
+        copies, shots, splits = self.record.copies, self.record.shots, self.record.splits
         found = np.empty(len(copies), object)
         for split in ("val", "test"):
-            found[np.isin(self.related, self.related[splits[split]])] = f"member of a {split} group"
+            leaks = np.isin(self.leaking, self.leaking[splits[split]])
+            found[leaks] = f"member of a {split} group"
+            found[leaks & np.isin(shots, shots[splits[split]])] = f"second shot of a {split} image"
             found[np.isin(copies, copies[splits[split]])] = f"copy of a {split} image"
         for split, rows in splits.items():
             found[rows] = split

@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from hpo.core.hashing import digest
-from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts
+from hpo.datasets.duplicates import connect, dominates_a_class, equal_pairs
+from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts, strata_of
 from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import STANDARD_LEVELS
 from hpo.datasets.manifest import Manifest
 from hpo.datasets.own_images import DECODER_VERSION, read_own_images
 from hpo.datasets.readers.builtin import read_builtin
-from hpo.datasets.readers.files import list_images
+from hpo.datasets.readers.files import group_patterns, list_images
 from hpo.datasets.readers.path_lists import listed_rows
-from hpo.datasets.source import DecodedImages, ProgressCallback, Source, no_progress
+from hpo.datasets.source import DecodedImages, ProgressCallback, ShotFinder, ShotsUncheckedError, Source, no_progress
 from hpo.datasets.split_record import SplitRecord
 from hpo.datasets.splitting import complete_splits
 
@@ -26,12 +27,14 @@ def load(
     progress: ProgressCallback = no_progress,
     manifest: Manifest | None = None,
     earlier: SplitRecord | None = None,
+    find_shots: ShotFinder | None = None,
 ) -> ImageSet:
-    """Decodes the images, finds their copies, makes any missing splits, and computes the normalisation.
+    """Decodes the images, finds their copies and other shots, makes any missing splits, and computes their statistics.
 
     Args:
         manifest: Saves listing the user's own images, if that has been done already.
-        earlier: The record of the sweep that is continued. If its images are these, they keep their copies.
+        earlier: The record of the sweep that is continued. If its images are these, they keep their copies and shots.
+        find_shots: Searches the user's own images for other shots. Without it, only copies are found.
     """
     if source.path is not None:
         manifest = manifest or list_images(source.path, source)
@@ -43,14 +46,17 @@ def load(
     listed, list_warnings = np.arange(0), list[str]()
     if source.leave_out and decoded.manifest:
         listed, list_warnings = listed_rows(source.leave_out, decoded.manifest)
-    inventory = _split(decoded, source, earlier, listed)
-    splits = inventory.record.splits
-    mean, std = _mean_and_std(decoded, splits["train"])
-    resize, shape = source.resize or "crop", [int(size) for size in decoded.pixels.shape]
+    resize, shape = source.resize, [int(size) for size in decoded.pixels.shape]
     # `crop` is left out, so that the fingerprints of sweeps from before `data.resize` still hold.
     preprocessing: tuple[object, ...] = (decoded.content_digest, shape) + (() if resize == "crop" else (resize,))
     preprocessing += () if decoded.levels in (None, *STANDARD_LEVELS) else (decoded.levels,)
     preprocessing += (list(source.bands),) if source.bands else ()
+    pixels_digest = digest(*preprocessing, DECODER_VERSION)
+    if earlier is None or earlier.content_digest != decoded.content_digest:
+        earlier = _unsplit_record(decoded, pixels_digest, find_shots)
+    inventory = _split(decoded, source, earlier, listed)
+    splits = inventory.record.splits
+    mean, std = _mean_and_std(decoded, splits["train"])
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
     fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
     about_scores = (*inventory.warnings(labels), *_missing_class_warnings(labels, classes, splits))
@@ -65,7 +71,7 @@ def load(
         fingerprint,
         warnings=(*decoded.warnings, *list_warnings),
         resize=resize,
-        pixels_digest=digest(*preprocessing, DECODER_VERSION),
+        pixels_digest=pixels_digest,
         uncropped=decoded.uncropped,
         levels=decoded.levels,
         bands=list(source.bands) or None,
@@ -74,24 +80,43 @@ def load(
         and not np.isin(splits["test"], decoded.annotations.splits.get("test", ())).any(),
         copies=inventory.record.copies,
         related=inventory.related,
+        tests_for_shots=bool(inventory.record.unchecked) and source.duplicates == "group",
         inventory=inventory,
     )
 
 
-def _split(decoded: DecodedImages, source: Source, earlier: SplitRecord | None, listed: Rows) -> Inventory:
+def _unsplit_record(decoded: DecodedImages, pixels_digest: str, find_shots: ShotFinder | None) -> SplitRecord:
+    """Finds the images' copies and other shots. A built-in set is used as it was published, so it has none."""
+    keys, unchecked = decoded.keys, None
+    shots = np.arange(len(keys.pixels))
+    if decoded.manifest is None:
+        return SplitRecord(decoded.content_digest, keys, shots, shots, {}, unchecked)
+    try:
+        shots = find_shots(decoded, pixels_digest) if find_shots else shots
+    except ShotsUncheckedError as error:
+        unchecked = str(error)
+    lookalikes = keys.lookalikes()
+    copies = keys.copies(lookalikes, decoded.pixels)
+    is_too_alike = dominates_a_class(shots, copies, strata_of(decoded.annotations.labels))
+    shots = connect(len(shots), lookalikes, equal_pairs(np.where(is_too_alike, 0, shots + 1)))
+    return SplitRecord(decoded.content_digest, keys, copies, shots, {}, unchecked, int(is_too_alike.sum()))
+
+
+def _split(decoded: DecodedImages, source: Source, found: SplitRecord, listed: Rows) -> Inventory:
     """The `listed` rows are left out only here, so that the cached pixels and features of the others stay valid."""
     annotations, keys = decoded.annotations, decoded.keys
     kept = {split: rows[~np.isin(rows, listed)] for split, rows in annotations.splits.items()}
     annotations = replace(annotations, splits=kept)
-    if decoded.manifest is None:  # A built-in set is used as it was published.
-        copies = related = np.arange(len(annotations.labels))
+    related = leaking = found.shots
+    if decoded.manifest is None:
+        found = replace(found, unchecked=None)
     else:
-        copies = earlier.copies if earlier and earlier.content_digest == decoded.content_digest else keys.copies()
-        related = keys.related(copies)
+        related, leaking = keys.related(found.shots), keys.leaking(found.copies, found.shots)
     if source.duplicates == "group" and len(np.unique(related)) < len(related):
         annotations = replace(annotations, groups=related.tolist())
-    record = SplitRecord(decoded.content_digest, keys, copies, complete_splits(annotations, source))
-    return Inventory(record, related, decoded.manifest, listed)
+    splits = complete_splits(annotations, source, leaking)
+    record = replace(found, keys=keys, splits=splits, group_patterns=group_patterns(source))
+    return Inventory(record, related, leaking, decoded.manifest, listed)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:

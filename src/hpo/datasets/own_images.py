@@ -35,8 +35,6 @@ from hpo.datasets.source import DecodedImages, ProgressCallback, Source
 from hpo.datasets.splitting import complete_splits
 
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
-_MOST_ELONGATION_WITHOUT_WARNING = 1.8
-"""A 16:9 photo is just within this."""
 DECODER_VERSION = 6
 """Raised whenever some file decodes to other pixels than before, so that no cache serves the earlier ones."""
 _UNREADABLE_FILES_NAMED = 20
@@ -47,10 +45,9 @@ def read_own_images(path: Path, manifest: Manifest, source: Source, progress: Pr
     files = manifest.files()
     # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
     complete_splits(annotate(path, manifest.entries, multi_label=source.multi_label), source)
-    resize = source.resize or "crop"
     options = _needs_uncropped(source), source.levels, source.bands, DECODER_VERSION
     pixels, index = cached_pixels(
-        digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, resize),
+        digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, source.resize),
         digest(files, list(map(size_and_times, files)), *options),
         lambda pixels_file: _decode_all(files, source, pixels_file, progress),
     )
@@ -133,7 +130,7 @@ def read_shapes(files: Sequence[str], progress: ProgressCallback) -> ImageShapes
 
 def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progress: ProgressCallback) -> Index:
     """Writes the pixels of every readable file to `pixels_file`, and returns the cache entry's index."""
-    shapes, resize = read_shapes(files, progress), source.resize or "crop"
+    shapes, resize = read_shapes(files, progress), source.resize
     size = source.image_size or shapes.natural_size(resize, _largest_size(source))
     bands, warnings = source.bands, [] if source.bands else shapes.warnings_about_bands()
     channels = source.channels or len(bands or ()) or (1 if shapes.is_grey else 3)
@@ -178,7 +175,6 @@ def _decode_all(files: list[str], source: Source, pixels_file: IO[bytes], progre
         "pixel_hashes": keys.hashes,
         "signatures": base64.b64encode(keys.signatures().tobytes()).decode(),
         "aspect_ratios": aspect_ratios,
-        "elongation": shapes.elongation,
         "natural_size": shapes.natural_size(resize, MAX_PIXELS),
     }
 
@@ -188,15 +184,10 @@ def _largest_size(source: Source) -> int:
 
 
 def _needs_uncropped(source: Source) -> bool:
-    return source.keep_uncropped and source.resize in (None, "crop")
+    return source.keep_uncropped and source.resize == "crop"
 
 
 def _lost_detail_warnings(index: Index, source: Source) -> Iterator[str]:
-    if source.resize is None and index["elongation"] > _MOST_ELONGATION_WITHOUT_WARNING:
-        yield (
-            f"The centre crop cuts off {1 - 1 / index['elongation']:.0%} of a usual image. Set data.resize to `squash` "
-            "or `pad` to keep all of it, or to `crop` if the centre is enough."
-        )
     if source.image_size and source.image_size < min(source.largest_trial_size, index["natural_size"]):
         yield (
             f"Images are decoded at data.image_size ({source.image_size} px), so a trial at "

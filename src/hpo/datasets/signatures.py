@@ -19,7 +19,7 @@ Signatures = NDArray[np.uint8]
 _THUMBNAIL_SIDE = 32
 _FREQUENCIES = 12
 SIGNATURE_SIZE = _FREQUENCIES**2 - 1
-_BATCH_SIZE = 1024
+_BATCH_SIZE, _QUERIES_AT_ONCE = 1024, 128
 
 _MAX_DISTANCE = 0.25
 """Between the signatures of two copies. Those of unrelated photos are about 0.6 apart."""
@@ -73,8 +73,7 @@ def find_copies(signatures: Signatures) -> Rows:
     most_copies = min(_MOST_COPIES, max(4, len(signatures) // 4))
     pairs = [np.empty((0, 2), np.int64)]
     for leaf in _leaves(signatures, np.flatnonzero(signatures.any(axis=1))):
-        vectors = signatures[leaf].astype(np.float32)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = _unit_vectors(signatures[leaf])
         similarities = vectors @ vectors.T
         np.fill_diagonal(similarities, -1)
         near = np.flatnonzero(_distance(similarities.max(axis=1)) < _MAX_DISTANCE)
@@ -84,9 +83,32 @@ def find_copies(signatures: Signatures) -> Rows:
     return np.concatenate(pairs)
 
 
+def find_copies_among(queries: Signatures, known: Signatures) -> Rows:
+    """The (query, known row) pairs that are copies. Each query is judged as if it alone had been added to `known`."""
+    most_copies = min(_MOST_COPIES, max(4, len(known) // 4), len(known) - 1)
+    vectors, pairs = _unit_vectors(known), [np.empty((0, 2), np.int64)]
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        similarities = _unit_vectors(queries[start : start + _QUERIES_AT_ONCE]) @ vectors.T
+        near = np.flatnonzero(_distance(similarities.max(axis=1)) < _MAX_DISTANCE)
+        distances = _distance(similarities[near])
+        for query, row in np.argwhere(distances <= _copy_radii(distances, most_copies)[:, None]).tolist():
+            # It must also stand apart as the known image sees it, among that one's other neighbours.
+            seen_from_row = _distance(vectors[row] @ vectors.T)
+            seen_from_row[row] = distances[query, row]
+            if distances[query, row] <= _copy_radii(seen_from_row[None], most_copies)[0]:
+                pairs.append(np.array([[start + near[query], row]]))
+    return np.concatenate(pairs)
+
+
+def _unit_vectors(signatures: Signatures) -> NDArray[np.float32]:
+    vectors = signatures.astype(np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1)
+    return vectors
+
+
 def _copy_radii(distances: NDArray[np.float32], most_copies: int) -> NDArray[np.float32]:
     """For each row of distances to other images, that of its furthest copy, or -1 if it has none."""
-    nearest = np.sort(distances, axis=1)[:, : most_copies + 1]
+    nearest = np.sort(np.partition(distances, most_copies, axis=1)[:, : most_copies + 1], axis=1)
     inner, outer = nearest[:, :-1], nearest[:, 1:]
     is_before_a_gap = (inner < _MAX_DISTANCE) & (_GAP * (inner + _NOISE) < outer)
     radii: NDArray[np.float32] = np.where(is_before_a_gap, inner, -1).max(axis=1, initial=-1)

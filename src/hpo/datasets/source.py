@@ -58,7 +58,7 @@ class Source:
     """None measures them, and `full` takes the whole range of each image's format."""
     bands: Sequence[int] = ()
     image_size: int | None = None
-    resize: str | None = None
+    resize: str = "squash"
     channels: int | None = None
     val_fraction: float = HELD_OUT_FRACTION
     test_fraction: float = HELD_OUT_FRACTION
@@ -92,7 +92,8 @@ class Source:
             "label_columns": data.columns.label,
             "multi_label": data.is_multi_label,
             "is_single_label": data.multi_label is False,
-            "duplicates": data.duplicates or "group",
+            "resize": data.resize or cls.resize,
+            "duplicates": data.duplicates or cls.duplicates,
         }
         keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
         given, keys["path"] = keys["path"], keys["path"] and unpacked(keys["path"])
@@ -125,3 +126,11 @@ class DecodedImages:
     warnings: Sequence[str] = ()
     uncropped: Uncropped | None = None
     levels: tuple[float, float] | None = None
+
+
+class ShotsUncheckedError(Exception):
+    """The images cannot be searched for other shots. The message completes "They could not be checked, since"."""
+
+
+ShotFinder = Callable[[DecodedImages, str], Rows]
+"""Takes the images and a hash of their pixels, and gives a number for each that it shares with its other shots."""

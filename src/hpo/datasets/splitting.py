@@ -12,10 +12,11 @@ from hpo.datasets.source import Annotations, Source
 _KEEP = "To use the images as they are, at the risk of scores that are too high, set data.duplicates to `keep`."
 
 
-def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]:
+def complete_splits(annotations: Annotations, source: Source, leaking: Rows | None = None) -> dict[str, Rows]:
     """Returns the rows of train, val and test. A split that the dataset lacks is held out from its training rows.
 
     With `duplicates: group`, a group that the dataset has in several splits stays only in test, or else in val.
+    `leaking` numbers the images for that purpose, if their groups are narrower than those by which splits are cut.
     """
     labels, classes, groups = annotations.labels, annotations.classes, annotations.groups
     splits = dict.fromkeys(SPLITS, np.arange(0))
@@ -30,12 +31,12 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
             f"Add some, or correct its name. The classes found are: {', '.join(classes[:20])}."
         )
     if groups and source.duplicates == "group":
-        splits = _without_leaks(splits, groups)
+        splits = _without_leaks(splits, groups if leaking is None else leaking.tolist())
         if not (apart := class_counts(labels[splits["train"]], len(classes))).all():
             raise InputError(
-                f"Every training image of class '{classes[apart.argmin()]}' is a copy of a val or test image, or is in "
-                "the group of one, so none is left to train on. Have hpo cut its own splits, by putting every image "
-                f"in data.splits.train or by setting data.columns.split to ''. {_KEEP}"
+                f"Every training image of class '{classes[apart.argmin()]}' is a copy or another shot of a val or "
+                "test image, or is in the group of one, so none is left to train on. Have hpo cut its own splits, by "
+                f"putting every image in data.splits.train or by setting data.columns.split to ''. {_KEEP}"
             )
     missing = [name for name, fraction in fractions.items() if fraction and not len(splits[name])]
     strata = strata_of(labels)
@@ -51,7 +52,7 @@ def complete_splits(annotations: Annotations, source: Source) -> dict[str, Rows]
                 f"Class '{classes[label]}' is too small to split: it has {available[label]} image(s), and needs "
                 f"{len(missing) + 1}{' in different groups' if groups else ''} for train, {' and '.join(missing)}. "
                 "Add images to it, or remove it."
-                + f" The copies of one picture are a group. {_KEEP}"
+                + f" The copies and shots of one scene are a group. {_KEEP}"
                 * bool(groups and source.duplicates == "group")
             )
     return splits

@@ -13,6 +13,7 @@ import safetensors.numpy
 from hpo.config.secrets import redact
 from hpo.core.errors import InputError
 from hpo.core.task import VISION
+from hpo.datasets.split_record import SplitRecord
 from hpo.models.architectures import is_builder, weights_key
 from hpo.models.backbones.digests import has_digest
 from hpo.models.card import CARD_KEY, VALIDATED, ModelAssets, ModelCard, PretrainedWeights, builder_file
@@ -139,7 +140,7 @@ class StoredModel:
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
         if self.split_file is not None:
-            shutil.copyfile(self.split_file, folder / SPLIT)
+            (folder / SPLIT).write_bytes(SplitRecord.read(self.split_file).without_names().to_bytes())
         if self.code is not None:
             self.code.write_to(folder)
 

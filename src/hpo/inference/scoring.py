@@ -16,27 +16,34 @@ from hpo.core.errors import InputError
 from hpo.core.trial import Evaluation
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.detection.readings import some_of
-from hpo.datasets.duplicates import ImageKeys, PixelKeys
+from hpo.datasets.duplicates import ImageKeys, PixelKeys, connect
 from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
 from hpo.datasets.manifest import Manifest, ManifestEntry, encode_labels, spelling_key
 from hpo.datasets.own_images import unreadable_warnings
+from hpo.datasets.readers.listing import GROUP
 from hpo.datasets.readers.path_lists import listed_rows
 from hpo.datasets.source import ProgressCallback
-from hpo.datasets.split_record import SplitRecord
 from hpo.inference.classifier import Classifier
 from hpo.inference.scores import Probabilities, class_masks, predictions_of, score
 from hpo.inference.uncertainty import with_uncertainty
 from hpo.models.losses import image_losses, probabilities_of
-from hpo.storage.folder import SPLIT
 
 ALL = "all"
 _BY_IMAGE = ("paths", "splits", "labels", "groups", "logits", "unfamiliar")
 
 
+@dataclass(frozen=True)
+class LabelledImages:
+    manifest: Manifest
+    split: str
+    has_guessed_groups: bool
+    """Whether the groups come from a pattern that was worked out from all the paths together."""
+
+
 def labelled_images(
     classifier: Classifier, class_names: Mapping[str, str], data: Data, split: str | None, warn: Callable[[str], None]
-) -> tuple[Manifest, str]:
-    """The images of `split`, with the model's spelling of their labels, and the name of that split.
+) -> LabelledImages:
+    """The images of `split`, with the model's spelling of their labels.
 
     By default it is the test split, or else the validation split, or else all images. `class_names` are the model's,
     which apply unless `data` has its own.
@@ -45,7 +52,8 @@ def labelled_images(
     keys = {key: value for key, value in of_the_model.items() if value} | data.model_dump(exclude_unset=True)
     data = Data.model_validate(keys)
     known = [*classifier.classes, *(label for label, name in data.class_names.items() if name)]
-    data, manifest = find_layout(data, warn, known)
+    given, (data, manifest) = data, find_layout(data, warn, known)
+    has_guessed_groups = not given.groups and any(GROUP in place for place in data.groups)
     if data.is_multi_label and not classifier.thresholds:
         raise InputError(f"{data.path} gives an image several labels, and this model was trained to give one.")
     for warning in manifest.warnings:
@@ -61,7 +69,8 @@ def labelled_images(
         entries = [entry for entry in entries if entry not in left_out]
         for warning in warnings:
             warn(warning)
-    return replace(manifest, entries=_in_known_classes(entries, classifier, warn)), split
+    manifest = replace(manifest, entries=_in_known_classes(entries, classifier, warn))
+    return LabelledImages(manifest, split, has_guessed_groups)
 
 
 def _in_known_classes(
@@ -128,8 +137,8 @@ class Classified:
 
 def classify_files(
     classifier: Classifier, manifest: Manifest, split: str, progress: ProgressCallback, warn: Callable[[str], None]
-) -> tuple[Classified, ImageKeys]:
-    """Also returns what the images are recognised by. Unreadable files are left out with a warning."""
+) -> tuple[Classified, list[ManifestEntry], ImageKeys]:
+    """Also returns the readable images, and what they are recognised by. The others are left out with a warning."""
     files, pixel_keys = manifest.files(), PixelKeys()
     outputs, unreadable = classifier._outputs_of_files(files, progress, pixel_keys)
     for warning in unreadable_warnings(list(unreadable.values())):
@@ -145,12 +154,12 @@ def classify_files(
         paths=np.array(replace(manifest, entries=entries).paths(), object),
         splits=np.array([entry.split if has_splits else split for entry in entries], object),
         labels=encode_labels(entries, classifier.classes, multi_label=classifier.thresholds is not None),
-        groups=keys.related(keys.copies()),
+        groups=keys.related(connect(len(entries), keys.lookalikes())),
         logits=outputs.logits.numpy(),
         unfamiliar=np.array(outputs.unfamiliar, object),
         split=split,
     )
-    return classified, keys
+    return classified, entries, keys
 
 
 def classify_split(classifier: Classifier, images: ImageSet, split: str, progress: ProgressCallback) -> Classified:
@@ -170,36 +179,3 @@ def classify_split(classifier: Classifier, images: ImageSet, split: str, progres
         unfamiliar=np.array(outputs.unfamiliar, object),
         split=split,
     )
-
-
-def images_to_score(
-    keys: ImageKeys, record: SplitRecord | None, warn: Callable[[str], None], *, keep_seen: bool, has_seen_val: bool
-) -> NDArray[np.bool_]:
-    """A mask that is False for the images that the model was trained on, their copies and their groups.
-
-    With `keep_seen` it is True for those too, and a warning counts them. `has_seen_val` says that the validation split
-    was trained on as well.
-    """
-    everything = np.ones(len(keys.pixels), bool)
-    if record is None:
-        warn(
-            f"This model has no {SPLIT}, so any images that it was trained on are scored too, and flatter it. "
-            "Running its sweep again writes that file, and a new export then has it."
-        )
-        return everything
-    overlap = record.overlap(keys)
-    is_seen = overlap["train"] | (overlap["val"] & has_seen_val)
-    seen = (
-        f"{is_seen.sum():,} of the {len(is_seen):,} images are among those that the model was trained on, are copies "
-        "of them, or share a group with them."
-    )
-    if is_seen.any() and keep_seen:
-        warn(f"{seen} The scores are therefore too high.")
-        return everything
-    if is_seen.all():
-        raise InputError(f"{seen} Give new images or, to score these all the same, add --set data.duplicates=keep.")
-    if is_seen.any():
-        warn(f"{seen} They are left out of the scores.")
-    if validated := np.count_nonzero(overlap["val"] & ~overlap["test"] & ~is_seen):
-        warn(f"{validated:,} of the scored images were in the validation split that chose this model, and flatter it.")
-    return ~is_seen

@@ -19,14 +19,16 @@ def score_warnings(sweep: SweepRecord, trial: Trial | None) -> list[str]:
 
 
 def _test_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
-    """Whether the trial's test score is that of guessing, or far under its validation score."""
+    """Whether the trial's test met other shots, or its score is that of guessing or far under its validation score."""
     if (test := trial.test) is None:
         return
+    if shots := test.details.get("other_shots"):
+        yield _about_other_shots(trial.number, test.samples, **shots)
     if chance := _chance_within_reach(test):
         yield (
             f"Trial {trial.number} cannot be told from guessing: its balanced accuracy on {test.samples:,} test images "
             f"is {test.metrics['balanced_accuracy']:.1%}, and chance is {chance:.1%}. Check the labels and "
-            "data.resize, or try more time, other learning rates or pretrained weights."
+            "data.image_size, or try more time, other learning rates or pretrained weights."
         )
     kept, accuracy = metric.best_checkpoint(trial.history), test.metrics["accuracy"]
     validated = kept.metrics.get("val_accuracy", 0) if kept else 0
@@ -39,6 +41,17 @@ def _test_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
             "validation. The test images may differ from the others, or the validation split may be small or resemble "
             "the training images too closely."
         )
+
+
+def _about_other_shots(number: int, scored: int, rows: list[int], left_out: bool, is_complete: bool) -> str:
+    if not left_out:
+        return f"The test score is too high: trial {number} has seen another shot of each of the {scored:,} images."
+    return (
+        f"The test score of trial {number} leaves out {len(rows):,} of {len(rows) + scored:,} images, for which its "
+        "own features found another shot among those that trained or chose it."
+        + " The time ran out before all were compared, so there may be more."
+        * (not is_complete)
+    )
 
 
 def _chance_within_reach(test: Evaluation) -> float | None:

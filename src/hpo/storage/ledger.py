@@ -12,10 +12,10 @@ from hpo.core.errors import InputError, StorageError
 from hpo.core.trial import Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import LEDGER
-from hpo.storage.migrations import sweep_from_format_1, sweep_from_format_2, trial_from_format_1
+from hpo.storage.migrations import sweep_from_format_1, sweep_from_format_2, sweep_from_format_3, trial_from_format_1
 from hpo.storage.records import Order, SweepRecord, decode_order, decode_sweep, decode_trial, encode
 
-FORMAT = 3
+FORMAT = 4
 _SCHEMA = (
     "CREATE TABLE sweep (id INTEGER PRIMARY KEY CHECK (id = 0), record TEXT NOT NULL)",
     "CREATE TABLE trials (number INTEGER PRIMARY KEY, revision INTEGER NOT NULL, record TEXT NOT NULL)",
@@ -85,7 +85,7 @@ class Ledger:
     def _decode(self, found: int, sweep: str, rows: list[tuple[int, str]]) -> None:
         self._format = found
         fields = json.loads(sweep)
-        for migrate in (sweep_from_format_1, sweep_from_format_2)[found - 1 :]:
+        for migrate in (sweep_from_format_1, sweep_from_format_2, sweep_from_format_3)[found - 1 :]:
             fields = migrate(fields)
         self._sweep = decode_sweep(fields)
         for revision, record in rows:

@@ -6,6 +6,8 @@ a migration rewrites only the ledger. The names and values here describe format 
 
 Format 2 did not look for copies before it split the images. A sweep that hpo 0.1 began also reads fewer formats, and
 scales images of more than 8 bits from their full range. The migration writes all that down as keys of `data`.
+
+Format 3 kept the central square of an image unless `data.resize` said otherwise. That becomes a key too.
 """
 
 import json
@@ -57,6 +59,15 @@ def sweep_from_format_2(old: Json) -> Json:
         keys |= {"exclude": _FORMATS_UNREAD_IN_0_1, "levels": "full", "multi_label": False}
     settings, task = old["settings"] | {"data": data | keys}, old["task"] | {"details": details}
     return old | {"settings": settings, "task": task, "data_defaults": keys}
+
+
+def sweep_from_format_3(old: Json) -> Json:
+    data = old["settings"].get("data")
+    if not data:
+        return old
+    keys: Json = {"resize": data.get("resize") or "crop"}
+    settings = old["settings"] | {"data": data | keys}
+    return old | {"settings": settings, "data_defaults": old.get("data_defaults", {}) | keys}
 
 
 def trial_from_format_1(old: Json, metric: str, sweep_folder: Path) -> Json:

@@ -42,7 +42,7 @@ def audit(path: Path, output: StrPath | None, overrides: Sequence[str], reporter
     document, settings = _sweep_file(path, output, overrides, reporter)
     if settings.data is None:
         raise InputError(f"{path} trains your own function, which loads its own data. Name a folder of images.")
-    images = load_images(document, settings, reporter.track, reporter.warn)
+    images = load_images(document, settings, reporter.track, reporter.warn, note=reporter.note, is_split=False)
     for warning in images.warnings:
         reporter.warn(warning)
     assert images.inventory is not None
@@ -68,7 +68,8 @@ def audit(path: Path, output: StrPath | None, overrides: Sequence[str], reporter
     page = output_folder(output) / f"{settings.name}-audit.html"
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
-        text = render_audit(settings.name, images.describe(), shown, reporter.warnings)
+        description = f"{images.name}: {len(rows):,} images in {len(images.classes):,} classes"
+        text = render_audit(settings.name, description, shown, reporter.warnings)
         write_atomically(page, text.encode(errors="replace"))
     except OSError as error:
         raise StorageError.at(page, error.strerror) from None

@@ -83,8 +83,7 @@ class _QuietReporter(ProgressReporter):
         pass
 
     def warn(self, message: str) -> None:
-        if message not in self._reporter.warnings:
-            self._reporter.warn(message)
+        self._reporter.warn(message)
 
     def track(self, items: Iterable[Any], total: int, title: str) -> Iterable[Any]:
         return items

@@ -137,7 +137,7 @@ def make_plan(
     own = Ledger(output_folder(output) / settings.name)
     earlier = own if any(trial.history for trial in own.trials) else None
     settings, data_defaults = _with_data_defaults(settings, earlier)
-    task = create_task(document, settings, track or reporter.track, reporter.warn, earlier)
+    task = create_task(document, settings, track or reporter.track, reporter, earlier)
     space = build_space(document, settings, task.parameters)
     for index, point in enumerate(listed_points(space, settings)):
         if point is None:  # No error, so that `--set` can narrow the space of a file that lists points.
@@ -149,9 +149,10 @@ def make_plan(
 
 def _with_data_defaults(settings: Settings, earlier: Ledger | None) -> tuple[Settings, dict[str, Any]]:
     """Fills in the keys of `data` by which a sweep that has scores began to read its images. Also returns those."""
-    if settings.data is None or settings.data.path is None:
+    if settings.data is None:
         return settings, {}
-    defaults = {"duplicates": "group", **(earlier.sweep.data_defaults if earlier else {})}
+    defaults = {"resize": "squash", **({"duplicates": "group"} if settings.data.path else {})}
+    defaults |= earlier.sweep.data_defaults if earlier else {}
     keys = defaults | settings.data.model_dump(exclude_unset=True, exclude_none=True)
     return settings.model_copy(update={"data": Data.model_validate(keys)}), {name: keys[name] for name in defaults}
 

@@ -33,8 +33,10 @@ class ProgressReporter:
         """Names what the run does from now on, outside of training. An empty name ends that."""
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
-        self._show_warning(f"warning: {message}")
+        """Each warning is given once, however many steps of a command come to it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self._show_warning(f"warning: {message}")
 
     def _show_warning(self, line: str) -> None:
         self.note(line)

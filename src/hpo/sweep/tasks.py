@@ -1,6 +1,5 @@
 """Chooses the task of a sweep. The sweep's parts know only the protocols in `hpo.core.task`."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from hpo.config.document import Document
@@ -8,7 +7,7 @@ from hpo.config.settings import Settings
 from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
 from hpo.results.checkpoints import found_checkpoint, is_sweep
 from hpo.storage.ledger import Ledger
-from hpo.sweep.reporter import Track
+from hpo.sweep.reporter import ProgressReporter, Track
 
 
 def check_metrics(document: Document, settings: Settings) -> Settings:
@@ -21,7 +20,7 @@ def check_metrics(document: Document, settings: Settings) -> Settings:
 
 
 def create_task(
-    document: Document, settings: Settings, track: Track, warn: Callable[[str], None], earlier: Ledger | None
+    document: Document, settings: Settings, track: Track, reporter: ProgressReporter, earlier: Ledger | None
 ) -> Task:
     """Reads and checks the task's inputs: the images and the models, or the user's function.
 
@@ -30,10 +29,10 @@ def create_task(
     if settings.train:
         from hpo.function.task import FunctionTask
 
-        return FunctionTask(document, settings, warn)
+        return FunctionTask(document, settings, reporter.warn)
     from hpo.vision.task import VisionTask
 
-    return VisionTask(document, settings, track, warn, earlier)
+    return VisionTask(document, settings, track, reporter.warn, earlier, reporter.note)
 
 
 def outputs_of(kind: str) -> TaskOutputs:

@@ -30,7 +30,7 @@ _FEWEST_IMAGES, _FEWEST_PER_CLASS = 256, 8
 
 
 def is_linear_probe(config: Config) -> bool:
-    return bool(config["fit_head"]) and config["freeze"] == 1 and not changes_images(config)
+    return bool(config.get("fit_head")) and config["freeze"] == 1 and not changes_images(config)
 
 
 def head_features(model: Model) -> FrozenFeatures:

@@ -39,6 +39,10 @@ class Policy:
     """Counted in trained weights, of which a result saves up to five versions."""
     frozen_test_margin: float = 1.1
     """Testing a large backbone can take far longer than the allowance, so a small error in its estimate matters."""
+    shot_check_seconds_per_image: float = 0.005
+    shot_check_of_budget: float = 0.05
+    """A test that looks for other shots needs that long for each of its images, and the features of all the others.
+    At most this part of the budget is reserved for it."""
     tolerated_overrun_of_allowance: float = 0.1
     """A trial gives up its first result if validating it would make the sweep later than this."""
 
@@ -62,6 +66,7 @@ class Workload:
     trained_bytes: int
     is_fp32: bool
     frozen: FrozenCosts
+    tests_for_shots: bool = False
 
 
 class Planner:
@@ -162,6 +167,9 @@ class Planner:
         validation += work.trained_bytes / policy.saved_bytes_per_second
         test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]
         test += policy.frozen_test_margin * work.frozen.estimate_frozen_seconds("test", sizes["test"])
+        if work.tests_for_shots and self.job.deadline:
+            checking = per_image * (sizes["train"] + sizes["val"]) + policy.shot_check_seconds_per_image * sizes["test"]
+            test += min(checking, policy.shot_check_of_budget * self.job.deadline.budget_seconds)
         spare = self.job.deadline.test_allowance if self.job.deadline else 0
         return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
 

@@ -95,6 +95,11 @@ def held_out_errors(
     numbers, sizes = groups.unique(return_counts=True)
     for number in numbers[sizes > 1].tolist() if len(numbers) > 1 else ():
         members = (groups == number).nonzero().flatten()
-        hat = scaled[members] @ coordinates[members].T
-        errors[members] = torch.linalg.solve(torch.eye(len(members), device=hat.device) - hat, residuals[members])
+        left, right = scaled[members], coordinates[members].T
+        identity = torch.eye(min(left.shape), device=left.device)
+        if len(members) <= len(right):
+            errors[members] = torch.linalg.solve(identity - left @ right, residuals[members])
+        else:  # By Woodbury's identity, so that the cost is not cubic in a large group's size.
+            spread = left @ torch.linalg.solve(identity - right @ left, right @ residuals[members])
+            errors[members] = residuals[members] + spread
     return errors

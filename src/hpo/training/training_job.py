@@ -37,6 +37,7 @@ class TrainingJob:
             trained_bytes=sum(weight.nbytes for weight in model.network.parameters() if weight.requires_grad),
             is_fp32=model.dtype == torch.float32,
             frozen=learner.inputs,
+            tests_for_shots=model.loader.images.tests_for_shots,
         )
         self._planner = Planner(job, work, Policy())
 

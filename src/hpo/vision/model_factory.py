@@ -1,5 +1,6 @@
 """The driver's knowledge of a sweep's models. It loads torch only for what cannot be known without it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from hpo.models.architectures import (
     DINOV2,
     HF_PREFIX,
     MODELS,
+    TIMM_PREFIX,
     declarations_of,
     is_backbone,
     is_builder,
@@ -39,6 +41,8 @@ class ModelFactory:
     temperature: float = 1.0
     """Likewise, for any model."""
     class_names: dict[str, str] | None = None
+    fills_patches: bool = True
+    """Whether a backbone's image size is rounded to whole patches. Otherwise it drops the right and bottom edge."""
     _backbones: dict[tuple[str, str | None], Backbone] = field(default_factory=dict)
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     _faults: dict[tuple[str, int, bool], str | None] = field(default_factory=dict)
@@ -69,6 +73,9 @@ class ModelFactory:
     def card(self, config: Config) -> ModelCard:
         images, model = self.images, config["model"]
         size = config.get("image_size", images.image_size)
+        if self.fills_patches and is_backbone(model):
+            patch_size = self._patch_size(model, config.get("weights"))
+            size = patch_size * round(size / patch_size) if size > patch_size else size
         card = ModelCard(dict(config), images.classes, size, images.channels, images.mean, images.std, images.resize)
         decoded_size = None if size == images.image_size else images.image_size
         card = replace(card, decoded_size=decoded_size, levels=images.levels, class_names=self.class_names)
@@ -87,6 +94,12 @@ class ModelFactory:
         if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
             card = replace(card, base_weights=self.assets.pretrained[key].sha256)
         return card
+
+    def _patch_size(self, model: str, weights: str | None) -> int:
+        """A transformer's, from its config.json or from its name in timm. 1 for any other backbone."""
+        in_name = re.search(r"_patch(\d+)_", model) if model.startswith(TIMM_PREFIX) else None
+        size = int(in_name[1]) if in_name else (self.backbone(model, weights).architecture or {}).get("patch_size")
+        return size if isinstance(size, int) else 1
 
     def with_code(self, model: str, code: SourceCode) -> "ModelFactory":
         """This factory with another version of one builder."""

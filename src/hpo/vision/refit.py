@@ -45,6 +45,8 @@ def refit_document(
     settings, card = sweep.settings, model.card
     assert settings.data is not None
     data = settings.data.model_dump(exclude_defaults=True, exclude={"duplicates", "folds"})
+    if pattern := sweep.task.details.get("group_pattern"):
+        data["groups"] = [pattern]
     if images is not None:
         data = {"path": str(images), **({"multi_label": True} if card.thresholds else {})}
         data |= settings.data.model_dump(exclude_defaults=True, include={"class_names", "levels", "bands"})

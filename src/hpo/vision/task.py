@@ -53,7 +53,8 @@ class VisionTask:
         settings: Settings,
         progress: ProgressCallback,
         warn: Callable[[str], None],
-        earlier: Ledger | None = None,
+        earlier: Ledger | None,
+        note: Callable[[str], None],
     ) -> None:
         """Loads the images, and reads the hyperparameters of every model that the sweep may use.
 
@@ -66,7 +67,7 @@ class VisionTask:
         self._cuda_graphs = settings.cuda_graphs
         limit_bytes()  # Refuses a bad value here, and not in every trial.
         sizes = extreme_values(document, settings, TRAINING["image_size"])
-        images = load_images(document, settings, progress, warn, earlier)
+        images = load_images(document, settings, progress, warn, earlier, note=note)
         assert images.inventory is not None
         self.worker_settings = (
             settings.model_dump(include={"data", "compile", "cuda_graphs", "checkpoint_interval"}),
@@ -81,6 +82,7 @@ class VisionTask:
         with document.blame("parameters", "model"):
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
+        factory.fills_patches = earlier is None or earlier.sweep.task.details.get("fills_patches", False)
         factory.class_names = settings.data.class_names or None
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
@@ -111,6 +113,9 @@ class VisionTask:
             "training_images": len(images.splits["train"]),
             "sweep_file_folder": str(document.folder),
             "test_was_cut": images.test_was_cut,
+            "group_pattern": images.group_pattern,
+            "shots_unchecked": self.inventory.record.unchecked,
+            "fills_patches": factory.fills_patches,
         }
         about_scores = images.score_warnings
         self.record = TaskRecord(VISION, images.describe(), images.fingerprint, details=details, warnings=about_scores)

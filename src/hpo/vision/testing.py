@@ -28,6 +28,7 @@ from hpo.training.inputs import Pixels
 from hpo.training.model import Model
 from hpo.vision.audit.suspects import find_suspects
 from hpo.vision.pictures import THUMBNAIL_SIDE, as_jpeg, thumbnail, with_pictures
+from hpo.vision.shots.at_test import PixelsToFeatures, without_seen_shots
 
 _MISTAKES_SHOWN, _SUSPECTS_SHOWN = 24, 12
 _MOST_AUDITED_IMAGES = 10_000
@@ -49,14 +50,17 @@ def run_test(job: Job, model: Model, checkpoints: CheckpointIO) -> Evaluation:
         return job.deadline is not None and time.time() >= job.deadline.test_cut_at
 
     rows = evaluation_order(model.loader, "test", shuffle=job.deadline is not None)
+    inputs = PixelsToFeatures(model) if model.loader.images.tests_for_shots else Pixels(model)
     with true_fp32():  # As `predict` and an exported model compute, so that they reproduce the score.
-        outputs = compute_outputs(model, Pixels(model), rows, torch.float32, is_out_of_time)
+        outputs = compute_outputs(model, inputs, rows, torch.float32, is_out_of_time)
+    details: dict[str, Any] = {"temperature": model.card.temperature, "mistakes": []}
+    if model.loader.images.tests_for_shots:
+        outputs, details["other_shots"] = without_seen_shots(job, model, outputs, is_out_of_time)
     outputs, thresholds = replace(outputs, logits=outputs.logits / model.card.temperature), model.card.thresholds
     probabilities = probabilities_of(outputs.logits, multi_label=thresholds is not None).cpu().numpy()
     labels, groups = outputs.labels.cpu().numpy(), model.loader.groups_of(outputs.rows).cpu().numpy()
     test = with_uncertainty(outputs.score(thresholds), probabilities, labels, groups)
 
-    details: dict[str, Any] = {"temperature": model.card.temperature, "mistakes": []}
     if job.is_replica:
         return replace(test, details={**test.details, **details})
     for index, mistake in islice(_mistakes(probabilities, labels, thresholds), _MISTAKES_SHOWN):

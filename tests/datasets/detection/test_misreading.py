@@ -34,12 +34,6 @@ def test_a_split_folder_beside_the_classes_is_no_class_unless_it_is_named_as_one
     assert plan(tmp_path, class_names={name: name}, **keys)[0] == sorted(["fox", "owl", name])
 
 
-def test_groups_in_paths_that_no_key_names_are_pointed_out(tmp_path):
-    write(tmp_path, "{kind}/patient{n}_a.png", "{kind}/patient{n}_b.png")
-    assert "--set 'data.groups=" in plan(tmp_path)[1][0]
-    assert plan(tmp_path, groups=[])[1] == plan(tmp_path, groups="**/<group>_*")[1] == []
-
-
 @pytest.mark.parametrize("patterns", [["{kind}/2024/{n}.png"], ["Train/{kind}/{n}.png", "valid/{kind}/{n}.png"]])
 def test_the_usual_layouts_get_no_warning(patterns, tmp_path):
     assert plan(write(tmp_path, *patterns)) == (["fox", "owl"], [])

@@ -71,13 +71,11 @@ def test_without_weights_it_says_so_and_its_networks_suit_a_cpu(side, sizes, tmp
     assert max(map(plan.task.parameters.measures["flops"], draws)) < 120e6 and plan.task.images.channels == 1
 
 
-@pytest.mark.parametrize(
-    ("shapes", "resize"), [([(60, 40), (40, 53)], "crop"), ([(160, 32)], "squash"), ([(60, 30), (30, 200)], "pad")]
-)
-def test_the_shapes_decide_how_images_are_made_square(shapes, resize, tmp_path):
+@pytest.mark.parametrize("shapes", [[(60, 40), (40, 53)], [(60, 30), (30, 200)]])
+def test_images_of_any_shape_are_kept_whole(shapes, tmp_path):
     for file, shape in zip(class_folders(tmp_path / "a", {"cat": 4, "dog": 4}).glob("*/*"), cycle(shapes)):
         Image.open(file).resize(shape).save(file)
-    assert plan_of(start(tmp_path / "a"), tmp_path).task.images.resize == resize
+    assert plan_of(start(tmp_path / "a"), tmp_path).task.images.resize == "squash"
 
 
 @pytest.fixture
@@ -98,7 +96,8 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "multi_layer")
     assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 3e-3)
     assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "crop")
-    assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip", "crop_scale"} <= set(plan.space.varied)
+    assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip"} <= set(plan.space.varied)
+    assert "crop_scale" not in plan.settings.parameters
     draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]
     assert all(map(plan.space.contains, draws))
     probes = (each | {"head": "ridge"} for each in draws if each.get("freeze") == 1)

@@ -14,7 +14,7 @@ from hpo.datasets.decoding import FORMAT_NAMES
 from hpo.datasets.detection.class_names import find_class_names
 from hpo.datasets.detection.columns import find_group_column, has_splits, label_candidates, require_filled_label
 from hpo.datasets.detection.folders import find_folder_keys
-from hpo.datasets.detection.groups import find_group_pattern
+from hpo.datasets.detection.groups import find_groups_in_paths
 from hpo.datasets.detection.joins import with_joins
 from hpo.datasets.detection.masks import find_masks
 from hpo.datasets.detection.matching import ImageTable, match_table, possible_tables
@@ -72,8 +72,11 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
 
     manifest = list_by_keys()
     has_groups = "groups" in section or section.get("columns", {}).get("group")
-    if not has_groups and (pattern := find_group_pattern(manifest.entries, warn)):
-        section["groups"] = [pattern]
+    groups = None if has_groups else find_groups_in_paths(manifest.entries)
+    if groups and groups.doubtful_names:
+        warn(groups.advice())
+    elif groups:
+        section["groups"] = [groups.pattern]
         manifest = list_by_keys()
     if "class_names" not in section and (names := find_class_names(manifest.entries, known_classes)):
         section["class_names"], manifest = names, manifest.with_class_names(names)

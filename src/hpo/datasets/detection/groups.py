@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from hpo.datasets.detection.readings import Reading, some_of
 from hpo.datasets.duplicates import source_in_name
@@ -19,12 +20,26 @@ _FEWEST_GROUPS = 3
 _SAMPLED_PATHS, _MATCHED_FRACTION = 20, 0.9
 
 
-def find_group_pattern(entries: Sequence[ManifestEntry], warn: Callable[[str], None]) -> str | None:
-    """The pattern that divides most images into groups, with several images in each and several groups in a class.
+@dataclass(frozen=True)
+class GroupsInPaths:
+    pattern: str
+    doubtful_names: Sequence[str]
+    """The names that occur in several of the dataset's own splits, if no word such as `patient` marks them as groups.
+    The folder `07` may be numbered anew in each split, so such a pattern is only pointed out."""
 
-    A part of the path that no word marks as a group, such as the folder `07`, may be numbered anew in each of the
-    dataset's own splits. If it occurs in more than one, it is therefore only pointed out.
-    """
+    def advice(self) -> str:
+        """It quotes the user's paths, so it is for the terminal only."""
+        found = "The paths seem to name groups. If they do,"
+        if self.doubtful_names:
+            found = (
+                f"The paths in several splits have the same names in them: {some_of(self.doubtful_names)}. If those "
+                "are patients, videos or the like, the splits leak. Then"
+            )
+        return f"{found} start a sweep with {Reading('', {'groups': self.pattern}).as_options()}"
+
+
+def find_groups_in_paths(entries: Sequence[ManifestEntry]) -> GroupsInPaths | None:
+    """Finds a pattern that divides most images into groups, with several in each and several groups in a class."""
     sample = [entry.path for entry in entries[:: 1 + len(entries) // _SAMPLED_PATHS]]
     for pattern, is_named in dict.fromkeys(_candidates(sample)):
         matches = map(compile_pattern(pattern).fullmatch, (entry.path for entry in entries))
@@ -33,14 +48,13 @@ def find_group_pattern(entries: Sequence[ManifestEntry], warn: Callable[[str], N
             continue
         splits = Counter(group for group, _ in {(group, entry.split) for group, entry in members})
         shared = [group for group, count in splits.items() if count > 1]
-        if is_named or not shared:
-            return pattern
-        warn(
-            f"The paths in several splits have the same names in them: {some_of(shared)}. If those are patients, "
-            f"videos or the like, the splits leak. Then add {Reading('', {'groups': pattern}).as_options()}"
-        )
-        break
+        return GroupsInPaths(pattern, [] if is_named else shared)
     return None
+
+
+def named_patterns(path: str) -> list[str]:
+    """The patterns of the groups that a word such as `patient` marks in one path."""
+    return [pattern for pattern, is_named in _candidates([path]) if is_named]
 
 
 def _candidates(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from hpo.core.errors import InputError
 from hpo.datasets.detection.columns import find_separator
 from hpo.datasets.detection.folders import find_folder_keys
-from hpo.datasets.detection.groups import find_group_pattern
 from hpo.datasets.detection.masks import find_masks
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
 from hpo.datasets.manifest import INIT_ADVICE, Manifest, user_path
@@ -29,18 +28,6 @@ def misreading_warnings(source: Source, manifest: Manifest) -> Iterator[str]:
         confirm = "splits: {train: <class>/**}" if source.path.is_dir() else "multi_label: false"
         raise InputError(f"{found} {advice}\nIf they are right, add `{confirm}` to `data`.")
     yield f"{found} {advice}"
-
-
-def unused_group_warnings(manifest: Manifest) -> list[str]:
-    """Warns if the images have no groups, though `init` would find some in their paths."""
-    has_groups = any(entry.group for entry in manifest.entries)
-    pattern = None if has_groups else find_group_pattern(manifest.entries, lambda doubtful: None)
-    if pattern is None:
-        return []
-    return [
-        "The paths seem to name patients or other groups, whose images are in several splits and flatter the scores. "
-        f"Start a new sweep with {Reading('', {'groups': pattern}).as_options()} or, if they do not, set `groups: []`."
-    ]
 
 
 def _better_keys(source: Source, classes: set[str]) -> tuple[Keys | None, bool]:

@@ -1,10 +1,11 @@
 """Lists the user's own image files, from folders, tables or both, with their labels, splits and groups."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.datasets.manifest import Manifest, clean, errors_with_user_paths, user_path
+from hpo.datasets.manifest import Manifest, ManifestEntry, clean, errors_with_user_paths, user_path
 from hpo.datasets.readers.folders import list_folder
 from hpo.datasets.readers.listing import CLASS, GROUP, compile_pattern
 from hpo.datasets.readers.tables import FOLDER_LABEL, list_tables
@@ -63,6 +64,17 @@ def _require_no_table_keys(source: Source) -> None:
         raise InputError(f"data.{key} describes a table, and the classes here come from paths. {advice}")
 
 
+def group_patterns(source: Source) -> list[str]:
+    """The patterns by which the images' paths name their groups. A later one goes before an earlier one."""
+    places = (*(place for places in source.splits.values() for place in places), *source.groups)
+    return [place for place in places if GROUP in place]
+
+
+def groups_in_paths(pattern: str, entries: Sequence[ManifestEntry]) -> dict[str, str]:
+    matches = map(compile_pattern(pattern).fullmatch, (entry.path for entry in entries))
+    return {match[0]: clean(match["group"]) for match in matches if match}
+
+
 def _with_groups(manifest: Manifest, source: Source) -> Manifest:
     """Adds the groups that `data.groups` gives, and those that the patterns of `data.splits` name."""
     in_splits = [place for places in source.splits.values() for place in places if GROUP in place]
@@ -71,8 +83,7 @@ def _with_groups(manifest: Manifest, source: Source) -> Manifest:
     groups: dict[str, str | None] = {}
     for place in (*in_splits, *source.groups):
         if GROUP in place:
-            matches = map(compile_pattern(place).fullmatch, (entry.path for entry in manifest.entries))
-            found = {match[0]: clean(match["group"]) for match in matches if match}
+            found = groups_in_paths(place, manifest.entries)
         else:
             found = _groups_in_table(manifest.root, place, source)
         if not any(found.get(entry.path) for entry in manifest.entries):

@@ -115,10 +115,13 @@ def _copies(images: ImageSet, rows: Rows, predicted: dict[int, str]) -> Iterator
         pictures[row if images.copies is None else int(images.copies[row])].append(row)
     for copies in (copies for copies in pictures.values() if len(copies) > 1):
         labels = {row: images.label_of(row) for row in copies}
+        first_of_label: dict[str, int] = {}
         for row, label in labels.items():
-            rival = next((other for other in copies if labels[other] != label), None)
+            first_of_label.setdefault(label, row)
+        for row, label in labels.items():
+            rival = next((other for its_label, other in first_of_label.items() if its_label != label), None)
             if rival is None:
                 yield Suspect(row, "duplicate", _DUPLICATE_SCORE, copy_of=copies[row == copies[0]])
             else:
                 suggestion = predicted.get(copies[0], "")
-                yield Suspect(row, "conflict", _CONFLICT_SCORE, suggestion * (suggestion in labels.values()), rival)
+                yield Suspect(row, "conflict", _CONFLICT_SCORE, suggestion * (suggestion in first_of_label), rival)

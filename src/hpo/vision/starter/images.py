@@ -19,7 +19,7 @@ from hpo.core.formatting import printable
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.image_set import SPLITS, Rows, class_counts
 from hpo.datasets.manifest import annotate
-from hpo.datasets.own_images import ImageShapes, read_shapes, similar_class_warnings
+from hpo.datasets.own_images import read_shapes, similar_class_warnings
 from hpo.datasets.source import Annotations, Source, no_progress
 from hpo.datasets.splitting import complete_splits
 from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
@@ -37,8 +37,6 @@ _IMBALANCE_RATIO = 2
 """A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
 _FEWEST_IMAGES_TO_RANK_BY_ACCURACY, _MOST_CLASSES_TO_RANK_BY_LOSS = 1_000, 20
 """With many classes there are errors enough to count, and label smoothing helps, although it raises the loss."""
-_MOST_ELONGATION_TO_CROP, _MOST_VARIATION_TO_SQUASH = 1.55, 2
-"""Photos are at most 3:2. Longer images are squashed, unless their shapes differ by more than this factor."""
 _SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 1
 _WAITING = "Could not be downloaded: "
 _WHILE_WAITING = "Once it can be, `hpo run` sets this sweep aside for a better one. Delete both lines to keep it."
@@ -85,8 +83,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         for warning in (*manifest.warnings, *similar_class_warnings(annotations.classes)):
             warn(warning)
 
-    resize, why = (data.resize, "") if data.resize else _choose_resize(shapes)
-    hardware = detect_hardware()
+    hardware, resize = detect_hardware(), source.resize
     work = Workload(
         counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
     )
@@ -119,7 +116,7 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
             data.image_size or min(work.natural_size, largest),
             "decoded once at this size; each trial scales from it",
         ),
-        setting("  resize", resize, why),
+        setting("  resize", resize, "`squash` and `pad` keep the whole image, and `crop` only the central square"),
         *([setting("  val_fraction", source.val_fraction)] * (source.val_fraction != HELD_OUT_FRACTION)),
         setting("metric", metric, metric_remark),
         _budget(work, time, len(points)),
@@ -203,14 +200,6 @@ def _val_fraction(annotations: Annotations) -> float:
         return HELD_OUT_FRACTION
     wanted = _WANTED_VAL_IMAGES / max(1, len(annotations.splits["train"]))
     return round(min(_LARGEST_VAL_FRACTION, max(HELD_OUT_FRACTION, wanted)), 2)
-
-
-def _choose_resize(shapes: ImageShapes) -> tuple[str, str]:
-    if shapes.elongation <= _MOST_ELONGATION_TO_CROP:
-        return "crop", "the central square; `squash` and `pad` keep the whole image"
-    ratios = sorted(longer / shorter for shorter, longer in shapes.sizes)
-    varies = ratios[-1 - len(ratios) // 10] > _MOST_VARIATION_TO_SQUASH * ratios[len(ratios) // 10]
-    return "pad" if varies else "squash", f"`crop` would cut off {1 - 1 / shapes.elongation:.0%} of a usual image"
 
 
 def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]:

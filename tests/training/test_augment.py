@@ -27,6 +27,16 @@ def test_a_crop_is_a_window_of_the_padded_image_drawn_anew_for_each():
         assert torch.equal(augment(image.expand(300, -1, -1, -1), kind).unique(dim=0), expected.unique(dim=0))
 
 
+def test_shrinking_moves_an_image_and_keeps_all_four_corners():
+    torch.manual_seed(0)
+    pixels = torch.zeros(200, 32, 32, 4, dtype=torch.uint8)
+    for channel, (row, column) in enumerate([(1, 1), (1, 29), (29, 1), (29, 29)]):
+        pixels[:, row : row + 2, column : column + 2, channel] = 255
+    images = augment(pixels, "shrink")
+    assert images.amax(dim=(2, 3)).min() > 128
+    assert len(images[:, 0].flatten(1).argmax(dim=1).unique()) > 20
+
+
 def test_strong_augmentation_stays_in_range_and_leaves_its_input_alone():
     pixels = torch.randint(256, (1, 16, 16, 3), dtype=torch.uint8).repeat(20, 1, 1, 1)
     before, images = pixels.clone(), augment(pixels, "strong")

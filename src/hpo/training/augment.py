@@ -12,6 +12,7 @@ from hpo.inference.resizing import resized, to_uint8
 
 _CROP_ASPECT_RATIO = 4 / 3
 """A random resized crop is up to this many times as wide as it is high, or as high as it is wide."""
+_SMALLEST_SHRINK = 0.75
 
 
 def changes_images(config: Config) -> bool:
@@ -56,13 +57,15 @@ def flip_turn_and_jitter(images: Tensor, config: Config) -> Tensor:
 
 
 def augment(pixels: Tensor, kind: str) -> Tensor:
-    """Applies the augmentation `kind` (`none`, `crop`, `crop_flip` or `strong`), drawn separately for each image.
+    """Applies the augmentation `kind` (`none`, `shrink`, `crop`, `crop_flip` or `strong`), drawn for each image.
 
     Takes uint8 (batch, height, width, channel), and returns (batch, channel, height, width) in 0..255.
     """
     if kind in ("crop", "crop_flip"):
         pixels = _random_crop(pixels, flip=kind == "crop_flip")
     images = rearrange(pixels, "b h w c -> b c h w")
+    if kind == "shrink":
+        images = _random_shrink(images.float())
     if kind == "strong":
         images = _random_erase(_colour_jitter(_random_affine(images.float()), 0.3))
     return images
@@ -80,6 +83,15 @@ def _random_crop(pixels: Tensor, *, flip: bool) -> Tensor:
     rows = rows + size * torch.arange(count, device=device)[:, None]
     shifted = pixels.reshape(count * size, size, channels).index_select(0, rows.flatten()).view_as(pixels)
     return shifted.gather(2, columns[:, None, :, None].expand_as(pixels))
+
+
+def _random_shrink(images: Tensor) -> Tensor:
+    """Shrinks each image, places it anywhere within the square, and extends its edges. None of it is cut off."""
+    zoom = 1 / _uniform(images, _SMALLEST_SHRINK, 1)
+    x, y, zero = (zoom - 1) * _uniform(images, -1, 1), (zoom - 1) * _uniform(images, -1, 1), torch.zeros_like(zoom)
+    matrices = torch.stack([zoom, zero, x, zero, zoom, y], dim=1).view(-1, 2, 3)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:

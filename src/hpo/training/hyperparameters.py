@@ -70,8 +70,9 @@ TRAINING = declare(
         "augmentation",
         str,
         "none",
-        "`crop` shifts by up to an eighth; `strong` flips, warps, changes colours and erases a box.",
-        choices=("none", "crop", "crop_flip", "strong"),
+        "`shrink` scales down by up to a quarter and moves, keeping the whole image; `crop` shifts by up to an eighth; "
+        "`strong` flips, warps, changes colours and erases a box.",
+        choices=("none", "shrink", "crop", "crop_flip", "strong"),
     ),
     H(
         "crop_scale",

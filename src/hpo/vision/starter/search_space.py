@@ -9,7 +9,7 @@ from hpo.vision.starter.candidates import PATCH_DROPOUT, Candidate, Workload
 _MAX_SIZE_FOR_SMALL_STEM = 40
 """Images larger than this many pixels a side get ResNet's ImageNet stem, whose 4x downsampling suits a CPU."""
 _SMALL_SCRATCH_SIZE = 28
-_FEWEST_IMAGES_WITHOUT_CROPS = 10_000
+_FEWEST_IMAGES_WITHOUT_AUGMENTATION = 10_000
 """On fewer, a small network takes so many epochs that it would learn unchanged images by heart."""
 _SCRATCH = "resnet"
 _IS_SCRATCH = f'model == "{_SCRATCH}"'
@@ -107,9 +107,9 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
     rates = [log_range(3e-3, 1e-2, 3e-2, from_scratch)]
     rates += [log_range(1e-4, 1e-3, 3e-3, {"when": "fit_head == true and freeze < 1"})] * bool(tuned)
     rates += [log_range(1e-3, 3e-3, 1e-2, tunes)] * has_whole_dinov2
-    crops = ("crop", "none") if work.counts["train"] < _FEWEST_IMAGES_WITHOUT_CROPS else ("none", "crop")
-    augmentations = [choice(*crops, when=from_scratch)]
-    augmentations += [choice("none", "crop", when=tunes)] * bool(tuned and work.has_thumbnails)
+    moves = ("shrink", "none") if work.counts["train"] < _FEWEST_IMAGES_WITHOUT_AUGMENTATION else ("none", "shrink")
+    augmentations = [choice(*moves, when=from_scratch)]
+    augmentations += [choice("none", "shrink", when=tunes)] * bool(tuned and work.has_thumbnails)
     lines = [
         "  " + comment("Training by gradient descent"),
         setting("  optimizer", {"value": "muon", **from_scratch} if candidates else "muon"),
@@ -129,8 +129,10 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
         ]
     if has_whole_dinov2:
         lines.append(setting("  patch_dropout", choice(PATCH_DROPOUT, 0, when={"when": "freeze == 0"})))
-    if tuned and not work.has_thumbnails and resize == "crop":
+    if tuned and not work.has_thumbnails and resize == "crop":  # Otherwise the edges may matter.
         # A frozen part's output can be cached only for unchanged images.
         crop_scales = [choice(0.5, 1, when={"when": "freeze == 0"}), choice(1, 0.5, when=tunes)]
-        lines += [*cases("  crop_scale", crop_scales), setting("  color_jitter", choice(0, 0.2, when=tunes))]
+        lines += cases("  crop_scale", crop_scales)
+    if tuned and not work.has_thumbnails:
+        lines.append(setting("  color_jitter", choice(0, 0.2, when=tunes)))
     return lines

@@ -54,34 +54,9 @@ class Inventory:
                 yield {"path": user_path(manifest.root / path), "label": "", "split": reason, "group": ""}
 
     def warnings(self, labels: Labels) -> Iterator[str]:
-        """Counts the copies, the images that were left out for them, and any leak that `duplicates: keep` has left."""
-        copies, splits = self.record.copies, self.record.splits
-        alike = replace(self.record.keys, groups=np.zeros(len(copies), np.uint64)).leaking(copies, self.record.shots)
-        leaks = []
-        for split, rivals in {"test": ("train", "val"), "val": ("train",)}.items():
-            seen = np.concatenate([splits[rival] for rival in rivals])
-            if leaked := np.count_nonzero(np.isin(self.leaking[splits[split]], self.leaking[seen])):
-                leaks.append(f"{leaked:,} of the {len(splits[split]):,} {split} images")
-        if leaks:
-            yield (
-                f"The scores are too high: {' and '.join(leaks)} have a copy, another shot or an image of their group "
-                "among those that trained or chose the model. A new sweep with `data.duplicates: group` keeps them "
-                "apart."
-            )
-        elif in_company := np.count_nonzero(np.bincount(alike)[alike] > 1):
-            yield f"{in_company:,} images have copies or other shots, which are kept to one split. {_LISTED}"
-        if self.record.too_alike:
-            yield (
-                f"{self.record.too_alike:,} images look like shots of one scene, and are too much of their class to be "
-                "kept to one split. If they show the same object, as the frames of one video do, the scores are too "
-                "high. If a fixed camera saw different objects, they stand."
-            )
-        if self.record.unchecked:
-            yield (
-                "The splits could not be checked for other shots of one scene, such as crops, exposures or "
-                f"neighbouring frames, since {self.record.unchecked}. Any that they share flatter the scores."
-            )
-
+        """Says what may flatter the scores, and counts the images that were kept together or left out against that."""
+        yield from self._about_copies_and_shots()
+        copies = self.record.copies
         reasons, counts = np.unique(self._splits_and_reasons(), return_counts=True)
         by_reason = zip(reasons, counts, strict=True)
         left_out = [f"{count:,} as a {why}" for why, count in by_reason if why not in (*SPLITS, _IN_LEAVE_OUT)]
@@ -101,6 +76,41 @@ class Inventory:
             yield (
                 f"The copies of {np.count_nonzero(is_in_conflict):,} picture(s) carry different labels, in "
                 f"{np.count_nonzero(is_in_conflict[copies]):,} files. No model can get all of those right."
+            )
+
+    def _about_copies_and_shots(self) -> Iterator[str]:
+        record, leaks = self.record, []
+        for split, rivals in {"test": ("train", "val"), "val": ("train",)}.items():
+            rows, seen = record.splits[split], np.concatenate([record.splits[rival] for rival in rivals])
+            if leaked := np.count_nonzero(np.isin(self.leaking[rows], self.leaking[seen])):
+                leaks.append(f"{leaked:,} of the {len(rows):,} {split} images")
+        shots_by_related_set = np.unique(np.column_stack([record.shots, self.related]), axis=0)[:, 0]
+        parted = np.count_nonzero(np.bincount(shots_by_related_set)[record.shots] > 1)
+        alike = replace(record.keys, groups=np.zeros_like(record.keys.groups)).leaking(record.copies, record.shots)
+        in_company = np.count_nonzero(np.bincount(alike)[alike] > 1)
+        if leaks:
+            yield (
+                f"The scores are too high: {' and '.join(leaks)} have a copy, another shot or an image of their group "
+                "among those that trained or chose the model. A new sweep with `data.duplicates: group` keeps them "
+                "apart."
+            )
+        elif parted:
+            yield (
+                f"{parted:,} images look like shots of scenes that other groups show too, and the splits follow the "
+                "groups. If those are exposures, cameras or the like, the scores are too high: then set `groups: []`."
+            )
+        elif in_company:
+            yield f"{in_company:,} images have copies or other shots, which are kept to one split. {_LISTED}"
+        if record.too_alike:
+            yield (
+                f"{record.too_alike:,} images look like shots of one scene, and are too much of their class to be "
+                "kept to one split. If they show the same object, as the frames of one video do, the scores are too "
+                "high. If a fixed camera saw different objects, they stand."
+            )
+        if record.unchecked:
+            yield (
+                "The splits could not be checked for other shots of one scene, such as crops, exposures or "
+                f"neighbouring frames, since {record.unchecked}. Any that they share flatter the scores."
             )
 
     def _splits_and_reasons(self) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hpo.core.hashing import digest
-from hpo.datasets.duplicates import connect, dominates_a_class, equal_pairs
+from hpo.datasets.duplicates import ImageKeys, connect, dominates_a_class, equal_pairs
 from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts, strata_of
 from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import STANDARD_LEVELS
@@ -15,7 +15,15 @@ from hpo.datasets.own_images import DECODER_VERSION, read_own_images
 from hpo.datasets.readers.builtin import read_builtin
 from hpo.datasets.readers.files import group_patterns, list_images
 from hpo.datasets.readers.path_lists import listed_rows
-from hpo.datasets.source import DecodedImages, ProgressCallback, ShotFinder, ShotsUncheckedError, Source, no_progress
+from hpo.datasets.source import (
+    DecodedImages,
+    GroupsContradictedError,
+    ProgressCallback,
+    ShotFinder,
+    ShotsUncheckedError,
+    Source,
+    no_progress,
+)
 from hpo.datasets.split_record import SplitRecord
 from hpo.datasets.splitting import complete_splits
 
@@ -108,15 +116,26 @@ def _split(decoded: DecodedImages, source: Source, found: SplitRecord, listed: R
     kept = {split: rows[~np.isin(rows, listed)] for split, rows in annotations.splits.items()}
     annotations = replace(annotations, splits=kept)
     related = leaking = found.shots
+    shots_tie_groups = keys.groups.any() and _tie_groups_together(found.shots, keys, annotations.labels)
+    if shots_tie_groups and source.groups_are_guessed:
+        raise GroupsContradictedError
     if decoded.manifest is None:
         found = replace(found, unchecked=None)
     else:
-        related, leaking = keys.related(found.shots), keys.leaking(found.copies, found.shots)
+        shots = found.copies if shots_tie_groups else found.shots
+        related, leaking = keys.related(shots), keys.leaking(found.copies, shots)
     if source.duplicates == "group" and len(np.unique(related)) < len(related):
         annotations = replace(annotations, groups=related.tolist())
     splits = complete_splits(annotations, source, leaking)
     record = replace(found, keys=keys, splits=splits, group_patterns=group_patterns(source))
     return Inventory(record, related, leaking, decoded.manifest, listed)
+
+
+def _tie_groups_together(shots: Rows, keys: ImageKeys, labels: Labels) -> bool:
+    """Whether so many shots lie in different groups that no split could keep both the groups and the shots whole."""
+    images, strata = np.arange(len(shots)), strata_of(labels)
+    alone, tied = (dominates_a_class(keys.related(each), images, strata).sum() for each in (images, shots))
+    return bool(tied > alone)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,14 @@ from hpo.datasets.levels import require_same_levels
 from hpo.datasets.loading import load
 from hpo.datasets.manifest import Manifest
 from hpo.datasets.readers.files import list_images
-from hpo.datasets.source import DecodedImages, ProgressCallback, ShotFinder, ShotsUncheckedError, Source
+from hpo.datasets.source import (
+    DecodedImages,
+    GroupsContradictedError,
+    ProgressCallback,
+    ShotFinder,
+    ShotsUncheckedError,
+    Source,
+)
 from hpo.datasets.split_record import NOT_SEARCHED, SplitRecord
 from hpo.datasets.splitting import assign_folds
 from hpo.storage.folder import SPLIT
@@ -66,11 +74,16 @@ def load_images(
                 warn(warning)
             if not settings.refit:
                 pattern, doubts = _groups_in_paths(document, manifest, began_with, warn)
-            if pattern:
-                source = replace(source, groups=[pattern])
-                manifest = list_images(path, source)
         search = None if settings.refit else _shot_finder(settings, began_with, progress, note)
-        images = load(source, progress, manifest, _split_record(earlier), search)
+        read = partial(load, progress=progress, earlier=_split_record(earlier), find_shots=search)
+        images = None
+        if pattern:
+            try:
+                images = read(replace(source, groups=[pattern], groups_are_guessed=not earlier))
+                warn(f"The paths name groups, as in {pattern}, so each is kept to one split. `groups: []` stops that.")
+            except GroupsContradictedError:
+                pattern = ""
+        images = images or read(source, manifest=manifest)
         if earlier and source.levels is None:
             require_same_levels(earlier.sweep.task.description, images.describe())
     if settings.folds and is_split:
@@ -89,7 +102,7 @@ def _groups_in_paths(
     """
     if "groups" in document.data["data"] or any(entry.group for entry in manifest.entries):
         return None, []
-    if began_with and began_with.get("group_pattern"):
+    if began_with and began_with.get("group_pattern") is not None:
         return began_with["group_pattern"], []
     found = find_groups_in_paths(manifest.entries)
     if found is None:
@@ -97,7 +110,6 @@ def _groups_in_paths(
     if found.doubtful_names or began_with:
         warn(found.advice())
         return None, [_GROUPS_UNUSED]
-    warn(f"The paths name groups, as in {found.pattern}, so each is kept to one split. `groups: []` turns that off.")
     return found.pattern, []
 
 

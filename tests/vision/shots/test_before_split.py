@@ -9,6 +9,7 @@ from PIL import Image
 from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.vision.shots.features import EarlyFeatures
+from hpo.vision.starter.images import settings_for_images, starter_for_images
 from tests.support.backbones import download
 from tests.support.pictures import collages, save_collages, save_shots, shots_of
 from tests.support.sweeps import Notes, run_here, small_sweep
@@ -63,6 +64,24 @@ def test_only_a_shot_with_the_same_label_leaves_published_training_images(tmp_pa
     assert rows[f"{tmp_path}/train/b/shot.png"]["split"] in ("train", "val")
     assert rows[f"{tmp_path}/train/b/shot.png"]["group"] == f"{tmp_path}/test/a/1.png"
     assert "1 as a second shot of a test image" in warnings and "different labels" not in warnings
+
+
+def test_exposures_that_pass_for_groups_give_way_to_the_scenes_unless_the_user_names_them(tmp_path):
+    rng = np.random.default_rng(0)
+    for scene, picture in enumerate(collages(16)):
+        (folder := tmp_path / "photos" / "ab"[scene % 2]).mkdir(parents=True, exist_ok=True)
+        for exposure, shot in enumerate(shots_of(picture, 4, rng)):
+            shot.save(folder / f"exp{exposure}_{scene:02}.png")
+    starter = starter_for_images(settings_for_images(folder.parent, ["budget.time=1"]), print, print)
+    assert "groups" not in starter
+    rows, _ = checked(folder.parent)
+    assert len({(path[-6:], row["split"]) for path, row in rows.items()}) == 16
+    run_here(sweep_of(folder.parent), tmp_path)
+    assert "leak" not in " ".join(run_here(sweep_of(folder.parent, trials=2), tmp_path).warnings)
+
+    named = sweep_of(folder.parent) | {"data": {"path": str(folder.parent), "groups": "**/<group>_*"}}
+    (doubt,) = make_plan(*read_sweep(named, ()), Notes()).task.record.warnings
+    assert "64 images look like shots of scenes that other groups show too" in doubt
 
 
 def test_a_class_that_is_all_one_scene_is_split_with_a_doubt(tmp_path):

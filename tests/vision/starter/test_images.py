@@ -95,7 +95,7 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
     assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "multi_layer")
     assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 3e-3)
-    assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "crop")
+    assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "shrink")
     assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip"} <= set(plan.space.varied)
     assert "crop_scale" not in plan.settings.parameters
     draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]

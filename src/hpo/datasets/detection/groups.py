@@ -23,8 +23,10 @@ _SAMPLED_PATHS, _MATCHED_FRACTION = 20, 0.9
 @dataclass(frozen=True)
 class GroupsInPaths:
     pattern: str
+    is_named: bool
+    """Whether a word such as `patient` marks the groups."""
     doubtful_names: Sequence[str]
-    """The names that occur in several of the dataset's own splits, if no word such as `patient` marks them as groups.
+    """The names that occur in several of the dataset's own splits, if no word marks them as groups.
     The folder `07` may be numbered anew in each split, so such a pattern is only pointed out."""
 
     def advice(self) -> str:
@@ -48,7 +50,7 @@ def find_groups_in_paths(entries: Sequence[ManifestEntry]) -> GroupsInPaths | No
             continue
         splits = Counter(group for group, _ in {(group, entry.split) for group, entry in members})
         shared = [group for group, count in splits.items() if count > 1]
-        return GroupsInPaths(pattern, [] if is_named else shared)
+        return GroupsInPaths(pattern, is_named, [] if is_named else shared)
     return None
 
 

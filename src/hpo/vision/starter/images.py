@@ -17,6 +17,7 @@ from hpo.config.settings import Data, Settings, parse_settings
 from hpo.config.yaml_lines import comment, flow, setting, shortest_form
 from hpo.core.formatting import printable
 from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.detection.groups import find_groups_in_paths
 from hpo.datasets.image_set import SPLITS, Rows, class_counts
 from hpo.datasets.manifest import annotate
 from hpo.datasets.own_images import read_shapes, similar_class_warnings
@@ -68,6 +69,9 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
     assert source.path is not None
     annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
     given = data.model_dump(exclude_unset=True, exclude_none=True)
+    guess = None if "groups" in settings.data.model_fields_set else find_groups_in_paths(manifest.entries)
+    if guess and not guess.is_named and given.get("groups") == [guess.pattern]:
+        del given["groups"]  # They may be exposures or cameras. A run finds them again, and checks them by the pixels.
     source = source if "val_fraction" in given else replace(source, val_fraction=_val_fraction(annotations))
     splits = complete_splits(annotations, source)
     counts = {split: len(rows) for split, rows in splits.items()}

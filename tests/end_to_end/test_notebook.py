@@ -88,5 +88,5 @@ def test_the_export_loads_without_the_notebook(ran):
 
 def test_a_function_takes_along_what_it_uses_or_says_what_to_move(ran):
     _, outputs = ran
-    assert outputs["taken along"][0].text == "[2.0, 3.0]\n"
+    assert "".join(each.text for each in outputs["taken along"]) == "[2.0, 3.0]\n"
     assert errors(outputs["refused"])[0].startswith("HpoError: leaky uses the notebook's `model`")

@@ -55,10 +55,11 @@ def test_without_gpus_to_give_it_takes_cpus_and_a_late_node_without_the_images_g
     with cluster.run(sweep, tmp_path, gpu_patience=1) as driver:
         driver.wait_until((tmp_path / "evidence.jsonl").exists)
         with cluster.join_by_hand("127.0.0.3", hidden=os.environ["HPO_CACHE"]):
-            driver.wait_until(lambda: "warning" in driver.log.read_text())
+            driver.wait_until(lambda: "The node 127.0.0.3" in driver.log.read_text())
             gate.unlink()
             assert driver.process.wait(240) == 0, driver.log.read_text()
     said = driver.log.read_text()
     assert "no GPU found, so on the CPUs" in said
-    assert said.count("warning: ") == said.count("The node 127.0.0.3") == 1, said
+    warnings = [line for line in said.splitlines() if line.startswith("warning: ") and "other shots" not in line]
+    assert len(warnings) == said.count("The node 127.0.0.3") == 1, said
     assert [trial.state for trial in open_sweep(tmp_path / "small").trials] == ["completed"] * 4

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 import hpo
 from hpo.cli.tables import print_summary
@@ -33,6 +34,12 @@ def test_a_sweep_file_without_the_key_keeps_each_patient_in_one_split(patients, 
     assert len(sweep.trials) == 2 and hpo.evaluate(sweep).metrics["accuracy"] == sweep.best.test_accuracy
     with pytest.raises(hpo.HpoError, match="would not compare"):
         run_here(sweep_of(patients, groups=[]), tmp_path)
+
+
+def test_groups_that_cannot_be_kept_apart_are_a_doubt(patients, tmp_path):
+    for first_view in patients.glob("*/*_0.png"):
+        Image.new("RGB", (84, 84)).save(first_view)  # The same blank slice ties all the patients together.
+    assert "the splits leak" in " ".join(run_here(sweep_of(patients), tmp_path).warnings)
 
 
 def test_a_sweep_of_format_3_keeps_its_crop_and_its_split_and_is_told_of_the_doubts(patients, tmp_path):

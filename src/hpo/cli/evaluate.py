@@ -16,7 +16,6 @@ from hpo.core.errors import InputError
 from hpo.core.formatting import printable, show_score
 from hpo.core.intervals import score_intervals
 from hpo.core.trial import Evaluation
-from hpo.datasets.split_record import SplitRecord
 from hpo.inference.model_folder import StoredModel, model_at
 from hpo.inference.scores import class_scores, confusion_rows
 from hpo.inference.seen_images import images_to_score, overlap_with
@@ -40,7 +39,7 @@ def classify_at(
     assert data is not None
     warn = reporter.warn
     with model_at(model) as stored:
-        record = SplitRecord.read(stored.split_file) if stored.split_file else None
+        record = stored.split_record()
         classifier, model_warnings = classifier_on_best_device(stored), stored.warnings
     from hpo.inference.scoring import classify_files, labelled_images
 
@@ -84,14 +83,10 @@ def classify_own(model: str, split: str | None, form: str, reporter: ProgressRep
             reporter.warn("These images trained or chose the model, so their scores flatter it.")
         from hpo.inference.scoring import Classified, classify_split
 
-        test = ledger.trials[int(stored.weights.parent.name)].test
-        shots = test.details.get("other_shots") if test else None
-        seen_rows = shots["rows"] if shots and shots["left_out"] else []
-
         def classify(stored: StoredModel, split: str) -> Classified:
             classifier = classifier_on_best_device(stored, as_validated=split == "val")
             classified = classify_split(classifier, images, split, reporter.track)
-            return classified.without_seen(~np.isin(images.splits[split], seen_rows))
+            return classified.without_seen(~np.isin(images.splits[split], stored.seen_test_rows()))
 
         return Classified.joined([classify(stored, str(split)) for split in splits])
 

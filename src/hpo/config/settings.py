@@ -304,6 +304,8 @@ class Refit(Section):
     of: str
     thresholds: dict[str, float] = {}
     """By class, for a multi-label model. They are the winner's, since no image is left to choose them on."""
+    fills_patches: bool = False
+    """Whether that sweep rounded a backbone's image size to whole patches."""
     temperature: float = 1.0
     """The winner's, for the same reason."""
 

@@ -108,8 +108,7 @@ class ImageSet:
     tests_for_shots: bool = False
     """Whether other shots may lie in different splits, so that the test has to leave them out."""
     group_pattern: str | None = None
-    """The pattern by which the paths name groups, if it was found there and is not in the sweep file. It is empty
-    if the images contradicted it."""
+    """The pattern by which the paths name groups, if it was found there and is not in the sweep file."""
     folds: Sequence[Rows] = ()
     """The training and validation images, divided for cross-validation."""
     inventory: "Inventory | None" = None

@@ -17,7 +17,6 @@ from hpo.datasets.readers.files import group_patterns, list_images
 from hpo.datasets.readers.path_lists import listed_rows
 from hpo.datasets.source import (
     DecodedImages,
-    GroupsContradictedError,
     ProgressCallback,
     ShotFinder,
     ShotsUncheckedError,
@@ -67,7 +66,8 @@ def load(
     mean, std = _mean_and_std(decoded, splits["train"])
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
     fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
-    about_scores = (*inventory.warnings(labels), *_missing_class_warnings(labels, classes, splits))
+    about_images = inventory.warnings(labels) if decoded.manifest else ()
+    about_scores = (*about_images, *_missing_class_warnings(labels, classes, splits))
     return ImageSet(
         name,
         decoded.pixels,
@@ -115,14 +115,10 @@ def _split(decoded: DecodedImages, source: Source, found: SplitRecord, listed: R
     annotations, keys = decoded.annotations, decoded.keys
     kept = {split: rows[~np.isin(rows, listed)] for split, rows in annotations.splits.items()}
     annotations = replace(annotations, splits=kept)
-    related = leaking = found.shots
-    shots_tie_groups = keys.groups.any() and _tie_groups_together(found.shots, keys, annotations.labels)
-    if shots_tie_groups and source.groups_are_guessed:
-        raise GroupsContradictedError
     if decoded.manifest is None:
-        found = replace(found, unchecked=None)
+        found, related, leaking = replace(found, unchecked=None), found.shots, found.shots
     else:
-        shots = found.copies if shots_tie_groups else found.shots
+        shots = found.copies if _tie_groups_together(found.shots, keys, annotations.labels) else found.shots
         related, leaking = keys.related(shots), keys.leaking(found.copies, shots)
     if source.duplicates == "group" and len(np.unique(related)) < len(related):
         annotations = replace(annotations, groups=related.tolist())
@@ -135,7 +131,7 @@ def _tie_groups_together(shots: Rows, keys: ImageKeys, labels: Labels) -> bool:
     """Whether so many shots lie in different groups that no split could keep both the groups and the shots whole."""
     images, strata = np.arange(len(shots)), strata_of(labels)
     alone, tied = (dominates_a_class(keys.related(each), images, strata).sum() for each in (images, shots))
-    return bool(tied > alone)
+    return bool(keys.groups.any() and tied > alone)
 
 
 def _mean_and_std(decoded: DecodedImages, train: Rows) -> tuple[list[float], list[float]]:

@@ -42,8 +42,6 @@ class Source:
     leave_out: Path | None = None
     images: Sequence[str] = ()
     groups: Sequence[str] = ()
-    groups_are_guessed: bool = False
-    """Whether the pattern in `groups` was found in the paths, and not given by the user."""
     join: Sequence[str] = ()
     sheet: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -132,10 +130,6 @@ class DecodedImages:
 
 class ShotsUncheckedError(Exception):
     """The images cannot be searched for other shots. The message completes "They could not be checked, since"."""
-
-
-class GroupsContradictedError(Exception):
-    """The groups that were guessed show the same scenes, as the exposures or the cameras of one set do."""
 
 
 ShotFinder = Callable[[DecodedImages, str], Rows]

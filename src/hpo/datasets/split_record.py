@@ -39,7 +39,7 @@ class SplitRecord:
     group_patterns: Sequence[str] = ()
     """Those by which paths name groups."""
     withholds_groups: bool = False
-    """Whether the images had groups, which `keys` does not give."""
+    """Whether the images had groups, or the names of augmented copies, which `keys` does not give."""
 
     def to_bytes(self) -> bytes:
         arrays = {**vars(self.keys), "copies": self.copies, "shots": self.shots, **self.splits}
@@ -64,9 +64,15 @@ class SplitRecord:
     def without_names(self) -> "SplitRecord":
         """The record for an export. It has nothing that was made from a name: an id is easily guessed from its hash."""
         none = np.zeros_like(self.keys.groups)
-        had_groups = self.withholds_groups or bool(self.keys.groups.any())
+        had_groups = self.withholds_groups or bool(self.keys.groups.any() or self.keys.sources.any())
         keys = replace(self.keys, groups=none, sources=none)
         return replace(self, keys=keys, group_patterns=(), withholds_groups=had_groups)
+
+    def with_seen(self, test_rows: Sequence[int]) -> "SplitRecord":
+        """The record of a model that has seen other shots of these test images, which thus count as trained on."""
+        seen = np.array(test_rows, np.int64)
+        moved = {"train": np.union1d(self.splits["train"], seen), "test": np.setdiff1d(self.splits["test"], seen)}
+        return replace(self, splits=self.splits | moved)
 
     def has_any(self, others: ImageKeys) -> bool:
         """Whether any of the `others` is one of these very images."""

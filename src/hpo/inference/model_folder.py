@@ -79,11 +79,20 @@ class StoredModel:
             return ModelAssets(pretrained={key: PretrainedWeights(self.base_weights, str(self.card.base_weights))})
         return ModelAssets({self.card.config["model"]: self.code} if self.code else {})
 
-    @property
-    def split_file(self) -> Path | None:
+    def split_record(self) -> SplitRecord | None:
         """The record of the images that the model was trained on, from its export or its sweep, if it has one."""
         file = (self.sweep_folder or self.weights.parent) / SPLIT
-        return file if file.is_file() else None
+        return SplitRecord.read(file).with_seen(self.seen_test_rows()) if file.is_file() else None
+
+    def seen_test_rows(self) -> list[int]:
+        """Those that its sweep's test has left out, since the model has seen other shots of them."""
+        if self.sweep_folder is None:
+            return []
+        from hpo.storage.ledger import Ledger  # Serving an exported model needs none of its libraries.
+
+        test = Ledger(self.sweep_folder).trials[int(self.weights.parent.name)].test
+        shots = test.details.get("other_shots") if test else None
+        return list(shots["rows"]) if shots and shots["left_out"] else []
 
     @property
     def has_seen_val(self) -> bool:
@@ -139,8 +148,8 @@ class StoredModel:
         }
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        if self.split_file is not None:
-            (folder / SPLIT).write_bytes(SplitRecord.read(self.split_file).without_names().to_bytes())
+        if record := self.split_record():
+            (folder / SPLIT).write_bytes(record.without_names().to_bytes())
         if self.code is not None:
             self.code.write_to(folder)
 

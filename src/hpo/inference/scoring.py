@@ -111,7 +111,8 @@ class Classified:
     @classmethod
     def joined(cls, parts: Sequence["Classified"]) -> "Classified":
         arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _BY_IMAGE}
-        return replace(parts[0], split=ALL if len(parts) > 1 else parts[0].split, **arrays)  # type: ignore[arg-type]
+        split, seen = ALL if len(parts) > 1 else parts[0].split, sum(part.seen_images for part in parts)
+        return replace(parts[0], split=split, seen_images=seen, **arrays)  # type: ignore[arg-type]
 
     def without_seen(self, is_unseen: NDArray[np.bool_]) -> "Classified":
         arrays = {name: getattr(self, name)[is_unseen] for name in _BY_IMAGE}

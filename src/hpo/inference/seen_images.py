@@ -24,8 +24,9 @@ def overlap_with(
     groups = _groups(record, entries) if record.keys.groups.any() else np.zeros(len(entries), np.uint64)
     if record.withholds_groups:
         warn(
-            "This model was trained on groups, such as patients, and an export does not name them. Other images of "
-            "those groups are therefore scored too, and flatter it. To leave them out, evaluate the sweep itself."
+            "This model was trained on groups, such as patients or augmented copies, and an export does not name "
+            "them. Other images of those groups are therefore scored too, and flatter it. To leave them out, evaluate "
+            "the sweep itself."
         )
     elif record.keys.groups.any() and (unknown := np.count_nonzero(groups == 0)):
         warn(
@@ -43,7 +44,8 @@ def _groups(record: SplitRecord, entries: Sequence[ManifestEntry]) -> Hashes:
         patterns = [] if entry.group else [*record.group_patterns, *named_patterns(entry.path)]
         names = [entry.group, *(groups_in_paths(pattern, [entry]).get(entry.path) for pattern in patterns)]
         readings = [each for each in hashes_of(names).tolist() if each]
-        found.append(max(readings, key=known.__contains__, default=0))
+        of_the_sweep = [each for each in readings if each in known]
+        found.append((of_the_sweep or readings or [0])[0])
     return np.array(found, np.uint64)
 
 

@@ -90,8 +90,9 @@ def _random_shrink(images: Tensor) -> Tensor:
     zoom = 1 / _uniform(images, _SMALLEST_SHRINK, 1)
     x, y, zero = (zoom - 1) * _uniform(images, -1, 1), (zoom - 1) * _uniform(images, -1, 1), torch.zeros_like(zoom)
     matrices = torch.stack([zoom, zero, x, zero, zoom, y], dim=1).view(-1, 2, 3)
-    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    last_pixel = 1 - 1 / images.shape[-1]  # Clamping is `padding_mode="border"`, which MPS has long lacked.
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False).clamp(-last_pixel, last_pixel)
+    return F.grid_sample(images, grid, align_corners=False)
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:

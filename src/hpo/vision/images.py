@@ -1,7 +1,9 @@
 """Loads the images of a sweep, in the one way that lets its runs, `evaluate` and `audit` share their caches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,13 +15,13 @@ from hpo.core.errors import InputError
 from hpo.datasets.detection.groups import find_groups_in_paths
 from hpo.datasets.detection.misreading import misreading_warnings
 from hpo.datasets.image_set import ImageSet, Rows
+from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import require_same_levels
 from hpo.datasets.loading import load
 from hpo.datasets.manifest import Manifest
-from hpo.datasets.readers.files import list_images
+from hpo.datasets.readers.files import groups_in_paths, list_images
 from hpo.datasets.source import (
     DecodedImages,
-    GroupsContradictedError,
     ProgressCallback,
     ShotFinder,
     ShotsUncheckedError,
@@ -35,9 +37,9 @@ from hpo.vision.shots import before_split
 
 _GROUPS_UNUSED = (
     "The paths seem to name patients, videos or other groups that have images in several splits. If so, the splits "
-    "leak, and the scores are too high. `hpo check` on the sweep file shows the names, and what to set. If they are no "
-    "groups, set `groups: []` in `data`."
+    "leak, and the scores are too high. `hpo check` on the sweep file shows the names, and what to set."
 )
+_NO_GROUPS = "If they are no groups, set `groups: []` in `data`."
 
 
 def load_images(
@@ -67,50 +69,61 @@ def load_images(
     )
     began_with = earlier.sweep.task.details if earlier else None
     with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
-        manifest, pattern, doubts = None, None, list[str]()
-        if path := source.path:
-            manifest = list_images(path, source)
-            for warning in misreading_warnings(source, manifest):
-                warn(warning)
-            if not settings.refit:
-                pattern, doubts = _groups_in_paths(document, manifest, began_with, warn)
+        manifest = list_images(source.path, source) if source.path else None
+        for warning in misreading_warnings(source, manifest) if manifest else ():
+            warn(warning)
         search = None if settings.refit else _shot_finder(settings, began_with, progress, note)
         read = partial(load, progress=progress, earlier=_split_record(earlier), find_shots=search)
-        images = None
-        if pattern:
-            try:
-                images = read(replace(source, groups=[pattern], groups_are_guessed=not earlier))
-                warn(f"The paths name groups, as in {pattern}, so each is kept to one split. `groups: []` stops that.")
-            except GroupsContradictedError:
-                pattern = ""
-        images = images or read(source, manifest=manifest)
+        names_groups = "groups" in document.data["data"] or (manifest and any(each.group for each in manifest.entries))
+        if manifest is None or names_groups or settings.refit:
+            images = read(source, manifest=manifest)
+        else:
+            images = _with_groups_in_paths(read, source, manifest, began_with, warn)
         if earlier and source.levels is None:
             require_same_levels(earlier.sweep.task.description, images.describe())
     if settings.folds and is_split:
         with document.blame("data", "folds"):
             images = replace(images, folds=assign_folds(images, settings.folds, source.seed))
-    score_warnings = () if source.train_on_all else (*images.score_warnings, *doubts)
-    return replace(images, score_warnings=score_warnings, group_pattern=pattern)
+    return images
 
 
-def _groups_in_paths(
-    document: Document, manifest: Manifest, began_with: Mapping[str, Any] | None, warn: Callable[[str], None]
-) -> tuple[str | None, list[str]]:
-    """The pattern of the groups that the paths name and the sweep file does not, and warnings about the scores.
+def _with_groups_in_paths(
+    read: Callable[..., ImageSet],
+    source: Source,
+    manifest: Manifest,
+    began_with: Mapping[str, Any] | None,
+    warn: Callable[[str], None],
+) -> ImageSet:
+    """Loads images for which the sweep file names no groups. Those in the paths are used, or else cast a doubt.
 
     `began_with` are the details of the sweep that is continued, which keeps the groups that it had.
     """
-    if "groups" in document.data["data"] or any(entry.group for entry in manifest.entries):
-        return None, []
-    if began_with and began_with.get("group_pattern") is not None:
-        return began_with["group_pattern"], []
+    if began_with and (pattern := began_with.get("group_pattern")):
+        return replace(read(replace(source, groups=[pattern])), group_pattern=pattern)
     found = find_groups_in_paths(manifest.entries)
-    if found is None:
-        return None, []
-    if found.doubtful_names or began_with:
-        warn(found.advice())
-        return None, [_GROUPS_UNUSED]
-    return found.pattern, []
+    if found and not (found.doubtful_names or began_with):
+        with suppress(InputError):  # The groups cannot be kept apart. Any other fault is raised again below.
+            images = read(replace(source, groups=[found.pattern]))
+            if found.is_named or not _groups_show_the_same_scenes(images.inventory, found.pattern):
+                warn(f"The paths name groups, as in {found.pattern}, so each is kept to one split. {_NO_GROUPS}")
+                return replace(images, group_pattern=found.pattern)
+    images = read(source, manifest=manifest)
+    if found is None or source.train_on_all:
+        return images
+    if not found.is_named and _groups_show_the_same_scenes(images.inventory, found.pattern):
+        return images
+    warn(found.advice())
+    return replace(images, score_warnings=(*images.score_warnings, f"{_GROUPS_UNUSED} {_NO_GROUPS}"))
+
+
+def _groups_show_the_same_scenes(inventory: Inventory | None, pattern: str) -> bool:
+    """Whether most images have a shot in another group, as they do if the pattern names exposures or cameras."""
+    assert inventory is not None and inventory.manifest is not None
+    entries, shots = inventory.manifest.entries, inventory.record.shots.tolist()
+    groups, groups_of_scene = groups_in_paths(pattern, entries), defaultdict(set)
+    for scene, entry in zip(shots, entries, strict=True):
+        groups_of_scene[scene].add(groups.get(entry.path))
+    return 2 * sum(len(groups_of_scene[scene]) > 1 for scene in shots) > len(shots)
 
 
 def _shot_finder(

@@ -83,6 +83,7 @@ def refit_document(
     if not document.is_overridden(("name",)):
         weights = digest(fingerprint, content["parameters"], content["search"], content["refit"])
         content["name"] = f"{name[:_LONGEST_NAME]}-refit-{weights[:6]}"
+    content["refit"]["fills_patches"] = sweep.task.details.get("fills_patches", False)
     return document
 
 

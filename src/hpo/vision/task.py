@@ -82,7 +82,10 @@ class VisionTask:
         with document.blame("parameters", "model"):
             models = possible_values(document, settings, TRAINING["model"])
             self._factory = factory = ModelFactory(images, read_builders(models, document.folder), document.folder)
-        factory.fills_patches = earlier is None or earlier.sweep.task.details.get("fills_patches", False)
+        if earlier:
+            factory.fills_patches = earlier.sweep.task.details.get("fills_patches", False)
+        elif settings.refit:
+            factory.fills_patches = settings.refit.fills_patches
         factory.class_names = settings.data.class_names or None
         if images.multi_label and settings.refit:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]

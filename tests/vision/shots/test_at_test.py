@@ -40,6 +40,8 @@ def test_the_score_is_that_of_the_images_without_a_seen_shot(kind, tmp_path):
     # Collages look much alike, so the nearest neighbours of a few are not their other shots.
     assert set(unseen) <= scored and len(scored) - len(unseen) < 0.2 * (len(tested) - len(unseen))
     assert scores.metrics["accuracy"] == sweep.best.test_accuracy
+    again = hpo.evaluate(hpo.export(sweep, tmp_path / "model"), tmp_path / "photos")
+    assert set(again.predictions["path"]) & set(tested) == scored
     assert f"leaves out {len(tested) - len(scored)} of {len(tested)} images" in " ".join(sweep.warnings)
 
 

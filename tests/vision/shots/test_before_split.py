@@ -96,7 +96,7 @@ def test_a_class_that_is_all_one_scene_is_split_with_a_doubt(tmp_path):
 
 def test_a_search_that_would_take_too_much_of_the_time_is_given_up(tmp_path):
     save_collages(tmp_path, [f"{kind}/{n}.png" for kind in "ab" for n in range(130)])
-    assert "needs a budget.time of over" in checked(tmp_path, time=0.01)[1]
+    assert "needs a new sweep with a budget.time of over" in checked(tmp_path, time=0.01)[1]
 
 
 def test_without_weights_the_score_says_so_and_the_split_stays_when_they_arrive(tmp_path, monkeypatch):

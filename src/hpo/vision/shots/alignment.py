@@ -115,11 +115,15 @@ def _coarse_warp(first: Tensor, second: Tensor) -> Tensor:
     middle = _points(_TEMPLATE_SIDE) * _TEMPLATE_SIDE / _SEARCH_SIDE
     grid = (middle @ _poses().mT).expand(len(second), -1, -1, -1)
     templates = F.grid_sample(_outlines(second, _SEARCH_SIDE), grid, align_corners=False)[:, 0]
-    windows = F.unfold(_outlines(first, _SEARCH_SIDE), _TEMPLATE_SIDE, padding=_SEARCH_MARGIN)
-    best = (F.normalize(templates, dim=2) @ F.normalize(windows, dim=1)).flatten(1).argmax(dim=1)
+    outlines = _outlines(first, _SEARCH_SIDE)
+    windows = F.unfold(outlines, _TEMPLATE_SIDE, padding=_SEARCH_MARGIN)
+    energies = F.avg_pool2d(outlines.square(), _TEMPLATE_SIDE, stride=1, padding=_SEARCH_MARGIN).flatten(2)
+    fits = F.normalize(templates, dim=2) @ windows.mul_((energies + 1e-9).rsqrt())
+    best_pose = fits.amax(dim=2).argmax(dim=1)  # In two steps, since `amax` is several times as fast as `argmax`.
+    best_shift = fits[torch.arange(len(fits)), best_pose].argmax(dim=1)
     shifts = math.isqrt(windows.shape[2])
     centres = _points(shifts) * shifts / _SEARCH_SIDE
-    pose, centre = _poses()[best // shifts**2], centres[best % shifts**2]
+    pose, centre = _poses()[best_pose], centres[best_shift]
     return torch.cat([pose, -pose @ centre[:, :, None]], dim=2)
 
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpo.core.job import Job
@@ -19,6 +20,8 @@ from hpo.training.frozen_features import CPU_BATCH_SIZE
 from hpo.training.inputs import Pixels, predict
 from hpo.training.model import Model
 from hpo.vision.shots.neighbours import have_other_shots
+
+_MOST_FEATURES = 1_024
 
 
 class PixelsToFeatures(Pixels):
@@ -40,7 +43,12 @@ class PixelsToFeatures(Pixels):
                     hooks.enter_context(layer.register_forward_pre_hook(keep_latest))
             logits = network(images).float()
         # A user's network may have no linear layer, and then its logits have to do.
-        return torch.cat([logits, (read[0] if read else logits).float()], dim=1)
+        return torch.cat([logits, _narrowed(read[0] if read else logits)], dim=1)
+
+
+def _narrowed(features: Tensor) -> Tensor:
+    """Averages neighbouring features, so that those of all the images fit in memory however wide the layer is."""
+    return F.avg_pool1d(features.float()[:, None], math.ceil(features.shape[1] / _MOST_FEATURES))[:, 0]
 
 
 def without_seen_shots(
@@ -67,7 +75,7 @@ def without_seen_shots(
         "left_out": not has_shot.all(),
         "is_complete": len(compared) == len(seen) and len(found) == len(outputs.rows),
     }
-    kept = ~has_shot if details["left_out"] else has_shot
+    kept = ~has_shot if details["left_out"] else torch.ones_like(has_shot)
     return Outputs(outputs.rows[kept], outputs.logits[kept, :classes], outputs.labels[kept], outputs.cut_short), details
 
 
@@ -84,6 +92,6 @@ def _seen_rows(job: Job, model: Model) -> Tensor:
 def _features_of(model: Model, rows: Tensor) -> Iterator[Tensor]:
     if is_linear_probe(model.config):
         frozen = head_features(model)
-        return (frozen.take(some)[0] for some in rows.split(frozen.batch_size))
+        return (_narrowed(frozen.take(some)[0]) for some in rows.split(frozen.batch_size))
     batches = predict(model, PixelsToFeatures(model), rows, model.dtype)
     return (outputs[:, len(model.card.classes) :] for _, outputs in batches)

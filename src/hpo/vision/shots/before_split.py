@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
 from hpo.core.hashing import digest
 from hpo.datasets.feature_cache import FeatureCache
@@ -45,7 +46,10 @@ def find_shots(
     except HubError:
         raise ShotsUncheckedError(f"that needs the weights of {DINOV2_SMALL}, which could not be downloaded") from None
     seconds = _SHARE_OF_BUDGET * budget_seconds if budget_seconds else _SECONDS_WITHOUT_BUDGET
-    groups: Rows = _search(decoded.pixels, distinct, weights, seconds, progress)[inverse]
+    try:
+        groups: Rows = _search(decoded.pixels, distinct, weights, seconds, progress)[inverse]
+    except NoResultError:  # From `progress`, which gives up on work that would outlast the budget.
+        raise ShotsUncheckedError("reading the images left too little of budget.time") from None
     cache.write(0, groups.tobytes())
     return groups
 
@@ -68,5 +72,5 @@ def _search(pixels: Pixels | PixelFile, rows: Rows, weights: Path, seconds: floa
         needed = fastest * len(rows) * (2 + len(rows) / _DISTANCES_PER_IMAGE)
         if len(features) == _TIMED_BATCHES and needed > seconds:
             enough = duration(needed / _SHARE_OF_BUDGET)
-            raise ShotsUncheckedError(f"that would take {duration(needed)}, and needs a budget.time of over {enough}")
+            raise ShotsUncheckedError(f"that needs a new sweep with a budget.time of over {enough}")
     return group_shots(torch.cat(features), pixels, rows, progress)

@@ -14,7 +14,6 @@ from hpo.datasets.image_set import PixelFile, Pixels, Rows
 from hpo.datasets.source import ProgressCallback, no_progress
 from hpo.vision.shots.alignment import are_same_scene
 
-_MOST_FEATURES = 512
 _QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 512, 64
 _TRIES_FOR_TWO_GROUPS = _NEIGHBOURS_OF_A_TEST_IMAGE = 3
 _FEWEST_TRACKED_PAIRS = 1_000
@@ -68,8 +67,6 @@ def have_other_shots(
 def _whitened(features: Tensor) -> Tensor:
     """Unit vectors in which what many images share, such as their class or their lighting, counts for little."""
     points = (features - features.mean(dim=0)) / (features.std(dim=0, correction=0) + 1e-6)
-    if (width := points.shape[1]) > _MOST_FEATURES:
-        points = points @ torch.randn(width, _MOST_FEATURES, generator=torch.Generator().manual_seed(0)) / width**0.5
     variances, directions = torch.linalg.eigh((points.T @ points).double() / len(points))
     return F.normalize(points @ (directions / (variances + 1).sqrt()).float(), dim=1)
 

@@ -37,7 +37,7 @@ def read(file: Path) -> Image.Image:
 def turned_crop(image: Image.Image, rng: random.Random, degrees: float, least: float, most: float) -> Image.Image:
     turned, side = image.rotate(rng.uniform(-degrees, degrees), Image.Resampling.BICUBIC), rng.uniform(least, most)
     left, top = rng.uniform(0, 1 - side), rng.uniform(0, 1 - side)
-    return turned.crop(np.multiply((left, top, left + side, top + side), 2 * image.size))
+    return turned.crop(tuple(np.multiply((left, top, left + side, top + side), 2 * image.size)))
 
 
 def search(images, features_of: EarlyFeatures) -> tuple[np.ndarray, float]:

@@ -18,6 +18,8 @@ from ruamel.yaml import YAML
 
 from hpo.core.task import WorkerResources
 from hpo.datasets.cache import cache_folder
+from hpo.datasets.loading import load
+from hpo.datasets.source import Source
 from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep
 from hpo.storage.checksum import BLANK_CHECKSUM, with_checksum
@@ -28,6 +30,7 @@ from hpo.storage.transfer import CheckpointActor, CheckpointClient
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
+from hpo.vision.shots.before_split import shot_cache
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}
 
@@ -47,6 +50,8 @@ def small_folder():
         (root / name).mkdir(parents=True, exist_ok=True)
         for index, pixels in enumerate(garments(label, 40)):
             Image.fromarray(pixels).save(root / name / f"{index}.png")
+    # They have no other shots. With that in the cache, a run in another process needs no weights to find it out.
+    shot_cache(load(Source(path=root)).pixels_digest, 120).write(0, np.arange(120).tobytes())
     return root
 
 

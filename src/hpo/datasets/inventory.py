@@ -11,6 +11,7 @@ from hpo.datasets.manifest import Manifest, user_path
 from hpo.datasets.split_record import SplitRecord
 
 _LISTED = "`hpo check --csv` on the sweep file lists them."
+_COMMON_SHARE = 0.25
 _IN_LEAVE_OUT = "in data.leave_out"
 
 
@@ -101,6 +102,12 @@ class Inventory:
             )
         elif in_company:
             yield f"{in_company:,} images have copies or other shots, which are kept to one split. {_LISTED}"
+        has_other_shots = np.bincount(record.shots)[record.shots] > np.bincount(record.copies)[record.copies]
+        if has_other_shots.mean() > _COMMON_SHARE and not record.keys.groups.any():
+            yield (
+                "Where other shots are this common, the search misses some, above all among images that look alike. "
+                "Those flatter the scores. If you know which images belong together, name them in data.groups."
+            )
         if record.too_alike:
             yield (
                 f"{record.too_alike:,} images look like shots of one scene, and are too much of their class to be "

@@ -46,6 +46,8 @@ def _test_warnings(trial: Trial, metric: Metric) -> Iterator[str]:
 def _about_other_shots(number: int, scored: int, rows: list[int], left_out: bool, is_complete: bool) -> str:
     if not left_out:
         return f"The test score is too high: trial {number} has seen another shot of each of the {scored:,} images."
+    if not rows and is_complete:
+        return f"By its own features, trial {number} has seen no other shot of a test image."
     return (
         f"The test score of trial {number} leaves out {len(rows):,} of {len(rows) + scored:,} images, for which its "
         "own features found another shot among those that trained or chose it."

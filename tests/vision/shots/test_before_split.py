@@ -39,7 +39,7 @@ def test_turned_crops_stay_together_and_are_searched_for_once(tmp_path, monkeypa
     for path, row in rows.items():
         places[scene_of[path]].add((row["split"], row["group"]))
     assert all(len(each) == 1 for each in places.values()) and len(set.union(*places.values())) == 20
-    assert "80 images have copies or other shots" in warnings
+    assert "80 images have copies or other shots" in warnings and "the search misses some" in warnings
     monkeypatch.delattr(EarlyFeatures, "__call__")
     assert checked(tmp_path)[0] == rows
 

@@ -38,7 +38,7 @@ def find_shots(
         ShotsUncheckedError: There are no weights, or the search would take too much of `budget_seconds`.
     """
     _, distinct, inverse = np.unique(decoded.keys.pixels, return_index=True, return_inverse=True)
-    cache = FeatureCache(digest("shots", _VERSION, pixels_digest), rows=1, row_bytes=8 * len(inverse))
+    cache = shot_cache(pixels_digest, len(inverse))
     if stored := cache.read(0):
         return np.frombuffer(stored, np.int64)
     try:
@@ -52,6 +52,11 @@ def find_shots(
         raise ShotsUncheckedError("reading the images left too little of budget.time") from None
     cache.write(0, groups.tobytes())
     return groups
+
+
+def shot_cache(pixels_digest: str, images: int) -> FeatureCache:
+    """Its one row is the result of `find_shots`."""
+    return FeatureCache(digest("shots", _VERSION, pixels_digest), rows=1, row_bytes=8 * images)
 
 
 def _search(pixels: Pixels | PixelFile, rows: Rows, weights: Path, seconds: float, progress: ProgressCallback) -> Rows:

@@ -28,10 +28,17 @@ def faulty(
     if fault == "allocates":
         torch.empty(2**60, dtype=torch.uint8)
 
+    def is_held_back():
+        try:
+            lines = (home / "gate").read_text()
+        except FileNotFoundError:  # The test may delete the gate at any moment.
+            return False
+        return not lines or Path(evidence).read_text().count("\n") >= int(lines)  # Empty while it is being written.
+
     def misbehave(module, inputs, logits):
         if not module.training:
             return logits
-        while (home / "gate").exists() and Path(evidence).read_text().count("\n") >= int((home / "gate").read_text()):
+        while is_held_back():
             time.sleep(0.05)
         if (fuse := home / "fuse").exists():
             fuse.write_text(str(steps := int(fuse.read_text()) - 1))

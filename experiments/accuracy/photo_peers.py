@@ -1,10 +1,11 @@
-"""fastai's and AutoGluon's side of `photos.py`. It runs in the peer's own environment, and imports nothing of hpo.
+"""The peers' side of `photos.py`. It runs in the peer's own environment, and imports nothing of hpo.
 
-    python experiments/accuracy/photo_peers.py fastai-plan|fastai-lr-find-plan FOLDER BACKBONE SECONDS SEED
-    python experiments/accuracy/photo_peers.py fastai FOLDER BACKBONE SECONDS SEED PLAN
+    python experiments/accuracy/photo_peers.py fastai-plan|fastai-lr-find-plan|script-plan FOLDER BACKBONE SECONDS SEED
+    python experiments/accuracy/photo_peers.py fastai|script FOLDER BACKBONE SECONDS SEED PLAN
     python experiments/accuracy/photo_peers.py autogluon FOLDER BACKBONE SECONDS SEED
 
-FOLDER has `train` and `test`, each with a folder for each class. The last line of output is JSON.
+FOLDER has `train`, `test` and maybe `val`, each with a folder for each class. The peers train on `val` too. The last
+line of output is JSON.
 """
 
 import json
@@ -16,6 +17,7 @@ from pathlib import Path
 
 BEGAN = time.monotonic()
 SIZES, THUMBNAIL_SIZE = (84, 112, 168, 224), 64
+SCRIPT_SIZES = (84, 112, 140, 168, 224)
 FEWEST_EPOCHS = 1.5
 """The largest size at which this many epochs fit is used."""
 FROZEN_SHARE = 0.25
@@ -23,7 +25,77 @@ FROZEN_SHARE = 0.25
 
 
 def images_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("*/*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    return sorted(file for file in folder.glob("*/*") if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".tif"))
+
+
+def training_images(folder: Path) -> list[Path]:
+    return images_in(folder / "train") + images_in(folder / "val")
+
+
+def test_scores(labels, predicted) -> dict:
+    from sklearn.metrics import accuracy_score, balanced_accuracy_score
+
+    return {
+        "test_accuracy": accuracy_score(labels, predicted),
+        "test_balanced_accuracy": balanced_accuracy_score(labels, predicted),
+    }
+
+
+def feature_extractor(backbone: str):
+    """A function of files and a size. It pools the class token, the mean patch and the maximum from four blocks."""
+    import numpy as np
+    import torch
+    from PIL import Image
+    from transformers import AutoModel
+
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    network = AutoModel.from_pretrained(backbone.removeprefix("hf/")).to(dtype).eval()
+
+    @torch.inference_mode()
+    def extract(files: list[Path], size: int):
+        squares = np.stack([Image.open(file).convert("RGB").resize((size, size)) for file in files])
+        normalised = (squares / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        blocks = network(torch.from_numpy(normalised).to(dtype).movedim(-1, 1), output_hidden_states=True).hidden_states
+        pooled = []
+        for number in (6, 8, 10, 12):
+            class_token, patches = network.layernorm(blocks[number]).float().tensor_split([1], dim=1)
+            pooled += [class_token[:, 0], patches.mean(dim=1), patches.amax(dim=1)]
+        return torch.cat(pooled, dim=1).numpy()
+
+    return extract
+
+
+def script_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
+    """The largest size at which all images fit the time, less 20 s for the imports and the fit. This is not charged."""
+    from timeit import repeat
+
+    extract, files = feature_extractor(backbone), training_images(folder) + images_in(folder / "test")
+    for size in reversed(SCRIPT_SIZES):
+        if (
+            min(repeat(lambda size=size: extract(files[:16], size), number=1, repeat=2)) / 16 * len(files)
+            < seconds - 20
+        ):
+            break
+    return {"size": size}
+
+
+def script(folder: Path, backbone: str, seconds: float, seed: int, plan: str) -> dict:
+    """What a practitioner writes in ten minutes: frozen features, and scikit-learn's ridge with balanced classes."""
+    import numpy as np
+    from sklearn.linear_model import RidgeClassifierCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    extract, size = feature_extractor(backbone), json.loads(plan)["size"]
+
+    def features_and_labels(files: list[Path]):
+        batches = [extract(files[first : first + 16], size) for first in range(0, len(files), 16)]
+        return np.concatenate(batches), [file.parent.name for file in files]
+
+    head = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(1, 5, 9), class_weight="balanced"))
+    head.fit(*features_and_labels(training_images(folder)))
+    features, labels = features_and_labels(images_in(folder / "test"))
+    return test_scores(labels, head.predict(features)) | {"size": size}
 
 
 def learner(folder: Path, backbone: str, size: int, seed: int):
@@ -31,7 +103,7 @@ def learner(folder: Path, backbone: str, size: int, seed: int):
     import fastai.vision.all as fv
 
     fv.set_seed(seed)
-    files = images_in(folder / "train")
+    files = training_images(folder)
     if is_small(files):  # Crops and warps cost more than they give on thumbnails in so few epochs.
         item, batch = fv.Resize(size), []
     else:
@@ -105,7 +177,7 @@ def seconds_per_image(learn) -> tuple[float, float]:
 
 def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
     """The image size, the time to keep for the test, and the learning rate. This is not charged to fastai."""
-    files, tested = images_in(folder / "train"), len(images_in(folder / "test"))
+    files, tested = training_images(folder), len(images_in(folder / "test"))
     sizes, plan = (THUMBNAIL_SIZE,) if is_small(files) else SIZES, {}
     for size in sizes:
         training, testing = seconds_per_image(learner(folder, backbone, size, seed))
@@ -149,8 +221,7 @@ def fastai(folder: Path, backbone: str, seconds: float, seed: int, plan: str) ->
     with learn.no_bar():
         learn.fine_tune(10_000, base_lr=settings["lr"], cbs=[OnTheClock()])
         probabilities, labels = learn.get_preds(dl=learn.dls.test_dl(images_in(folder / "test"), with_labels=True))
-    accuracy = float((probabilities.argmax(dim=1) == labels).float().mean())
-    return {"test_accuracy": accuracy, "size": settings["size"], "lr": settings["lr"]}
+    return test_scores(labels, probabilities.argmax(dim=1)) | {"size": settings["size"], "lr": settings["lr"]}
 
 
 def autogluon(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
@@ -166,11 +237,11 @@ def autogluon(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         predictor = MultiModalPredictor(label="label", path=f"{scratch}/model", presets="medium_quality")
         predictor.fit(train, time_limit=int(seconds), hyperparameters=chosen, seed=seed)
-        return {"test_accuracy": float((predictor.predict(test) == test["label"]).mean())}
+        return test_scores(test["label"], predictor.predict(test))
 
 
 if __name__ == "__main__":
     command, folder, backbone, seconds, seed, *rest = sys.argv[1:]
-    plans = {"fastai-plan": fastai_plan, "fastai-lr-find-plan": fastai_lr_find_plan}
-    run = {**plans, "fastai": fastai, "autogluon": autogluon}[command]
+    plans = {"fastai-plan": fastai_plan, "fastai-lr-find-plan": fastai_lr_find_plan, "script-plan": script_plan}
+    run = {**plans, "fastai": fastai, "script": script, "autogluon": autogluon}[command]
     print("\n" + json.dumps(run(Path(folder), backbone, float(seconds), int(seed), *rest)))

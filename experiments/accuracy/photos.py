@@ -1,8 +1,9 @@
-"""Test accuracy in a given time: `hpo run FOLDER --time T` against fastai's `fine_tune` and AutoGluon.
+"""Test accuracy in a given time: `hpo run FOLDER --time T` against a short script, fastai and AutoGluon.
 
-    python -m experiments.accuracy.photos RESULTS.jsonl --images FOLDER --minutes 10 --arms ARM... --python PYTHON
+    python -m experiments.accuracy.photos RESULTS.jsonl --images FOLDER... --arms ARM... --python PYTHON
 
-FOLDER has `train` and `test`, each with a folder for each class. PYTHON is that of an environment which has the peer.
+FOLDER has `train` and `test`, each with a folder for each class. One that `sets.py` has made gets its set's time, and
+any other needs --minutes. PYTHON is that of an environment which has the peer.
 Each finished run is appended to RESULTS.jsonl and is not run again. Without --images, the script only reports what
 that file holds. The weights must be in the Hugging Face cache. docs/benchmarks.md has the method.
 """
@@ -17,13 +18,16 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import hpo
+from experiments.accuracy.sets import SETS
 
 RESNET, DINOV2 = "timm/resnet18.a1_in1k", "hf/facebook/dinov2-small"
 PEERS = {
+    "script": ("script", DINOV2),
     "fastai-resnet": ("fastai", RESNET),
     "fastai-dinov2": ("fastai", DINOV2),
     "fastai-dinov2-lr-find": ("fastai-lr-find", DINOV2),
@@ -55,10 +59,9 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
     if arm in PEERS:
         peer, backbone = PEERS[arm]
         script, arguments = Path(__file__).with_name("photo_peers.py"), [images, backbone, 60 * minutes, seed]
-        if peer.startswith("fastai"):
+        if peer != "autogluon":
             arguments.append(timed([python, script, f"{peer}-plan", *arguments], home)[0].splitlines()[-1])
-            peer = "fastai"
-        output, seconds = timed([python, script, peer, *arguments], home)
+        output, seconds = timed([python, script, peer.removesuffix("-lr-find"), *arguments], home)
         return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
 
     seeds = ["--set", f"search.seed={seed}", "--set", f"data.seed={seed}"]
@@ -66,26 +69,31 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
     print(output, file=sys.stderr)
     sweep = hpo.open_sweep(home / images.name)
     winner = {name: sweep.best.params.get(name) for name in ("model", "image_size", "freeze")}
-    test = {"test_accuracy": sweep.best.test_accuracy, "test_is_whole": "that there was time for" not in output}
-    return {"seconds": round(seconds), **test, "trials": len(sweep.trials), **winner}
+    test = sweep.snapshot.trials[sweep.best.number].test
+    scores = {f"test_{name}": test.metrics[name] for name in ("accuracy", "balanced_accuracy")}
+    about = {"test_is_whole": not test.cut_short, "metric": sweep.metric, "trials": len(sweep.trials)}
+    return {"seconds": round(seconds), **scores, **about, **winner}
 
 
 def report(runs: list[dict]) -> None:
     groups = defaultdict(list)
     for run in runs:
         groups[run["cpu"], run["images"], run["minutes"], run["arm"]].append(run)
-    print("| CPU | Images | Minutes | Arm | Test accuracy | By seed | Seconds |\n|---|---|--:|---|--:|---|--:|")
+    print("| CPU | Images | Minutes | Arm | Test accuracy | By seed | Balanced | Seconds |")
+    print("|---|---|--:|---|--:|---|--:|--:|")
     for (cpu, images, minutes, arm), group in sorted(groups.items()):
         scores, seconds = [100 * run["test_accuracy"] for run in group], fmean(run["seconds"] for run in group)
         by_seed = ", ".join(f"{score:.1f}" for score in scores)
-        print(f"| {cpu} | {images} | {minutes:g} | {arm} | {fmean(scores):.1f}% | {by_seed} | {seconds:.0f} |")
+        balanced = [100 * run["test_balanced_accuracy"] for run in group if "test_balanced_accuracy" in run]
+        cells = f"{fmean(scores):.1f}% | {by_seed} | {f'{fmean(balanced):.1f}%' if balanced else ''} | {seconds:.0f}"
+        print(f"| {cpu} | {images} | {minutes:g} | {arm} | {cells} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--images", type=Path)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--images", type=Path, nargs="+", default=[])
+    parser.add_argument("--minutes", type=float)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=["hpo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--python", default=sys.executable)
@@ -93,21 +101,18 @@ def main() -> None:
     options = parser.parse_args()
 
     runs = list(map(json.loads, options.results.read_text().splitlines())) if options.results.exists() else []
-    for seed in options.seeds if options.images else ():
-        for arm in options.arms:
-            key = {"images": options.images.name, "minutes": options.minutes, "arm": arm, "seed": seed}
-            key["cpu"] = processor()
-            if not any(key.items() <= run.items() for run in runs):
-                images, stolen = options.images.absolute(), stolen_core_seconds()
-                with tempfile.TemporaryDirectory() as home:
-                    run = measure(arm, images, options.minutes, seed, options.python, Path(home))
-                    if options.keep and arm == "hpo":
-                        shutil.move(
-                            Path(home, images.name), options.keep / f"{images.name}-{options.minutes:g}m-{seed}"
-                        )
-                runs.append(key | run | {"stolen_seconds": round(stolen_core_seconds() - stolen)})
-                with options.results.open("a") as file:
-                    print(json.dumps(runs[-1]), file=file)
+    for seed, images, arm in product(options.seeds, options.images, options.arms):
+        minutes, stolen = options.minutes or float(SETS[images.name].minutes), stolen_core_seconds()
+        key = {"images": images.name, "minutes": minutes, "arm": arm, "seed": seed, "cpu": processor()}
+        if any(key.items() <= run.items() for run in runs):
+            continue
+        with tempfile.TemporaryDirectory() as home:
+            run = measure(arm, images.absolute(), minutes, seed, options.python, Path(home))
+            if options.keep and arm == "hpo":
+                shutil.move(Path(home, images.name), options.keep / f"{images.name}-{minutes:g}m-{seed}")
+        runs.append(key | run | {"stolen_seconds": round(stolen_core_seconds() - stolen)})
+        with options.results.open("a") as file:
+            print(json.dumps(runs[-1]), file=file)
     report(runs)
 
 

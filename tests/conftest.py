@@ -12,6 +12,8 @@ from hpo.function.source import Inspection
 from hpo.tracking.client import QUIET
 from hpo.vision.shots import before_split
 from hpo.vision.shots.before_split import find_shots
+from hpo.vision.starter import hardware
+from hpo.vision.starter.hardware import _time_here
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
 os.environ.update(QUIET, OMP_NUM_THREADS="1")
@@ -35,6 +37,19 @@ def _no_other_shots():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(before_split, "find_shots", lambda decoded, *_, **__: np.arange(len(decoded.keys.pixels)))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _usual_speed():
+    """Spares most tests the seconds that timing a backbone takes, and gives them the same plan on any machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "_time_here", lambda cpus, gpus: [1.2e11, 1.2e11])
+        yield
+
+
+@pytest.fixture
+def real_timing(monkeypatch):
+    monkeypatch.setattr(hardware, "_time_here", _time_here)
 
 
 @pytest.fixture

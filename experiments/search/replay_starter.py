@@ -23,6 +23,7 @@ from experiments.search.replaying.table import read_table
 from hpo.config.building import build_space
 from hpo.config.document import document_of
 from hpo.config.settings import parse_settings
+from hpo.core.auto_epochs import next_result_seconds
 from hpo.core.hyperparameter import Hyperparameter, declare
 from hpo.core.job import Deadline
 from hpo.core.task import ParameterSchema
@@ -38,11 +39,9 @@ FRACTIONS_OF_THE_BUDGET = (0.6, 0.7, 0.8, 0.9, 1.0)
 TRAININGS, TRAINING_SECONDS = (2, 6), 100
 RULES_OFF = {
     "All rules": {},
-    "No forecast: trials stay as they are": {"probe_exponent": 0, "training_exponent": 0},
-    "No trial's own pace in its forecast": {"results_for_own_exponent": math.inf},
-    "No quick probe finished first": {"quick_probe_fraction": 0},
+    "No trial is dropped as out of reach": {"drops_trials_out_of_reach": False},
+    "No longer first job for listed points": {"listed_job_factor": 0},
     "No time kept for the leaders": {"leaders_fraction": 0},
-    "No limit on that after a plateau": {"leaders_time_after_plateau": math.inf},
     "No comparison of slow trials by epochs": {"slow_epoch_ratio": math.inf},
 }
 
@@ -78,10 +77,24 @@ def run_job(trial, recorded, metric, until_seconds, seconds_left):
     validation = curve[0]["validation"] if is_first else median(point["validation"] for point in curve)
     overhead = recorded["set_up"] + is_first * recorded["first_job"] + validation
     end = max(until_seconds, min(curve[0]["seconds"], Policy().longest_extension * until_seconds))
+    if recorded["is_probe"]:
+        fraction = Policy().later_probe_fraction if trial.number else 1
+        end = math.inf if curve[-1]["seconds"] - end <= fraction * (seconds_left - overhead - end + trained) else end
+    elif is_first:
+        end = max(end, Policy().training_per_first_validation * validation)
+    else:
+        shortest = Policy().training_per_validation * validation
+        end = max(end, trained + shortest)
+        end = end if trained + seconds_left - overhead - end >= shortest else math.inf
     end = min(end, trained + seconds_left - overhead, curve[-1]["seconds"] if recorded["is_probe"] else math.inf)
     if end <= trained:
         return replace(trial, timings=replace(trial.timings, step=math.inf)), recorded["set_up"]
     milestones = [point["seconds"] for point in curve if recorded["is_probe"] and trained < point["seconds"] < end]
+    due = next_result_seconds(trained)
+    while not recorded["is_probe"] and due < end:
+        if due - max([trained, *milestones]) >= Policy().training_per_validation * validation:
+            milestones.append(due)
+        due = next_result_seconds(due)
     for seconds in (*milestones, end):
         scores = {name: value_at(recorded, name, seconds) for name in (metric, "val_accuracy")}
         epoch, spent = seconds * curve[-1]["epoch"] / curve[-1]["seconds"], seconds - trial.training_seconds
@@ -128,7 +141,7 @@ def mean_accuracies(records, run):
 
 
 def without_probes(records):
-    """The sets that still have two trials to compare. The forecast then plays no part, and the halving decides."""
+    """The sets that still have two trials to compare. The halving alone then decides."""
     reduced = ({**each, "trials": [trial for trial in each["trials"] if not trial["is_probe"]]} for each in records)
     return [each for each in reduced if len(each["trials"]) > 1]
 

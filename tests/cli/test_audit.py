@@ -32,7 +32,7 @@ def photos(tmp_path_factory):
 @pytest.fixture
 def settings(photos):
     download(DINOV2_SMALL)
-    parameters = {**PROBE, "fit_head": True, "head": "ridge", "features": "multi_layer", "epochs": 1}
+    parameters = {**PROBE, "fit_head": True, "head": "ridge", "features": "pooled", "epochs": 1}
     return backbone_sweep(parameters, data={"path": str(photos)}, search={"points_to_evaluate": [PROBE]})
 
 

@@ -1,45 +1,59 @@
-"""Results that were validated on different numbers of images."""
+"""Trials have one order."""
 
+import random
 from dataclasses import replace
 
+import pytest
+
 from hpo.core.metric import Metric
-from hpo.core.ranking import Ranking
-from hpo.core.trial import Result
+from hpo.core.ranking import Ranking, best_so_far
+from hpo.core.trial import TrialState
+from hpo.search.schedulers.rungs import RungCache, Rungs, TimeHalvingPolicy
 from tests.support.invented import invented_result, invented_trial
 
-ACCURACY = Metric("val_accuracy", maximize=True)
+METRICS = Metric("val_accuracy", maximize=True), Metric("val_loss", maximize=False)
 
 
-def result(value, images=None, on_first=()):
-    return replace(invented_result(1, value), sample_size=images, sample_scores=on_first)
+def random_trial(number, rng):
+    """Its scores are close to the others' and often tied, with every kind of result that an image sweep has."""
+    is_probe = rng.random() < 0.4
+    history = tuple(
+        replace(
+            invented_result(epoch, rng.randint(88, 93) / 100),
+            single_pass=is_probe,
+            sample_size=rng.choice([None, 40, 2000]),
+            margin=rng.choice([0, 0, 0.015, 0.03, -0.16]),
+        )
+        for epoch in range(1, rng.randint(2, 4))
+    )
+    state = rng.choice([TrialState.COMPLETED, TrialState.PAUSED, TrialState.PAUSED, TrialState.DIVERGED])
+    return replace(invented_trial(number, {}, 0, history=history), state=state)
 
 
-def winner_of(*results):
-    trials = [invented_trial(number, {}, 0, history=(each,)) for number, each in enumerate(results)]
-    leader = Ranking(trials, [ACCURACY], unfinished_can_win=True).winner.history[0]
-    assert leader is ACCURACY.best_result(results) is ACCURACY.best_result(results[::-1])
-    return leader
+@pytest.mark.parametrize("metric", METRICS, ids=lambda metric: metric.name)
+def test_adding_or_removing_a_loser_changes_neither_the_winner_nor_the_order_of_the_rest(metric):
+    for seed in range(300):
+        rng = random.Random(seed)
+        trials = [random_trial(number, rng) for number in range(rng.randint(2, 7))]
+        everyone = Ranking(trials, [metric], unfinished_can_win=True)
+        for loser in (trial for trial in trials if trial is not everyone.winner):
+            fewer = Ranking([trial for trial in trials if trial is not loser], [metric], unfinished_can_win=True)
+            assert fewer.winner is everyone.winner
+            assert fewer.leaderboard == [trial for trial in everyone.leaderboard if trial is not loser]
+        losses = [metric.trial_loss(trial) for trial in everyone.leaderboard]
+        assert losses == sorted(losses)
 
 
-def test_a_lucky_handful_of_images_does_not_beat_the_whole_split():
-    whole = result(0.900, on_first=(0.871, 0.887, 0.896, 0.9, 0.9))
-    assert winner_of(result(0.906, 32, (0.903,)), whole) is whole
+@pytest.mark.parametrize("metric", METRICS, ids=lambda metric: metric.name)
+@pytest.mark.parametrize(("margin", "winner"), [(0, 1), (0.03, 0)])
+def test_the_leaderboard_the_scheduler_and_the_record_of_improvements_count_a_margin_alike(metric, margin, winner):
+    results = replace(invented_result(1, 0.90), margin=margin), invented_result(1, 0.91)
+    trials = [invented_trial(number, {}, 0, history=(result,)) for number, result in enumerate(results)]
+    percentiles = Rungs(trials, RungCache(TimeHalvingPolicy(), [metric])).percentiles()
+    assert Ranking(trials, [metric], unfinished_can_win=True).winner.number == winner
+    assert min(percentiles, key=percentiles.get) == best_so_far(trials, metric)[-1].trial == winner
 
 
-def test_a_handful_is_enough_to_beat_a_far_worse_model():
-    cut_short = result(0.906, 32, (0.903,))
-    assert winner_of(cut_short, result(0.4, on_first=(0.42, 0.4))) is cut_short
-
-
-def test_a_sample_is_compared_with_the_same_images_of_the_whole_split():
-    easy_start, hard_start = (result(0.90, on_first=(1, 1, 1, 1, first, 0.9)) for first in (0.93, 0.87))
-    higher, lower = (result(value, 512, (1, 1, 1, 1, value)) for value in (0.92, 0.89))
-    assert winner_of(higher, easy_start) is easy_start
-    assert winner_of(lower, hard_start) is lower
-
-
-def test_cross_validation_decides_only_between_results_on_the_same_images():
-    metric = Metric("val_accuracy", maximize=True)
-    lucky, better = (Result(1, {"val_accuracy": val}, 0, 0, cv_score=cv) for val, cv in ((1.0, 0.95), (0.98, 0.97)))
-    assert metric.compare(better, lucky) < 0
-    assert all(metric.compare(replace(better, **other), lucky) > 0 for other in ({"epoch": 0.5}, {"cv_score": None}))
+def test_a_margin_does_not_reach_a_target():
+    trial = invented_trial(0, {}, 0, history=(replace(invented_result(1, 0.90), margin=0.03),))
+    assert [METRICS[0].reaches(trial, target) for target in (0.90, 0.91)] == [True, False]

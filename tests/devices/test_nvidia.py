@@ -28,3 +28,10 @@ def test_a_driver_that_is_missing_or_broken_is_named(tmp_path, monkeypatch):
     assert "nvidia-smi is missing" in remedy("13.0")
     monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "Failed to initialize NVML: Driver/library version mismatch"))
     assert "version mismatch" in remedy("13.0")
+
+
+@pytest.mark.parametrize(("installed", "advised"), [("2.14.1", "torch==2.14.1+cu126"), ("2.16.0", "'torch==2.14.*'")])
+def test_an_old_driver_gets_a_release_that_was_still_built_for_it(installed, advised, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "NVIDIA A100, 8.0, 535.104.05, 16384 MiB"))
+    monkeypatch.setattr("hpo.devices.nvidia.version", lambda name: installed)
+    assert f"--torch-backend cu126 {advised} " in remedy("13.0")

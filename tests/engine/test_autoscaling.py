@@ -37,6 +37,9 @@ def test_gpu_nodes_are_asked_for_used_and_released_and_their_clocks_do_not_matte
     sweep = function_sweep(tmp_path, "", {"epochs": 3}, train="train.py:train", **sections)
     with cluster.run(sweep | {"resources": {"max_concurrent": 3}}, tmp_path, gpu_patience=60) as driver:
         assert driver.process.wait(240) == 0, driver.log.read_text()
+        with cluster.measure_hardware(tmp_path) as starter:
+            assert starter.process.wait(120) == 0, starter.log.read_text()
+    assert "has_gpu=True" in starter.log.read_text(), "the starter plans for the workers, and not for the head"
     assert "Waiting for the autoscaler to start a node with 1 GPU" in driver.log.read_text()
     assert len(list(tmp_path.glob("*.node"))) == 2, "it asked for three, and took the two that there were"
 

@@ -1,10 +1,12 @@
 import platform
+from pathlib import Path
 
 import pytest
 
 from hpo.engine.resources import resolve_resources, this_machine
 from hpo.sweep.plan import read_sweep
-from hpo.vision.starter.hardware import detect_hardware
+from hpo.vision.starter.hardware import measure_hardware
+from hpo.vision.starter.images import settings_for_images
 from tests.support.devices import one_core
 
 HEAD = {"memory": 1e9}
@@ -43,7 +45,7 @@ def test_a_mac_uses_all_its_cores_and_its_gpu_only_on_request(monkeypatch):
         "on the CPUs: 10 at a time, with 1 CPU core each. For Apple's GPU, set resources.gpus_per_trial to 1"
     )
     assert allotted(mac, gpus_per_trial=1).describe(mac) == "1 at a time, each on its own GPU with 10 CPU cores"
-    assert detect_hardware().describe() == "10 CPU cores"
+    assert measure_hardware(settings_for_images(Path("photos"), ()), None, print).describe() == "10 CPU cores"
 
 
 def test_one_allowed_core_runs_one_trial():

@@ -167,3 +167,25 @@ def test_a_functions_sweep_of_format_2_continues_from_its_checkpoints(tmp_path):
     ]
     assert [result["steps"] for result in after.best.history] == [1, 2, 3, 4]
     assert "warning" not in notes
+
+
+def test_a_sweep_of_format_3_keeps_the_order_that_its_comparisons_in_pairs_gave(tmp_path):
+    """Only its best trials' best weights were kept, so by the values alone it could get a winner that has none."""
+    folder = shutil.copytree(FORMATS / "3/sweep", tmp_path / "sweep")
+    probes = [[{"val": val, "cv_score": cv, "single_pass": True}] for val, cv in ((0.90, 0.93), (0.92, 0.91))]
+    lucky_sample = {"val": 0.95, "sample_size": 500, "sample_scores": [0.95] * 5}
+    trained = [lucky_sample, {"val": 0.85, "sample_scores": [0.96] * 5}]
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+        database.execute("DELETE FROM trials WHERE number > 2")
+        for number, changes in enumerate([*probes, trained]):
+            trial = json.loads(database.execute("SELECT record FROM trials WHERE number = ?", (number,)).fetchone()[0])
+            trial["history"] = [
+                trial["history"][0] | {"epoch": epoch, "metrics": {"val_accuracy": change.pop("val")}} | change
+                for epoch, change in enumerate(changes, start=1)
+            ]
+            database.execute("UPDATE trials SET record = ? WHERE number = ?", (json.dumps(trial), number))
+    for _ in ("as it was stored", "once migrated"):
+        ledger = Ledger(folder)
+        ranking = ledger.sweep.rank(ledger.trials)
+        assert [(t.number, ranking.metric.score(t)) for t in ranking.leaderboard] == [(0, 0.90), (1, 0.92), (2, 0.85)]
+        ledger.write(sweep=ledger.sweep)

@@ -39,6 +39,13 @@ from hpo.sweep.runner import run_sweep
 autoscaling._GPU_PATIENCE_SECONDS = float(sys.argv[4])
 run_sweep(*sys.argv[1:3], engine=ray_engine.RayEngine(sys.argv[3]), reporter=ProgressReporter(), mirrored=False)
 """
+_MEASURER = """\
+import pathlib, sys
+from hpo.vision.starter.hardware import measure_hardware
+from hpo.vision.starter.images import settings_for_images
+
+print(measure_hardware(settings_for_images(pathlib.Path("photos"), ()), sys.argv[1], print))
+"""
 
 
 @contextmanager
@@ -103,6 +110,10 @@ class AutoscalingCluster(ExitStack):
         command = _ray_start(f"--address={ADDRESS}", "--num-cpus=2", f"--node-ip-address={ip}")
         env = self._env | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         return Server([*wrapper, *command], self.folder / f"{ip}.log", env)
+
+    def measure_hardware(self, home):
+        """Starts the starter's measurement, whose result goes to its `log`."""
+        return Server([sys.executable, "-c", _MEASURER, ADDRESS], home / "measured", self._env)
 
     def run(self, sweep, home, *, gpu_patience):
         """Starts a driver without MLflow, whose output goes to its `log`."""

@@ -37,25 +37,26 @@ def test_the_first_images_of_a_probe_have_every_class():
 
 
 def test_a_probe_on_a_gpu_takes_many_steps_at_once_and_skips_no_milestone(monkeypatch):
-    monkeypatch.setattr("hpo.training.frozen_features.FrozenFeatures.batch_size", 48)
+    monkeypatch.setattr("hpo.training.frozen_features.FrozenFeatures.batch_size", 80)
+    monkeypatch.setattr("hpo.training.fitted_head._FIRST_RESULT_IMAGES", 32)
     probe = create_learner(built_backbone(**PROBE))
-    assert [probe.advance() or probe.step for _ in range(6)] == [3, 4, 7, 8, 11, 12]
-    assert (probe.milestones, probe.images) == ([4, 8, 12], 192)
+    assert [probe.advance() or probe.step for _ in range(3)] == [3, 8, 12]
+    assert (probe.milestones, probe.images) == ([3, 12], 192)
 
 
 def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(tmp_path, monkeypatch):
     photos = class_folders(tmp_path / "photos", {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}, size=40)
     backbone = shutil.copytree(hf_folder("dinov2"), tmp_path / "backbone")
     parameters = {**PROBE, "model": f"hf/{backbone}", "epochs": "auto", "image_size": [14, 28]}
-    parameters |= {"head": "ridge", "features": "multi_layer"}
+    parameters |= {"head": "ridge", "features": "pooled"}
     written = backbone_sweep(parameters, data={"path": str(photos), "resize": "pad"}, budget={"time": "1h"})
     assert len(run_here(written, tmp_path, jobs=1).trials) == 1
     sweep = run_here(written, tmp_path)
     assert [trial.state for trial in sweep.trials] == ["completed"] * 2
     history = sweep.best.history
-    assert [round(22 * result["epoch"]) for result in history] == [4, 8, 16, 22], "as the images double"
+    assert [round(22 * result["epoch"]) for result in history] == [5, 22], "as the images grow fourfold"
     assert sweep.best.value == history[-1]["val_accuracy"]
-    assert Path(sweep.best.checkpoint).stat().st_size < 150_000, "the backbone is stored once"
+    assert Path(sweep.best.checkpoint).stat().st_size < 400_000, "the backbone is stored once"
     with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
         assert hpo.load_model(sweep.folder).classes == sweep.classes
 

@@ -14,7 +14,7 @@ from hpo.core.trial import Result
 from hpo.training.planner import Planner, Policy, Workload
 
 pytestmark = pytest.mark.usefixtures("clock")
-SIZES = {"train": 10_000, "val": 2_000, "test": 1_000}
+SIZES = {"train": 10_000, "val": 500, "test": 1_000}
 
 
 def result(seconds, accuracy=0.5, validation_seconds=0.0):
@@ -41,37 +41,65 @@ def test_it_imports_no_torch():
 
 @pytest.mark.parametrize(("steps", "stops"), [([0.3] * 7, False), ([0.3] * 8, True), ([1] * 3, False), ([1] * 4, True)])
 def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, stops):
-    assert planner(steps, until_seconds=1).must_stop() == stops
+    assert planner(steps, until_seconds=1, policy={"evaluation_cost": 0}).must_stop() == stops
 
 
 def test_no_time_goes_into_validating_the_first_few_steps():
-    assert [planner([1] * steps).is_result_due() for steps in (4, 7, 8)] == [False, False, True]
+    assert [planner([1] * steps, policy={"evaluation_cost": 0}).is_result_due() for steps in (4, 7, 8)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
 def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
-    assert planner([0.1] * steps, until_seconds=1, work={"milestones": (32, 64, 100)}).must_stop() == stops
+    assert planner([0.1] * steps, until_seconds=1, left=5, work={"milestones": (32, 64, 100)}).must_stop() == stops
 
 
 @pytest.mark.parametrize(
-    ("seconds", "validation_seconds", "is_due"), [(290, 1, False), (310, 1, True), (310, 20, False), (4100, 900, True)]
+    ("left", "to_beat", "stops"),
+    [(110, None, False), (80, None, True), (110, result(1), True), (210, result(1), False)],
 )
-def test_between_rungs_a_result_comes_every_five_minutes_if_that_is_cheap(seconds, validation_seconds, is_due):
-    made = planner([1] * 8)
-    made.record_result(result(4096, validation_seconds=validation_seconds), 0, 0)
-    made.record_step(9, seconds, 0)
-    assert made.is_result_due() == is_due
+def test_a_probe_is_finished_in_one_job_if_the_time_allows(left, to_beat, stops):
+    """It needs 90 s more."""
+    made = planner(
+        [1] * 10,
+        left=left,
+        policy={"evaluation_cost": 0},
+        until_seconds=4,
+        result_to_beat=to_beat,
+        work={"milestones": (5, 100)},
+    )
+    assert made.must_stop() == stops
 
 
-def test_the_sample_grows_with_the_training_unless_the_epochs_are_fixed():
-    assert [planner([1] * steps).sample_size() for steps in (10, 80)] == [500, 1000]
-    assert planner([1], config={"epochs": 3}).sample_size() > SIZES["val"]
+@pytest.mark.parametrize(
+    ("seconds", "left", "is_due"), [(20, 900, False), (110, 900, True), (110, 90, False)], ids=["soon", "due", "late"]
+)
+def test_a_slow_validation_needs_ten_times_its_seconds_of_training_before_and_after(seconds, left, is_due):
+    earlier = result(16, validation_seconds=10)
+    made = planner([], left=left, until_seconds=32, history=(earlier,))
+    for step in range(seconds):
+        made.record_step(20 + step, 1, 0)
+    assert made.is_result_due() == made.must_stop() == is_due
 
 
-@pytest.mark.parametrize(("accuracy", "seconds", "in_full"), [(0.6, 2, True), (0.4, 2, False), (0.6, 4, False)])
-def test_a_record_is_checked_on_all_images_if_that_takes_a_hundredth_of_the_budget(accuracy, seconds, in_full):
-    made = planner([1], left=200, result_to_beat=result(1))
-    assert made.deserves_full_validation(result(1, accuracy), seconds / SIZES["val"]) == in_full
+@pytest.mark.parametrize(("steps", "stops"), [(19, False), (20, True)])
+def test_a_first_job_trains_twice_as_long_as_its_validation_takes(steps, stops):
+    assert planner([1] * steps, until_seconds=4, policy={"evaluation_cost": 2}).must_stop() == stops
+
+
+def test_a_continued_job_knows_the_time_of_its_test_from_the_earlier_validation():
+    assert planner([1], history=(result(16, validation_seconds=10),)).timings().test == pytest.approx(20)
+
+
+def test_the_learning_rate_falls_to_nothing_as_the_time_runs_out():
+    """Of 200 s of training, so many are left."""
+    free = {"evaluation_cost": 0}
+    factors = [planner([1] * (200 - left), left=left, policy=free).cooldown() for left in (190, 140, 70, 1)]
+    assert factors == pytest.approx([1, 1, 0.5, 0], abs=0.01)
+    assert planner([1] * 199, left=1, config={"epochs": 3}).cooldown() == planner([1] * 199).cooldown() == 1
 
 
 @pytest.mark.parametrize(

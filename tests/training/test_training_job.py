@@ -4,7 +4,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from hpo.core.ranking import best_so_far
 from hpo.storage.ledger import Ledger
 from tests.support.sweeps import curves, run_here, small_sweep, witnessed_sweep
 
@@ -36,22 +35,15 @@ def test_a_kill_in_a_long_epoch_costs_under_five_minutes_and_changes_no_bit(dama
     assert not snapshot.exists()
 
 
-@pytest.mark.parametrize("seconds", [20, 120])
-def test_validation_uses_a_sample_except_for_a_record_that_is_cheap_to_check(seconds, clock, tmp_path):
-    """A full validation takes 1.1 s."""
+def test_all_results_of_a_large_validation_split_are_on_the_same_sample(clock, tmp_path):
     parameters = {"epochs": "auto", "step_seconds": 0.05, "batch_size": 128}
     data = {"dataset": "fashion_mnist_sample", "val_fraction": 0.4}
-    done = run_here(witnessed_sweep(tmp_path, parameters, data=data, budget={"time": seconds, "trials": 6}), tmp_path)
-    results, ledger = [result for trial in done.trials for result in trial.history], Ledger(done.folder)
-    times = [record.finished_at for record in best_so_far(ledger.trials, ledger.sweep.metric)]
-    records = [result for time in times for result in results if result["finished_at"] == time]
-    assert ("val_images" in records[0]) == (seconds == 20)
-    assert seconds == 20 or not any("val_images" in record for record in records)
-    samples = [(result["val_images"], 4200 * result["epoch"] / 8) for result in results if "val_images" in result]
-    assert samples
-    sampled = [result for trial in ledger.trials for result in trial.history if result.sample_size]
-    assert all(result.sample_scores[4] == pytest.approx(result.metrics["val_accuracy"], abs=0.05) for result in sampled)
-    assert all(0 <= images - max(500, eighth_of_trained) < 129 for images, eighth_of_trained in samples)
+    done = run_here(witnessed_sweep(tmp_path, parameters, data=data, budget={"time": 20, "trials": 3}), tmp_path)
+    results = [result for trial in Ledger(done.folder).trials for result in trial.history]
+    assert len(results) > 3
+    assert {(result.sample_size, result.metrics["val_images"], result.margin) for result in results} == {
+        (2000, 2000, 0)
+    }
 
 
 def test_without_a_time_budget_results_come_at_whole_epochs_and_nothing_is_averaged(tmp_path):

@@ -61,7 +61,7 @@ def run(
             folder = sweep_folder(name or "sweep", output)
             sweep, changes = kept_in(folder, sweep, reporter), [*assignments({"name": folder.name}), *changes]
         if not isinstance(sweep, Mapping) and is_image_path(sweep := Path(sweep).expanduser()):
-            sweep, downloading = sweep_file_for(sweep, output, changes, reporter)
+            sweep, downloading = sweep_file_for(sweep, output, changes, reporter, address)
             began += downloading
         return run_sweep(sweep, output, engine=RayEngine(address), reporter=reporter, overrides=changes, began=began)
 

@@ -211,7 +211,7 @@ def run(
         changes = _with_time(budget, overrides)
         with progress_reporter() as reporter:
             if is_image_path(path):
-                path, downloading = sweep_file_for(path, output, changes, reporter)
+                path, downloading = sweep_file_for(path, output, changes, reporter, address)
                 began += downloading
             sweep = run_sweep(
                 path, output, engine=RayEngine(address), reporter=reporter, overrides=changes, began=began

@@ -65,12 +65,9 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
     if ranking.metric.name == "val_loss" and any(accuracies := [_val_accuracy(ranking, trial) for trial in trials]):
         headers.insert(3, "val_accuracy")
         cells.insert(3, accuracies)
-    if sum(map(bool, cross_validated := [_cv_score(ranking, trial) for trial in trials])) > 1:
-        headers.append(ranking.metric.name.replace("val_", "cv_", 1))
-        cells.append(cross_validated)
-    if any(samples := [_sample_size(ranking, trial) for trial in trials]):
-        headers.append("sample")
-        cells.append(samples)
+    if any(ranking.metric.ranked_score(trial) != ranking.metric.score(trial) for trial in trials):
+        headers.insert(2, "ranked as")
+        cells.insert(2, [show_score(ranking.metric.ranked_score(trial)) for trial in trials])
     sizes = [trial.measurements.get("num_parameters") for trial in trials]
     quantities = [("size", sizes)] if any(sizes) else []
     for name in (objective.name for objective in ranking.objectives[1:]):
@@ -217,17 +214,6 @@ def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
     best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
     accuracy = best.metrics.get("val_accuracy") if best else None
     return show_score(accuracy) if isinstance(accuracy, float) else ""
-
-
-def _cv_score(ranking: Ranking, trial: Trial) -> str:
-    best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
-    return show_score(best.cv_score) if best else ""
-
-
-def _sample_size(ranking: Ranking, trial: Trial) -> str:
-    """The number of images on which the trial's score was measured. Empty if that was the whole split."""
-    best = None if trial.state in BROKEN else ranking.metric.best_result(trial.history)
-    return f"{best.sample_size:,}" if best and best.sample_size else ""
 
 
 def _state(trial: Trial) -> str:

@@ -14,7 +14,12 @@ RUNG_SECONDS = tuple(2.0**exponent for exponent in range(-3, 22))
 """From an eighth of a second to 24 days."""
 _FIRST_UNASKED_RESULT_SECONDS = 4.0
 _PATIENCE_RESULTS, _PATIENCE_EPOCHS, _PATIENCE_FACTOR = 3, 2, 2
-_SOLVED_ACCURACY, _FEWEST_IMAGES_TO_BE_SURE = 0.995, 400
+_SOLVED_ACCURACY = 0.995
+
+
+def most_validated_images(classes: int) -> int:
+    """Of a larger validation split, all trials are validated on the same random sample of this size."""
+    return max(2_000, 10 * classes)
 
 
 def next_rung_seconds(training_seconds: float) -> float:
@@ -29,11 +34,9 @@ def next_result_seconds(training_seconds: float) -> float:
 
 
 def solved_accuracy(trial: Trial) -> float | None:
-    """A probe's accuracy in cross-validation, if it is so high that no further training could show a gain."""
-    metrics = trial.history[-1].metrics if trial.is_single_pass else {}
-    is_sure = trial.state is TrialState.COMPLETED or metrics.get("cv_images", 0) >= _FEWEST_IMAGES_TO_BE_SURE
-    accuracy: float = metrics.get("cv_accuracy", 0)
-    return accuracy if is_sure and accuracy >= _SOLVED_ACCURACY else None
+    """A finished probe's accuracy in cross-validation, if it is so high that no other trial could show a gain."""
+    accuracy: float = trial.history[-1].metrics.get("cv_accuracy", 0) if trial.state is TrialState.COMPLETED else 0
+    return accuracy if accuracy >= _SOLVED_ACCURACY else None
 
 
 def has_plateaued(history: Sequence[Result], metric: Metric) -> bool:

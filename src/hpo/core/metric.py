@@ -3,11 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cmp_to_key
 
 from hpo.core.trial import BROKEN, Result, SavedFile, Trial
-
-_RELIABLE_SAMPLE_SIZE = 500
 
 
 @dataclass(frozen=True)
@@ -21,39 +18,20 @@ class Metric:
             return math.inf
         return -value if self.maximize else value
 
+    def ranked_value(self, result: Result) -> float:
+        """The one number by which a result is ordered: its value, improved by its margin."""
+        return float(result.metrics[self.name]) + (result.margin if self.maximize else -result.margin)
+
+    def rank_key(self, result: Result) -> tuple[bool, float]:
+        """Sorts results from best to worst."""
+        return result.intermediate, self.loss(self.ranked_value(result))
+
     def best_result(self, history: Iterable[Result]) -> Result | None:
-        """The earliest result with the best value or, of a trial whose results replace each other, the latest."""
+        """The earliest of the best results or, of a trial whose results replace each other, the latest."""
         history = tuple(history)
         if history and (history[-1].single_pass or history[-1].unvalidated or history[0].intermediate):
             return history[-1]
-        return min(history, key=cmp_to_key(self.compare), default=None)
-
-    def compare(self, one: Result, other: Result) -> int:
-        """Negative if `one` is the better result, positive if `other` is, and else 0.
-
-        Two results that were validated on different numbers of images are compared on the images that both have. On
-        fewer than 500 a lead may well be luck, so there the one with fewer images must lead by more than chance.
-
-        Two that were cross-validated over the same images are compared by that, since those images are far more.
-        One that was not has to beat one that was by its `cv_margin`.
-        """
-        if one.intermediate != other.intermediate:
-            return 1 if one.intermediate else -1
-        sizes = [result.sample_size or math.inf for result in (one, other)]
-        scores = one.metrics[self.name], other.metrics[self.name]
-        margin = 0.0
-        if None not in (one.cv_score, other.cv_score) and (one.epoch, sizes[0]) == (other.epoch, sizes[1]):
-            scores = one.cv_score, other.cv_score
-        elif sizes[0] != sizes[1]:
-            shared = (pair for pair in zip(one.sample_scores, other.sample_scores, strict=False) if None not in pair)
-            *_, scores = scores, *shared
-            if min(sizes) < _RELIABLE_SAMPLE_SIZE:
-                # Two standard errors of an accuracy of one half.
-                margin = math.copysign(1 / math.sqrt(min(sizes)), sizes[1] - sizes[0])
-        if (one.cv_score is None) != (other.cv_score is None):
-            margin += other.cv_margin - one.cv_margin
-        difference = self.loss(scores[0]) - self.loss(scores[1]) + margin
-        return (difference > 0) - (difference < 0)
+        return min(history, key=self.rank_key, default=None)
 
     def best_checkpoint(self, history: Iterable[Result]) -> Result | None:
         """The best of the results that were saved with weights."""
@@ -68,9 +46,17 @@ class Metric:
         best = None if trial.state in BROKEN else self.best_result(trial.history)
         return float(best.metrics[self.name]) if best else None
 
+    def ranked_score(self, trial: Trial) -> float | None:
+        """The number by which the trial is ordered: its `score`, improved by that result's margin."""
+        best = None if trial.state in BROKEN else self.best_result(trial.history)
+        return self.ranked_value(best) if best else None
+
     def trial_loss(self, trial: Trial) -> float:
-        """The trial's score as a loss, for sorting trials from best to worst."""
-        return self.loss(self.score(trial))
+        """The trial's ranked score as a loss, for sorting trials from best to worst."""
+        return self.loss(self.ranked_score(trial))
+
+    def reaches(self, trial: Trial, target: float) -> bool:
+        return self.loss(self.score(trial)) <= self.loss(target)
 
 
 def objective_values(trial: Trial, objectives: Sequence[Metric], up_to_epoch: float = math.inf) -> list[float | None]:
@@ -79,15 +65,25 @@ def objective_values(trial: Trial, objectives: Sequence[Metric], up_to_epoch: fl
     They therefore describe one checkpoint. An objective that results do not hold is read from the trial's
     measurements. A trial that diverged or failed has None throughout.
     """
-    # A trial's first result always counts, even where it came after `up_to_epoch`.
-    results = [result for result in trial.history if result.epoch <= up_to_epoch] or trial.history[:1]
-    best = None if trial.state in BROKEN else objectives[0].best_result(results)
-    if best is None:
-        return [None] * len(objectives)
-    return [best.metrics.get(objective.name, trial.measurements.get(objective.name)) for objective in objectives]
+    best = _best_up_to(trial, objectives[0], up_to_epoch)
+    return [_value(trial, best, objective) if best else None for objective in objectives]
 
 
 def objective_losses(trial: Trial, objectives: Sequence[Metric], up_to_epoch: float = math.inf) -> tuple[float, ...]:
-    """`objective_values` as losses: lower is better in each."""
-    values = objective_values(trial, objectives, up_to_epoch)
-    return tuple(objective.loss(value) for objective, value in zip(objectives, values, strict=True))
+    """What orders the trial in each objective, as of an epoch. Lower is better in each."""
+    first, *others = objectives
+    best = _best_up_to(trial, first, up_to_epoch)
+    if best is None:
+        return (math.inf,) * len(objectives)
+    return first.loss(first.ranked_value(best)), *(each.loss(_value(trial, best, each)) for each in others)
+
+
+def _best_up_to(trial: Trial, metric: Metric, epoch: float) -> Result | None:
+    """A trial's first result always counts, even where it came after that epoch."""
+    results = [result for result in trial.history if result.epoch <= epoch] or trial.history[:1]
+    return None if trial.state in BROKEN else metric.best_result(results)
+
+
+def _value(trial: Trial, result: Result, objective: Metric) -> float | None:
+    value: float | None = result.metrics.get(objective.name, trial.measurements.get(objective.name))
+    return value

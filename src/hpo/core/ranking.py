@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, cmp_to_key
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 
 @dataclass(frozen=True)
 class Ranking:
-    """Orders trials by their best score so far.
+    """Orders trials by their best score so far. A trial's place against another depends on those two alone.
 
     Trials that were trained for different lengths are compared fairly by `hpo.search.schedulers.rungs` instead.
     """
@@ -44,17 +44,10 @@ class Ranking:
     @cached_property
     def leaderboard(self) -> list[Trial]:
         """The searched trials, best first. Those outside the current space come last."""
-        by_value = sorted(
+        return sorted(
             (trial for trial in self.trials if trial.replica_of is None),
             key=lambda t: (not t.in_space, not t.is_eligible, objective_losses(t, self.objectives), -t.epochs_done),
         )
-        if not any(r.sample_size or r.cv_score is not None for trial in by_value for r in trial.history):
-            return by_value
-        # Some results compare with others on more or fewer images than their values were measured on.
-        scored = (trial for trial in by_value if trial.in_space and trial.state not in BROKEN)
-        best = {trial.number: result for trial in scored if (result := self.metric.best_result(trial.history))}
-        by_result = cmp_to_key(self.metric.compare)
-        return sorted(by_value[: len(best)], key=lambda trial: by_result(best[trial.number])) + by_value[len(best) :]
 
     @cached_property
     def completed(self) -> list[Trial]:
@@ -154,7 +147,7 @@ def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Improvement]:
     for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
         counts = trial.state not in BROKEN and trial.is_eligible and not result.intermediate
-        if counts and (best is None or metric.compare(result, best) < 0):
+        if counts and (best is None or metric.rank_key(result) < metric.rank_key(best)):
             best = result
             improvements.append(Improvement(seconds, result.metrics[metric.name], trial.number, result.finished_at))
     return improvements

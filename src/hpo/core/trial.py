@@ -1,7 +1,7 @@
 """A trial and its results, as the ledger records them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, cast
@@ -12,9 +12,6 @@ AUTO = "auto"
 """The value of `epochs` with which the scheduler decides each trial's length."""
 MICRO_BATCH_SIZE = "micro_batch_size"
 """The metric of an image trial's result that says how far its batches were split for want of memory, if they were."""
-
-SAMPLE_SIZES = tuple(int(500 * 2**exponent) for exponent in range(-4, 12))
-"""The numbers of validation images, from 31 on, at which a result that has only a sample is compared with others."""
 
 
 class TrialState(StrEnum):
@@ -65,12 +62,9 @@ class Result:
     """Whether the trial trains on all the data, and so has no validation score. Its latest result is then its best."""
     sample_size: int | None = None
     """The number of images that were validated, if they were only the first of the split's fixed random order."""
-    sample_scores: Sequence[float | None] = ()
-    """The sweep's metric on the first images of that order, for each of `SAMPLE_SIZES` that the validation reached."""
-    cv_score: float | None = None
-    """The sweep's metric by cross-validation over the training images so far and the validated ones, if measured."""
-    cv_margin: float = 0.0
-    """How far a result that is not cross-validated must lead this one on the validation images, to count as better."""
+    margin: float = 0.0
+    """What it is credited with in the ranking, beyond its value of the sweep's metric. A negative one counts against
+    it. It depends on this result alone, so that no other trial can change its place."""
     intermediate: bool = False
     """Whether an Optuna objective reported it on its way. It may then measure something else than the value that the
     objective returns, so it stands for the trial only until the next result, and never wins."""
@@ -88,6 +82,8 @@ class Timings:
     validation: float = 0.0
     test: float = 0.0
     """Only the part of it that does not fit in the allowance after the budget."""
+    features: float = 0.0
+    """For a linear probe, passing the images of all splits through its backbone, with none in the cache."""
 
 
 @dataclass(frozen=True)

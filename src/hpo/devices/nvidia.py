@@ -23,12 +23,14 @@ class _Build:
     oldest_driver: int
     lowest_capability: float
     highest_capability: float
+    last_release: str | None = None
+    """The last release of torch that was built so, if there are later ones."""
 
     def has_kernels_for(self, card: Card) -> bool:
         return self.lowest_capability <= card.capability <= self.highest_capability
 
 
-_BUILDS = (_Build("13.0", 580, 7.5, 12.9), _Build("12.6", 525, 5.0, 9.0))
+_BUILDS = (_Build("13.0", 580, 7.5, 12.9), _Build("12.6", 525, 5.0, 9.0, last_release="2.14"))
 """The published builds of torch that are recommended, the preferred one first."""
 
 
@@ -69,8 +71,14 @@ def remedy(built_for_cuda: str | None) -> str:
     )
 
 
+def _minor_release(release: str) -> list[int]:
+    return [int(number) for number in release.split(".")[:2]]
+
+
 def _install_command(build: _Build) -> str:
     tag = f"cu{build.cuda.replace('.', '')}"
-    packages = (f"{name}=={version(name).partition('+')[0]}+{tag}" for name in ("torch", "torchvision"))
+    packages = [f"{name}=={version(name).partition('+')[0]}+{tag}" for name in ("torch", "torchvision")]
+    if build.last_release and _minor_release(version("torch")) > _minor_release(build.last_release):
+        packages = [f"torch=={build.last_release}.*", "torchvision"]
     command = shlex.join(["uv", "pip", "install", "--python", sys.executable, "--torch-backend", tag, *packages])
     return command if shutil.which("uv") else f"pip install uv && {command}"

@@ -10,6 +10,9 @@ from hpo.core.task import Task
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.transfer import Heartbeats
 
+LONGEST_WAIT_SECONDS = 1800
+"""For a cluster's first usable node."""
+
 
 class Dispatcher(Protocol):
     """The sweep, as an engine sees it."""

@@ -89,8 +89,9 @@ DINOV2 = declare(
         "features",
         str,
         "class_token",
-        "What the head reads; `multi_layer` adds an earlier class token and the mean patch of two blocks.",
-        choices=("class_token", "multi_layer"),
+        "What the head reads; `multi_layer` adds an earlier class token and the mean patch of two blocks; `pooled` is "
+        "the class token, the mean patch and the maximum of four blocks.",
+        choices=("class_token", "multi_layer", "pooled"),
     ),
     _rate("patch_dropout", 0.0, "Fraction of each image's patches that a training step leaves out."),
 )

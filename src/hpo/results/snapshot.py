@@ -82,7 +82,7 @@ class Snapshot:
         if self.reason_for_ending_early():
             return None
         metric, target = self.record.metric, self.record.settings.budget.target
-        if winner.state is not TrialState.PAUSED or (target and metric.trial_loss(winner) <= metric.loss(target)):
+        if winner.state is not TrialState.PAUSED or (target and metric.reaches(winner, target)):
             return None
         if not winner.has_auto_epochs:
             rest = (winner.epochs / winner.epochs_done - 1) * winner.training_seconds

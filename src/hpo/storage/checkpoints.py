@@ -24,7 +24,7 @@ from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
 from hpo.storage.files import PARTIAL_SUFFIX, create_file, read_header, sha256_of, write_atomically
 from hpo.storage.folder import PARENTS
-from hpo.storage.records import SweepRecord, decode_progress, encode
+from hpo.storage.records import Json, SweepRecord, decode_progress, encode
 
 PROGRESS = "progress.json"
 _SNAPSHOT = "snapshot-"
@@ -116,13 +116,19 @@ class Checkpoints:
 
     def progress(self, trial: int) -> Progress | None:
         """What was last committed for the trial. None if that is missing, damaged, or another sweep's or trial's."""
+        fields = self._progress_fields(trial)
+        return decode_progress(fields) if fields else None
+
+    def saved_history(self, trial: int) -> list[Json]:
+        """The results in `progress`, as they are stored."""
+        return list(self._progress_fields(trial).get("history", ()))
+
+    def _progress_fields(self, trial: int) -> Json:
         try:
             record = json.loads((self.folder(trial) / PROGRESS).read_bytes())
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        return (
-            decode_progress(record["progress"]) if (record["sweep"], record["trial"]) == (self._uuid, trial) else None
-        )
+            return {}
+        return dict(record["progress"]) if (record["sweep"], record["trial"]) == (self._uuid, trial) else {}
 
     def forget_progress(self, trial: int) -> None:
         """For a trial that goes back to an earlier result, whose later ones must not be adopted again."""

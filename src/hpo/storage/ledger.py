@@ -12,7 +12,13 @@ from hpo.core.errors import InputError, StorageError
 from hpo.core.trial import Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.folder import LEDGER
-from hpo.storage.migrations import sweep_from_format_1, sweep_from_format_2, sweep_from_format_3, trial_from_format_1
+from hpo.storage.migrations import (
+    sweep_from_format_1,
+    sweep_from_format_2,
+    sweep_from_format_3,
+    trial_from_format_1,
+    trials_from_format_3,
+)
 from hpo.storage.records import Order, SweepRecord, decode_order, decode_sweep, decode_trial, encode
 
 FORMAT = 4
@@ -88,11 +94,13 @@ class Ledger:
         for migrate in (sweep_from_format_1, sweep_from_format_2, sweep_from_format_3)[found - 1 :]:
             fields = migrate(fields)
         self._sweep = decode_sweep(fields)
-        for revision, record in rows:
-            fields = json.loads(record)
-            if found == 1:
-                fields = trial_from_format_1(fields, self._sweep.metric.name, self.folder)
-            self._remember(decode_trial(fields), revision)
+        trials = [json.loads(record) for _, record in rows]
+        if found == 1:
+            trials = [trial_from_format_1(trial, self._sweep.metric.name, self.folder) for trial in trials]
+        elif found <= 3:
+            trials_from_format_3(trials, self._sweep.metric, self.checkpoints.saved_history)
+        for (revision, _), trial in zip(rows, trials, strict=True):
+            self._remember(decode_trial(trial), revision)
 
     def trials_since(self, revision: int) -> list[Trial]:
         return [trial for trial in self.trials if self._revisions[trial.number] > revision]

@@ -7,15 +7,20 @@ a migration rewrites only the ledger. The names and values here describe format 
 Format 2 did not look for copies before it split the images. A sweep that hpo 0.1 began also reads fewer formats, and
 scales images of more than 8 bits from their full range. The migration writes all that down as keys of `data`.
 
-Format 3 kept the central square of an image unless `data.resize` said otherwise. That becomes a key too.
+Format 3 kept the central square of an image unless `data.resize` said otherwise. That becomes a key too. It also
+compared results in pairs, on the images that both had been validated on, or by cross-validation. The migration gives
+them the margins that keep that order, since only the best trials' best weights were kept.
 """
 
 import json
 import math
+from collections.abc import Callable
+from functools import cmp_to_key, partial
 from pathlib import Path
 from typing import Any
 
 from hpo.core.hyperparameter import Hyperparameter, as_number
+from hpo.core.metric import Metric
 from hpo.core.task import VISION
 from hpo.storage.checkpoints import trial_folder
 from hpo.storage.files import read_header
@@ -29,6 +34,7 @@ _FORMATS_UNREAD_IN_0_1 = [
     for spelling in (suffix, suffix.upper())
 ]
 _PROGRESS_KEY = "hpo.progress"
+_BARELY = 1e-9
 
 
 def sweep_from_format_1(old: Json) -> Json:
@@ -68,6 +74,57 @@ def sweep_from_format_3(old: Json) -> Json:
     keys: Json = {"resize": data.get("resize") or "crop"}
     settings = old["settings"] | {"data": data | keys}
     return old | {"settings": settings, "data_defaults": old.get("data_defaults", {}) | keys}
+
+
+def trials_from_format_3(trials: list[Json], metric: Metric, saved_history: Callable[[int], list[Json]]) -> None:
+    """Adds the margins, in place. It first adopts the results that a killed run had saved but not yet entered."""
+    for trial in (each for each in trials if each["state"] == "running" and each["config"].get("epochs") == "auto"):
+        trial["history"] += saved_history(trial["number"])[len(trial["history"]) :]
+    results = [result for trial in trials for result in trial["history"]]
+    if not any(result.get("sample_size") or result.get("cv_score") is not None for result in results):
+        return
+    pairwise = cmp_to_key(partial(_compare_as_format_3, metric))
+
+    def rank_behind(result: Json, loss_ahead: float) -> float:
+        own_loss = metric.loss(result["metrics"][metric.name])
+        result["margin"] = min(result.get("cv_margin", 0.0), own_loss - loss_ahead - _BARELY)
+        return float(own_loss - result["margin"])
+
+    def best_of(trial: Json) -> Json:
+        last: Json = trial["history"][-1]
+        return last if last.get("single_pass") else min(trial["history"], key=pairwise)
+
+    scored = [trial for trial in trials if trial["history"]]
+    scored.sort(key=lambda each: (metric.loss(best_of(each)["metrics"][metric.name]), -each["history"][-1]["epoch"]))
+    ranked, unranked = list[Json](), list[Json]()
+    for trial in scored:
+        is_broken = trial["state"] in ("diverged", "out_of_memory", "failed")
+        (ranked if trial["in_space"] and trial["replica_of"] is None and not is_broken else unranked).append(trial)
+    for order in (sorted(ranked, key=lambda trial: pairwise(best_of(trial))), *([trial] for trial in unranked)):
+        loss = -math.inf
+        for trial in order:
+            best = best_of(trial)
+            loss = rank_behind(best, loss)
+            for result in (each for each in trial["history"] if each is not best):
+                rank_behind(result, loss)
+
+
+def _compare_as_format_3(metric: Metric, one: Json, other: Json) -> int:
+    """Negative if `one` was the better result."""
+    sizes = [result.get("sample_size") or math.inf for result in (one, other)]
+    scores, margin = (one["metrics"][metric.name], other["metrics"][metric.name]), 0.0
+    cv_scores = one.get("cv_score"), other.get("cv_score")
+    if None not in cv_scores and (one["epoch"], sizes[0]) == (other["epoch"], sizes[1]):
+        scores = cv_scores
+    elif sizes[0] != sizes[1]:
+        for pair in zip(one.get("sample_scores", ()), other.get("sample_scores", ()), strict=False):
+            scores = scores if None in pair else pair
+        if min(sizes) < 500:
+            margin = math.copysign(1 / math.sqrt(min(sizes)), sizes[1] - sizes[0])
+    if cv_scores.count(None) == 1:
+        margin += other.get("cv_margin", 0.0) - one.get("cv_margin", 0.0)
+    difference = metric.loss(scores[0]) - metric.loss(scores[1]) + margin
+    return (difference > 0) - (difference < 0)
 
 
 def trial_from_format_1(old: Json, metric: str, sweep_folder: Path) -> Json:

@@ -19,6 +19,7 @@ from hpo.core.task import TaskRecord
 from hpo.core.trial import Evaluation, Parent, Result, SavedFile, Suggestions, Timings, Trial, TrialState
 
 Json = dict[str, Any]
+DROPPED_IN_FORMAT_4 = ("sample_scores", "cv_score", "cv_margin")
 
 
 class SweepState(StrEnum):
@@ -188,8 +189,8 @@ def _decode_settings(fields: Json) -> Settings:
 
 def _decode_result(fields: Json) -> Result:
     decoded: Json = {role: SavedFile(**fields[role]) for role in ("state", "weights") if fields[role]}
-    decoded["sample_scores"] = tuple(fields.get("sample_scores", ()))
-    return Result(**fields | decoded)
+    # A trial's progress file is not migrated with the ledger.
+    return Result(**{name: value for name, value in fields.items() if name not in DROPPED_IN_FORMAT_4} | decoded)
 
 
 def _decode_case(fields: Json) -> CaseRecord:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpo.config.document import Document
 from hpo.config.settings import Settings
-from hpo.core.errors import InputError, StorageError
+from hpo.core.errors import DeviceError, InputError, StorageError
 from hpo.models.backbones.hub import HubError
 from hpo.results.checkpoints import is_sweep
 from hpo.storage.files import write_atomically
@@ -94,7 +94,11 @@ def _sweep_file(
     with suppress(InputError):
         data_about(written, path, overrides)
         return read_sweep(written, overrides)
-    text = starter_for_images(settings, reporter.warn, reporter.note, is_for_a_run=True)
+    try:
+        text = starter_for_images(settings, reporter.warn, reporter.note, is_for_a_run=True)
+    except DeviceError:  # An audit makes do with the CPUs.
+        settings = settings_for_images(path, [*overrides, "resources.gpus_per_trial=0"])
+        text = starter_for_images(settings, reporter.warn, reporter.note, is_for_a_run=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, STARTER).write_text(text, encoding="utf-8")
         document, settings = read_sweep(Path(folder, STARTER), overrides)

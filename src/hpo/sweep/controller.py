@@ -56,7 +56,8 @@ class Controller:
 
     def _create_scheduler(self) -> BaseScheduler:
         warm_start, has_test_split = self.ledger.sweep.warm_start_trials, self._task.has_test_split
-        return create_scheduler(self._settings, self._space, warm_start, has_test_split=has_test_split)
+        classes = len(self._task.record.details.get("classes", ()))
+        return create_scheduler(self._settings, self._space, warm_start, has_test_split=has_test_split, classes=classes)
 
     def take_up(self, plan: Plan) -> None:
         """Goes on under an edited sweep file, which must leave the task and the workers as they are."""

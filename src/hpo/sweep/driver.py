@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hpo.core.errors import InputError, Interrupted, StorageError
 from hpo.core.formatting import duration
 from hpo.core.job import WORKER_DEATHS, Job, JobResult
-from hpo.engine.interface import Engine
+from hpo.engine.interface import LONGEST_WAIT_SECONDS, Engine
 from hpo.storage.transfer import Heartbeats
 from hpo.sweep.budget_advice import advice_from_estimates, advice_from_results
 from hpo.sweep.code_versions import CodeVersions
@@ -24,8 +24,7 @@ from hpo.tracking.process import MirrorProcess
 _POLL_SECONDS = 0.25
 """A poll may write to the ledger, which waits for the disk."""
 _TRIALS_TO_JUDGE_BUDGET = 3
-_LONGEST_WAIT_SECONDS, _REMINDER_SECONDS = 1800, 60
-"""For a cluster's first usable node."""
+_REMINDER_SECONDS = 60
 
 
 @dataclass
@@ -82,7 +81,7 @@ class Driver:
         waited, left = time.monotonic() - self._waiting_since, self.controller.clock.seconds_left
         # If the budget was spent before the wait, only the winner's test remains, and no deadline limits that.
         is_out_of_time = left is not None and -waited < left <= 0
-        if is_out_of_time or waited > _LONGEST_WAIT_SECONDS:
+        if is_out_of_time or waited > LONGEST_WAIT_SECONDS:
             raise InputError(
                 f"{'The time budget ended' if is_out_of_time else 'Gave up'} after {duration(waited)} of waiting for "
                 f"{what}. This run is not charged. `ray status` shows what the cluster has and is starting. Start a "

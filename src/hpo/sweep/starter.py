@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -22,9 +23,14 @@ def is_image_path(path: Path) -> bool:
 
 
 def sweep_file_for(
-    images: Path, output: StrPath | None, overrides: Sequence[str], reporter: ProgressReporter
+    images: Path,
+    output: StrPath | None,
+    overrides: Sequence[str],
+    reporter: ProgressReporter,
+    address: str | None = None,
 ) -> tuple[Path, float]:
     """Returns the sweep file, and the seconds that downloads took, which the time budget is not charged for."""
+    from hpo.vision.starter.hardware import measure_hardware
     from hpo.vision.starter.images import has_gained_weights, settings_for_images, starter_for_images
 
     downloads_began: list[float] = []
@@ -53,7 +59,8 @@ def sweep_file_for(
         )
 
     reporter.phase("Choosing the search")
-    text = starter_for_images(settings, reporter.warn, announce_download, is_for_a_run=True)
+    measure = partial(measure_hardware, settings, address, reporter.note)
+    text = starter_for_images(settings, reporter.warn, announce_download, measure=measure, is_for_a_run=True)
     downloading = time.monotonic() - downloads_began[0] if downloads_began else 0.0
     if is_replaced:
         moved = _set_aside(file.parent)

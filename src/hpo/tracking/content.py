@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cmp_to_key
 
 from hpo.core.formatting import show_config
 from hpo.core.hashing import digest
@@ -56,11 +55,11 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
     points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
     summary = {**trial.measurements, **_test_metrics(trial)}
     if history and trial.replica_of is None:
-        name, score = score_name([trial]), metric.score(trial)
+        name, score = score_name([trial]), metric.ranked_score(trial)
         best = history[0]
         for step, result in enumerate(history, start=1):
             best = metric.best_result((best, result)) or best
-            points.append((name, step, float(best.metrics[metric.name]), result.finished_at))
+            points.append((name, step, metric.ranked_value(best), result.finished_at))
         if score is None:  # MLflow sorts by a metric's last value, and puts NaN at the end.
             points.append((name, len(history) + 1, math.nan, history[-1].finished_at))
         summary[name] = math.nan if score is None else score
@@ -112,7 +111,7 @@ def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
         summary = _winners_metrics(winner, sweep)
     counted = (trial for trial in ranking.leaderboard if trial.state not in BROKEN and trial.is_eligible)
     results = (sweep.metric.best_result(trial.history) for trial in counted)
-    if best := min(filter(None, results), key=cmp_to_key(sweep.metric.compare), default=None):
+    if best := min(filter(None, results), key=sweep.metric.rank_key, default=None):
         summary["best_score"] = float(best.metrics[sweep.metric.name])
     subject = "data" if sweep.settings.data else "function"
     fingerprint_tag = DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint"

@@ -1,5 +1,6 @@
 """Scores a network on a split, and measures what it costs to use."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,8 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 
-from hpo.core.trial import SAMPLE_SIZES, Evaluation, Result
+from hpo.core.auto_epochs import most_validated_images
+from hpo.core.trial import AUTO, Evaluation, Result
 from hpo.inference.scores import choose_thresholds, cross_validated_predictions, score
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
@@ -40,28 +42,16 @@ class Outputs:
     cut_short: bool = False
     """Whether the images are only a part of their split."""
 
-    def score(self, thresholds: Sequence[float] | None = None, *, with_samples: bool = False) -> Evaluation:
-        """Without `thresholds`, a multi-label model's are chosen anew, and each image is scored by those of others.
-
-        `with_samples` adds `samples` to the details: the metrics of the first images, for each of `SAMPLE_SIZES`.
-        """
+    def score(self, thresholds: Sequence[float] | None = None) -> Evaluation:
+        """Without `thresholds`, a multi-label model's are chosen anew, and each image is scored by those of others."""
         is_multi_label, predicted = self.labels.ndim > 1, None
         losses, labels = image_losses(self.logits, self.labels).cpu().numpy(), self.labels.cpu().numpy()
         probabilities = probabilities_of(self.logits, multi_label=is_multi_label).cpu().numpy()
         if is_multi_label and not thresholds:
             thresholds = choose_thresholds(probabilities, labels)
             predicted = cross_validated_predictions(probabilities, labels)
-
-        def score_first(images: int) -> Evaluation:
-            loss = float(losses[:images].mean(dtype=float))
-            given = None if predicted is None else predicted[:images]
-            return score(probabilities[:images], labels[:images], loss, thresholds, given)
-
-        evaluation = replace(score_first(len(labels)), cut_short=self.cut_short)
-        if not with_samples:
-            return evaluation
-        samples = [score_first(images).metrics for images in SAMPLE_SIZES if images <= len(labels)]
-        return replace(evaluation, details={**evaluation.details, "samples": samples})
+        evaluation = score(probabilities, labels, float(losses.mean(dtype=float)), thresholds, predicted)
+        return replace(evaluation, cut_short=self.cut_short)
 
 
 IsEnough = Callable[[int, Callable[[], Outputs]], bool]
@@ -86,32 +76,41 @@ def compute_outputs(
     return so_far()
 
 
-def validation_result(val: Evaluation, metric: str | None) -> Result:
-    """A result that has only the validation's scores. `metric` is the sweep's, by which it is compared with others."""
+def validation_rows(model: Model, *, shuffle: bool) -> Tensor:
+    """The images on which all of a sweep's trials are validated.
+
+    Trials with `epochs: auto` are validated often, and after little training. So of a large split they share a sample.
+    """
+    rows = evaluation_order(model.loader, "val", shuffle=shuffle)
+    return rows[: most_validated_images(len(model.card.classes))] if model.config["epochs"] == AUTO else rows
+
+
+def validation_result(val: Evaluation, split_size: int) -> Result:
+    """A result that has only the validation's scores. If time cut it short, it has to lead by more than chance."""
     metrics = {f"val_{name}": value for name, value in val.metrics.items()}
-    samples = val.details.get("samples", ()) if metric else ()
+    sample_size = val.samples if val.samples < split_size else None
     return Result(
         epoch=0,
-        metrics=metrics | ({"val_images": val.samples} if val.cut_short else {}),
+        metrics=metrics | ({"val_images": sample_size} if sample_size else {}),
         seconds=0,
         finished_at=time.time(),
         unvalidated=not val.samples,
-        sample_size=val.samples if val.cut_short else None,
-        sample_scores=tuple(sample.get(str(metric).removeprefix("val_")) for sample in samples),
+        sample_size=sample_size,
+        margin=-1 / math.sqrt(val.samples) if val.cut_short else 0.0,  # Two standard errors of an accuracy of a half.
     )
 
 
 def with_cross_validation(result: Result, scores: Evaluation, metric: str, val_images: int) -> Result:
-    """The result with the accuracy and the sweep's `metric` as a cross-validation gave them.
+    """The result of a probe whose head was then refitted, with the accuracy and the `metric` of a cross-validation.
 
-    A loss on few validation images turns on one or two confident mistakes, so among many trials some will pass this
-    result by luck. They have to lead by about a standard error.
+    That head has learnt from more images than the one that was validated, and among many trials some will pass it by
+    luck. So the result gets a margin of about one standard error.
     """
-    name = metric.removeprefix("val_")
+    name, value = metric.removeprefix("val_"), result.metrics[metric]
     metrics = {f"cv_{each}": scores.metrics[each] for each in ("accuracy", name) if each in scores.metrics}
-    metrics = {**result.metrics, **metrics, "cv_images": scores.samples}
-    margin = 0.5 / val_images**0.5 if name == "loss" else 0.0
-    return replace(result, metrics=metrics, cv_score=scores.metrics.get(name), cv_margin=margin)
+    deviation = 0.5 if name == "loss" else math.sqrt(max(0, value * (1 - value)))
+    margin = result.margin + deviation / math.sqrt(val_images)
+    return replace(result, metrics={**result.metrics, **metrics, "cv_images": scores.samples}, margin=margin)
 
 
 def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:

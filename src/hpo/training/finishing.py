@@ -27,13 +27,23 @@ def finish_model(learner: Learner, val: Outputs | None, refit: Refit | None) -> 
     model = learner.model
     tensors, card = dict(model.weights()), model.card
     if val is not None:
-        card = calibrated(card, fit_temperature(val.logits, val.labels))
+        unseen = _held_out_validation(refit.cross_validated, val) if refit and refit.cross_validated else val
+        card = calibrated(card, fit_temperature(unseen.logits, unseen.labels))
     if refit is not None:
         tensors |= {VALIDATED + name: tensor for name, tensor in refit.validated_weights.items()}
     familiarity = Familiarity(
         _known_pixels(model.loader), _known_features(learner, val) if learner.milestones else None
     )
     return tensors | {FAMILIARITY + name: tensor for name, tensor in familiarity.tensors().items()}, card
+
+
+def _held_out_validation(cross_validated: Outputs, val: Outputs) -> Outputs:
+    """What the refitted head, which is the one to keep, makes of each validation image if it is fitted without it.
+
+    The training images are left out, since they may be more alike among themselves than new images are to them.
+    """
+    is_val = torch.isin(cross_validated.rows, val.rows)
+    return Outputs(cross_validated.rows[is_val], cross_validated.logits[is_val], cross_validated.labels[is_val])
 
 
 @lru_cache(maxsize=1)

@@ -55,7 +55,7 @@ class FittedHead:
     """The `Learner` of a linear probe.
 
     A step computes the features of the next few images, and each result fits the head anew to all so far. Results come
-    whenever the images have doubled, so that backbones can be compared on the same images.
+    whenever the images have grown fourfold, so that a probe which runs out of time has a model too.
     """
 
     def __init__(self, model: Model) -> None:
@@ -67,16 +67,16 @@ class FittedHead:
         self.step = self.images = 0
         self.steps_per_epoch = math.ceil(len(self._rows) / _IMAGES_PER_STEP)
         classes = len(model.card.classes)
-        doublings = [2**exponent for exponent in range((self.steps_per_epoch - 1).bit_length())]
+        parts = [self.steps_per_epoch // 4**power for power in range(self.steps_per_epoch.bit_length(), 0, -1)]
         fewest_steps = max(_FIRST_RESULT_IMAGES, classes) / _IMAGES_PER_STEP
-        self.milestones: Sequence[int] = [*(step for step in doublings if step >= fewest_steps), self.steps_per_epoch]
+        self.milestones: Sequence[int] = [*(step for step in parts if step >= fewest_steps), self.steps_per_epoch]
         self.recent_loss: float | None = math.log(classes)
 
     def set_up(self) -> Iterator[None]:
         self.inputs.expect([self._rows])
         yield from self._read_up_to(self.step * _IMAGES_PER_STEP)
 
-    def advance(self) -> None:
+    def advance(self, cooldown: float = 1.0) -> None:
         """Takes as many steps as one of the device's batches holds."""
         before = self._images_read
         if self.images == 0 or self.step in self.milestones:

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from statistics import median_low
 
@@ -86,13 +87,19 @@ class FrozenFeatures:
         return sum(1 for _ in takewhile(self._cache.has, map(int, rows.numpy())))
 
     def estimate_frozen_seconds(self, split: str, images: float) -> float:
-        dtype = torch.float32  # The test runs the whole network, as an exported model does.
+        dtype = torch.float32 if split == "test" else self._model.dtype  # The test computes as an exported model does.
         if split == "val":
             self._cached_val_images += self.count_cached(self._val_rows[self._cached_val_images :])
-            images, dtype = max(0, images - self._cached_val_images), self._model.dtype
+            images = max(0, images - self._cached_val_images)
         if not self._seconds_per_image[dtype]:
-            self._run(self._model.loader.rows("train")[:_TIMED_IMAGES], dtype)
+            # A GPU's first batch is cold, and a small one leaves it idle.
+            batches = [_TIMED_IMAGES] if self._model.device.type == "cpu" else [self.batch_size] * 2
+            for size in batches:
+                self._model.inference_batch.retry(partial(self._time, size, dtype))
         return images * median_low(self._seconds_per_image[dtype])
+
+    def _time(self, images: int, dtype: torch.dtype) -> Tensor:
+        return self._run(self._model.loader.rows("train")[: min(images, self.batch_size)], dtype)
 
     def _read(self, rows: list[int]) -> Tensor:
         """The features of `rows` on the host, from the cache or newly computed.

@@ -77,7 +77,7 @@ class GradientDescent:
         if self._fits_head and self.step == 0:
             yield from FittedHead(self.model).fit_for_fine_tuning()
 
-    def advance(self) -> None:
+    def advance(self, cooldown: float = 1.0) -> None:
         model, loader = self.model, self.model.loader
         finished_epochs, index = divmod(self.step, self.steps_per_epoch)
         if index == 0 or not self._batches:
@@ -90,7 +90,7 @@ class GradientDescent:
             self._enter_training_mode()
             self._training.expect(self._batches[index:])
 
-        rows, scalars = self._batches[index], self._step.scalars(self.step, self.steps_per_epoch)
+        rows, scalars = self._batches[index], self._step.scalars(self.step, self.steps_per_epoch, cooldown)
         arguments = loader.to_device(scalars), loader.labels_of(rows), *self._training.take(rows)
         with cudnn_tuning(len(rows) == len(self._batches[0])):  # Not for an epoch's last, smaller batch.
             loss = model.micro_batch.retry(lambda: self._run(*arguments), lambda: not self._step.is_updating)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from hpo.core.trial import Evaluation, Result
-from hpo.training.evaluation import IsEnough, Outputs, compute_outputs, evaluation_order, validation_result
+from hpo.training.evaluation import IsEnough, Outputs, compute_outputs, validation_result, validation_rows
 from hpo.training.fitted_head import FittedHead, Refit, is_linear_probe
 from hpo.training.gradient_descent import GradientDescent
 from hpo.training.inputs import Inputs
@@ -39,7 +39,8 @@ class Learner(Protocol):
     def set_up(self) -> Iterator[None]:
         """Does what has to precede a job's first step. It yields wherever the job may give up."""
 
-    def advance(self) -> None: ...
+    def advance(self, cooldown: float = 1.0) -> None:
+        """Takes a step, with any learning rate multiplied by `cooldown`."""
 
     def fit(self) -> float:
         """Completes the work of the steps so far, and returns the training loss for their result."""
@@ -86,17 +87,17 @@ def train_epoch(learner: Learner) -> float:
 
 
 def validate(
-    learner: Learner, is_enough: IsEnough | None = None, shuffle: bool = False, metric: str | None = None
+    learner: Learner, is_enough: IsEnough | None = None, shuffle: bool = False
 ) -> tuple[Result, Outputs | None]:
     """Scores a learner that is `predicting`, and puts the thresholds that this chooses into its model's card.
 
     Also returns the outputs that were scored, unless there is no validation split.
     """
     model, val, outputs = learner.model, Evaluation({}, samples=0), None
-    if len(rows := evaluation_order(model.loader, "val", shuffle=shuffle)):
+    if len(rows := validation_rows(model, shuffle=shuffle)):
         outputs = compute_outputs(model, learner.inputs, rows, model.dtype, is_enough)
-        val = outputs.score(with_samples=shuffle)
+        val = outputs.score()
         require_finite(learner, val.metrics["loss"], "validation")
         model.card = replace(model.card, thresholds=val.details.get("thresholds"))
-    result = replace(validation_result(val, metric), epoch=epochs_done(learner), single_pass=bool(learner.milestones))
-    return result, outputs
+    result = validation_result(val, len(model.loader.rows("val")))
+    return replace(result, epoch=epochs_done(learner), single_pass=bool(learner.milestones)), outputs

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -14,6 +15,10 @@ class LinearHead:
     """The mean cross-entropy on images that it was fitted to."""
     held_out: tuple[Tensor, Tensor] | None = None
     """The positions of some of those images, and the logits that each gets from a fit that has not seen its group."""
+
+    def to(self, device: torch.device) -> "LinearHead":
+        held_out = (self.held_out[0].to(device), self.held_out[1].to(device)) if self.held_out else None
+        return LinearHead(self.weight.to(device), self.bias.to(device), self.loss, held_out)
 
 
 def feature_scales(features: Tensor) -> Tensor:

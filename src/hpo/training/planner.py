@@ -1,4 +1,4 @@
-"""Decides from measured timings when a training job validates, on how many images, and when it stops. No torch."""
+"""Decides from measured timings when a training job validates, cools down and stops. No torch."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Protocol
 
-from hpo.core.auto_epochs import has_plateaued, next_result_seconds, next_rung_seconds
+from hpo.core.auto_epochs import has_plateaued, next_result_seconds
 from hpo.core.job import Deadline, Job
 from hpo.core.trial import AUTO, Result, Timings
 
@@ -19,14 +19,14 @@ class Policy:
     longest_extension: float = 4
     """A trial's first job outlasts `until_seconds`, by up to this factor, to take `fewest_steps`. It does so
     for its first milestone too, since a linear probe that has not seen every class says little about its backbone."""
-    longest_seconds_between_results: float = 300
-    training_per_validation: float = 20
-    """Between rungs, an `auto` trial must train this many times as long as a validation takes to get one."""
-    fewest_validated_images: int = 500
-    trained_per_validated_image: float = 8
-    """The validation sample of an `auto` trial grows with its training, so that short rungs stay cheap."""
-    cheap_validation_of_budget: float = 0.01
-    """A sample that sets a record is followed by the other images, if that takes at most this part of the budget."""
+    training_per_validation: float = 10
+    """An `auto` trial is validated only with this many times a validation's seconds of training before and after."""
+    training_per_first_validation: float = 2
+    """The same before the result that ends its first job, by which the scheduler decides whether to go on."""
+    cooldown_fraction: float = 0.7
+    """An `auto` trial's learning rate falls to 0 over this last part of the time that the budget leaves it."""
+    later_probe_fraction: float = 0.5
+    """A probe is finished in one job if that takes at most this part of the time left, or all for a sweep's first."""
     timed_steps: int = 15
     """A step's time is the median of so many recent ones, which leaves out a slow first one."""
     fewest_timed_steps: int = 4
@@ -60,6 +60,7 @@ class FrozenCosts(Protocol):
 @dataclass(frozen=True)
 class Workload:
     split_sizes: Mapping[str, int]
+    """Of the validation split, only the images that are validated on."""
     steps_per_epoch: int
     milestones: Sequence[int]
     """The steps that call for a result, if the learner has any."""
@@ -105,11 +106,8 @@ class Planner:
             return True
         if job.pause_at is not None and time.time() >= job.pause_at:
             return True
-        if job.until_seconds is not None:
-            is_too_early = self._step < max([policy.fewest_steps, *work.milestones[:1]])
-            extension = policy.longest_extension if is_too_early else 1
-            if self._earlier_seconds + self.seconds >= extension * job.until_seconds:
-                return True
+        if self._has_reached_its_rung():
+            return True
         if job.deadline is None:
             return False
         if work.frozen.frozen_seconds and len(self._step_seconds) < policy.fewest_timed_steps:
@@ -117,6 +115,28 @@ class Planner:
         # One more step must leave time to validate, and then to test whichever trial wins.
         timings = self.timings()
         return timings.step >= _spare_seconds(job.deadline, timings)
+
+    def _has_reached_its_rung(self) -> bool:
+        job, milestones, policy = self.job, self._work.milestones, self._policy
+        is_too_early = self._step < max([policy.fewest_steps, *milestones[:1]])
+        extension, trained = policy.longest_extension if is_too_early else 1, self._earlier_seconds + self.seconds
+        if job.until_seconds is None or trained < extension * job.until_seconds:
+            return False
+        if not self._is_auto:
+            return True
+        if milestones:
+            fraction = 1 if job.result_to_beat is None else policy.later_probe_fraction
+            return trained * (milestones[-1] / self._step - 1) > fraction * self._seconds_to_train()
+        if not job.history:
+            return trained >= policy.training_per_first_validation * self.timings().validation
+        return self.seconds == 0 or self._is_worth_validating()
+
+    def cooldown(self) -> float:
+        """The factor on the next step's learning rate. Averaging alone lags far behind in a run of few steps."""
+        if not self._is_auto or self.job.is_replica or self.job.deadline is None or not self._step_seconds:
+            return 1.0
+        left = max(self._seconds_to_train(), self._step_seconds[-1], 1e-9)
+        return min(1.0, left / (self._policy.cooldown_fraction * (self._earlier_seconds + self.seconds + left)))
 
     def timings_if_too_late_to_start(self) -> Timings | None:
         """Once a job should give up before its first step, timings that show why. A sweep with no score never does."""
@@ -138,32 +158,26 @@ class Planner:
             return self._step % self._work.steps_per_epoch == 0
         if self._work.milestones:
             return self._step in self._work.milestones
-        policy, earlier, total = self._policy, self._earlier_seconds, self._earlier_seconds + self.seconds
-        is_too_early = self._step < policy.fewest_steps or total < next_result_seconds(earlier)
-        if is_too_early and self.seconds < policy.longest_seconds_between_results:
-            return False
-        is_at_a_rung = total >= next_rung_seconds(earlier)
-        return is_at_a_rung or self.seconds >= policy.training_per_validation * self.timings().validation
+        is_time = self._earlier_seconds + self.seconds >= next_result_seconds(self._earlier_seconds)
+        return is_time and self._step >= self._policy.fewest_steps and self._is_worth_validating()
 
-    def sample_size(self) -> float:
-        """The number of images after which a validation may end."""
-        policy, trained = self._policy, self._step / self._work.steps_per_epoch * self._work.split_sizes["train"]
-        sample_size = max(policy.fewest_validated_images, trained / policy.trained_per_validated_image)
-        return sample_size if self._is_auto else math.inf
+    def _is_worth_validating(self) -> bool:
+        shortest = self._policy.training_per_validation * self.timings().validation
+        return min(self.seconds, self._seconds_to_train()) >= shortest
 
-    def deserves_full_validation(self, sample: Result, seconds_per_image: float) -> bool:
-        """Whether a sample has set a record, which it may do by luck, and the budget allows for checking that."""
-        rivals = [result for result in (*self.history, self.job.result_to_beat) if result is not None]
-        is_record = all(self.job.objectives[0].compare(sample, rival) <= 0 for rival in rivals)
-        return is_record and self._can_validate_in_full(seconds_per_image)
+    def _seconds_to_train(self) -> float:
+        return _spare_seconds(self.job.deadline, self.timings()) if self.job.deadline else math.inf
 
     def timings(self) -> Timings:
         work, policy, sizes = self._work, self._policy, self._work.split_sizes
         step = median_low(self._step_seconds)
         images_per_step = sizes["train"] / work.steps_per_epoch
-        per_image = self._seconds_per_validated_image or policy.evaluation_cost * step / images_per_step
-        validated = sizes["val"] if self._can_validate_in_full(per_image) else min(sizes["val"], self.sample_size())
-        validation = self._fitting_seconds + self._validation_seconds(validated, per_image)
+        per_image = self._seconds_per_validated_image
+        if not per_image and self.history and not work.frozen.frozen_seconds:  # An earlier job has timed it.
+            per_image = self.history[-1].validation_seconds / (self.history[-1].sample_size or max(1, sizes["val"]))
+        per_image = per_image or policy.evaluation_cost * step / images_per_step
+        validation = self._fitting_seconds + per_image * sizes["val"]
+        validation += work.frozen.estimate_frozen_seconds("val", sizes["val"])
         validation += work.trained_bytes / policy.saved_bytes_per_second
         test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]
         test += policy.frozen_test_margin * work.frozen.estimate_frozen_seconds("test", sizes["test"])
@@ -171,15 +185,10 @@ class Planner:
             checking = per_image * (sizes["train"] + sizes["val"]) + policy.shot_check_seconds_per_image * sizes["test"]
             test += min(checking, policy.shot_check_of_budget * self.job.deadline.budget_seconds)
         spare = self.job.deadline.test_allowance if self.job.deadline else 0
-        return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
-
-    def _can_validate_in_full(self, seconds_per_image: float) -> bool:
-        budget = math.inf if self.job.deadline is None else self.job.deadline.budget_seconds
-        seconds = self._validation_seconds(self._work.split_sizes["val"], seconds_per_image)
-        return seconds <= self._policy.cheap_validation_of_budget * budget
-
-    def _validation_seconds(self, images: float, seconds_per_image: float) -> float:
-        return images * seconds_per_image + self._work.frozen.estimate_frozen_seconds("val", images)
+        features = work.frozen.estimate_frozen_seconds("train", sizes["train"] + sizes["val"]) + test
+        return Timings(
+            step + self._last_frozen_seconds, validation, max(0, test - spare), features if work.milestones else 0
+        )
 
 
 def _spare_seconds(deadline: Deadline, timings: Timings) -> float:

@@ -4,6 +4,8 @@ One eigendecomposition gives the fit for every penalty, and also what each fit w
 not seen. Those predictions choose the penalty, and the temperature that turns scores into logits.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -28,14 +30,17 @@ def fit_ridge(
         groups: A number for each image, which it shares with its copies and the rest of its group.
         hold_out_all: Gives held-out logits for every image, and not only for those that choose the penalty.
     """
+    if features.is_mps:  # torch 2.11 has no `eigh` there.
+        on_cpu = fit_ridge(features.cpu(), labels.cpu(), class_weights.cpu(), groups.cpu(), hold_out_all=hold_out_all)
+        return on_cpu.to(features.device)
     classes = len(class_weights)
     weights = class_weights[labels] if labels.ndim == 1 else features.new_ones(len(labels))
     mean, std = weights @ features / weights.sum(), feature_scales(features)
     roots = weights.sqrt()[:, None]
     inputs = (features - mean).mul_(roots).div_(std)
-    eigenvalues, directions = _principal_directions(inputs)
+    eigenvalues, components, to_features = _principal_components(inputs)
     # The last coordinate is the intercept's. It has no penalty, and is orthogonal to the centred features.
-    coordinates = torch.cat([inputs @ directions, roots], dim=1)
+    coordinates = torch.cat([components, roots], dim=1)
     if labels.ndim == 1:  # A one-hot matrix would be too large with thousands of classes.
         moments = features.new_zeros(classes, coordinates.shape[1]).index_add_(0, labels, coordinates * roots).T
     else:
@@ -61,7 +66,7 @@ def fit_ridge(
     scale = min(losses, key=losses.__getitem__)
 
     coefficients = inverse_gram(penalty)[:, None] * moments
-    weight = scale * (directions @ coefficients[:-1]).T / std
+    weight = scale * to_features(coefficients[:-1]).T / std
     bias = scale * (coefficients[-1] - 0.5) - weight @ mean
     loss = float(image_losses(F.linear(features[first], weight, bias), labels[first]).mean())
     return LinearHead(weight, bias, loss, (held, scale * held_out))
@@ -73,13 +78,19 @@ def _by_group(groups: Tensor) -> Tensor:
     return torch.from_numpy(first_positions[inverse].argsort(stable=True)).to(groups.device)
 
 
-def _principal_directions(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The eigenvalues of `inputs.T @ inputs`, and its eigenvectors as columns. Those of eigenvalue 0 are left out."""
+def _principal_components(inputs: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """The eigenvalues of `inputs.T @ inputs` that are not 0, and each input's coordinates along their eigenvectors.
+
+    Also returns a function that turns weights on those coordinates into weights on the features.
+    """
     has_few_images = len(inputs) < inputs.shape[1]
     eigenvalues, vectors = torch.linalg.eigh(inputs @ inputs.T if has_few_images else inputs.T @ inputs)
     is_kept = eigenvalues > 1e-6 * eigenvalues[-1].clamp(min=1)
     eigenvalues, vectors = eigenvalues[is_kept], vectors[:, is_kept]
-    return eigenvalues, inputs.T @ vectors / eigenvalues.sqrt() if has_few_images else vectors
+    if has_few_images:
+        roots = eigenvalues.sqrt()
+        return eigenvalues, vectors * roots, lambda weights: inputs.T @ (vectors / roots @ weights)
+    return eigenvalues, inputs @ vectors, lambda weights: vectors @ weights
 
 
 def held_out_errors(

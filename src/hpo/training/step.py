@@ -47,10 +47,10 @@ class Step:
         self.is_updating = False
         """True after a call that failed once it had begun to change the weights. It must not be repeated."""
 
-    def scalars(self, step: int, steps_per_epoch: int) -> Tensor:
+    def scalars(self, step: int, steps_per_epoch: int, cooldown: float = 1.0) -> Tensor:
         """The numbers of step `step`, counted from 0, which are worked out on the host."""
         config = self._model.config
-        scalars = [lr_factor(config, step, steps_per_epoch), WeightAverage.decay(step)]
+        scalars = [cooldown * lr_factor(config, step, steps_per_epoch), WeightAverage.decay(step)]
         if config["mixup"] or config["cutmix"]:
             scalars += draw_mix(self._model.card.image_size, mixup=config["mixup"], cutmix=config["cutmix"])
         return torch.tensor(scalars, dtype=torch.float32)

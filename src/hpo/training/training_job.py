@@ -1,7 +1,6 @@
 """One training job: advances a learner, and validates and saves it whenever the planner says so."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +12,7 @@ from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import MICRO_BATCH_SIZE, Timings
 from hpo.models.card import CARD_KEY
 from hpo.training.checkpoint_writer import CheckpointWriter
-from hpo.training.evaluation import IsEnough, Outputs, validation_result, with_cross_validation
+from hpo.training.evaluation import IsEnough, Outputs, validation_rows, with_cross_validation
 from hpo.training.finishing import finish_model
 from hpo.training.learner import Learner, epochs_done, require_finite, validate
 from hpo.training.planner import Planner, Policy, Workload
@@ -31,7 +30,8 @@ class TrainingJob:
         model = learner.model
         model.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
         work = Workload(
-            {name: len(rows) for name, rows in model.loader.images.splits.items()},
+            {name: len(rows) for name, rows in model.loader.images.splits.items()}
+            | {"val": len(validation_rows(model, shuffle=False))},
             learner.steps_per_epoch,
             learner.milestones,
             trained_bytes=sum(weight.nbytes for weight in model.network.parameters() if weight.requires_grad),
@@ -60,7 +60,7 @@ class TrainingJob:
             if learner.step % learner.steps_per_epoch == 0:
                 self._log(epochs_done(learner) + 1, "begun")
             frozen_seconds = learner.inputs.frozen_seconds
-            learner.advance()
+            learner.advance(planner.cooldown())
             require_finite(learner, learner.recent_loss or 0)
             ended = time.perf_counter()
             planner.record_step(learner.step, ended - began, learner.inputs.frozen_seconds - frozen_seconds)
@@ -100,7 +100,7 @@ class TrainingJob:
         fitted = time.perf_counter()
         speed = {"images_per_second": learner.images / (planner.seconds + fitted - began)}
         with learner.predicting():
-            result, val = validate(learner, self._is_enough_validation(), self._job.deadline is not None, metric.name)
+            result, val = validate(learner, self._is_enough_validation(), self._job.deadline is not None)
             seconds = time.perf_counter() - fitted
             refit = learner.refit(val) if val else None
             if val and refit and refit.cross_validated:
@@ -119,23 +119,14 @@ class TrainingJob:
         self._writer.add_result(replace(progress, timings=planner.timings()), weights)
 
     def _is_enough_validation(self) -> IsEnough:
-        """Ends a validation when time is up, or after a sample that the planner is content with."""
-        deadline, metric, inputs = self._job.deadline, self._job.objectives[0].name, self._learner.inputs
-        sample_size, began = self._planner.sample_size(), time.perf_counter() - inputs.frozen_seconds
+        """Ends a validation when time is up."""
+        deadline, metric = self._job.deadline, self._job.objectives[0].name.removeprefix("val_")
         validating = replace(self._heartbeat(), phase=Phase.VALIDATING)
 
         def is_enough(images: int, outputs: Callable[[], Outputs]) -> bool:
-            nonlocal sample_size
             self._checkpoints.heartbeat(lambda: validating)
             is_late = deadline is not None and time.time() >= deadline.validation_cut_at
-            if not (is_late or images >= sample_size):
-                return False
-            sample = validation_result(outputs().score(with_samples=deadline is not None), metric)
-            if metric not in sample.metrics:  # As the AUC, until a second class has turned up.
-                return False
-            sample_size = math.inf
-            seconds = time.perf_counter() - inputs.frozen_seconds - began
-            return is_late or not self._planner.deserves_full_validation(sample, seconds / images)
+            return is_late and metric in outputs().score().metrics  # The AUC is not, until a second class turns up.
 
         return is_enough
 

@@ -13,6 +13,14 @@ def test_multi_layer_features_are_the_normalised_hidden_states_of_transformers()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_pooled_features_are_three_poolings_of_the_later_hidden_states_of_transformers():
+    images, reference = torch.randn(2, 3, 28, 28), transformers.AutoModel.from_pretrained(hf_folder("dinov2"))
+    after = [reference.layernorm(each) for each in reference(images, output_hidden_states=True).hidden_states[2:]]
+    pooled = [part for each in after for part in (each[:, 0], each[:, 1:].amax(1), each[:, 1:].mean(1))]
+    found = built_backbone(features="pooled").network.eval().backbone(images)
+    torch.testing.assert_close(found, torch.cat([pooled.pop(-3), *pooled], dim=1), atol=1e-4, rtol=1e-4)
+
+
 def test_each_image_keeps_its_class_token_and_a_choice_of_patches_of_its_own():
     kept = drop_patches(torch.arange(65.0).expand(4, 3, 65).mT, 0.75)[:, :, 0].tolist()
     assert {(tokens[0], len(tokens), len(set(tokens))) for tokens in kept} == {(0, 17, 17)}

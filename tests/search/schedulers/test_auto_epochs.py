@@ -59,7 +59,7 @@ def test_a_trial_that_has_stopped_improving_is_not_extended_and_the_time_goes_to
     run = simulate(scheduler, overfitting, lambda config: 4)
     assert winner_of(scheduler, run).state is TrialState.COMPLETED
     assert max(trial.epochs_done for trial in run.trials) < 13
-    assert run.busy > 0.98
+    assert run.seconds > 600 - winner_of(scheduler, run).seconds - 1, "only what is too short for a rival is given back"
 
 
 def test_a_restart_at_every_job_changes_nothing():

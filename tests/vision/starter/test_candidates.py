@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL, RESNET18
+from hpo.models.backbones.catalogue import DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL, RESNET18
 from hpo.vision.starter.candidates import Workload, choose_candidates
 from hpo.vision.starter.hardware import Hardware
 
-LAPTOP, GPU = Hardware(1, 2, False, 1e11), Hardware(1, 1, True, 1e13)
+LAPTOP, GPU = Hardware(1, 2, False, 1.2e11, 1.2e11), Hardware(1, 1, True, 1.2e13, 4e12)
 PHOTOS = {"train": 3000, "val": 500, "test": 700}
 
 
@@ -14,33 +14,33 @@ def chosen(seconds, hardware=LAPTOP, counts=PHOTOS, size=400, missing=()):
     return choose_candidates(Workload(counts, 10, size, hardware, seconds), lambda model: model not in missing)
 
 
-def test_more_time_or_a_gpu_buys_larger_backbones_and_deeper_fine_tuning():
-    plans = [chosen(120), chosen(600), chosen(3600), chosen(600, GPU)]
-    costs = [CATALOGUE[plan[-1].model].flops(plan[-1].image_size) for plan in plans]
-    assert costs == sorted(set(costs))
-    assert {each.model for each in plans[0]} == {DINOV2_SMALL}
-    assert DINOV2_LARGE in {each.model for each in plans[-1]}
-    assert [min(min(each.freeze) for each in plan) for plan in (plans[0], plans[-1])] == [1, 0]
+def test_a_short_budget_starts_with_a_pilot_and_a_long_one_with_the_full_size():
+    probes = [chosen(seconds)[0].probe_sizes for seconds in range(300, 2000, 100)]
+    assert probes[0] == (56, 84, 98, 112, 126, 140, 154, 168, 182) and probes[-1] == (224,)
+    for end in (0, -1):
+        assert [sizes[end] for sizes in probes] == sorted(sizes[end] for sizes in probes)
 
 
-@pytest.mark.parametrize(
-    ("seconds", "hardware", "whole"),
-    [
-        (120, LAPTOP, []),
-        (240, LAPTOP, [(DINOV2_SMALL, 84)]),
-        (360, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 112)]),
-        (180, replace(LAPTOP, training_speed_up=3), [(DINOV2_SMALL, 84)]),
-        (600, GPU, [(DINOV2_BASE, 224)]),
-    ],
-)
-def test_one_dinov2_is_fine_tuned_whole_if_a_few_epochs_fit(seconds, hardware, whole):
-    assert [(each.model, each.image_size) for each in chosen(seconds, hardware) if 0 in each.freeze] == whole
+def test_a_gpu_gets_every_backbone_and_fine_tunes_those_whose_checkpoints_are_small_enough():
+    plan = [(each.model, *each.probe_sizes, each.tuned_sizes[-1:]) for each in chosen(600, GPU)]
+    assert plan == [(DINOV2_SMALL, 224, (224,)), (DINOV2_BASE, 336, (224,)), (DINOV2_LARGE, 336, ())]
+
+
+def test_more_workers_buy_a_larger_plan():
+    many = {"train": 10_000, "val": 2_000, "test": 500}
+    one, four = (chosen(600, replace(GPU, workers=workers), many) for workers in (1, 4))
+    assert [each.model for each in one] == [DINOV2_SMALL, DINOV2_BASE]
+    assert [each.model for each in four] == [DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE]
+
+
+def test_a_slow_test_in_fp32_is_counted():
+    assert chosen(900, replace(LAPTOP, test_flops_per_second=2e10))[0].probe_sizes < chosen(900)[0].probe_sizes
 
 
 def test_photos_always_get_a_backbone_and_many_thumbnails_get_one_that_can_be_trained():
     many = {"train": 40_000, "val": 7_000, "test": 10_000}
-    assert [(each.model, each.image_size) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
-    assert [(each.model, each.freeze) for each in chosen(600, counts=many, size=32)] == [(RESNET18, (0.5,))]
+    assert [(each.model, *each.probe_sizes) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
+    assert [tuple(vars(each).values()) for each in chosen(600, counts=many, size=32)] == [(RESNET18, (), (64,))]
 
 
 @pytest.mark.parametrize("missing", [[DINOV2_BASE], [DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE]])

@@ -12,6 +12,7 @@ from hpo.cli.commands import check
 from hpo.config.building import listed_points
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL
+from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.sweep.init import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.training.fitted_head import is_linear_probe
@@ -19,6 +20,7 @@ from hpo.vision.starter.hardware import Hardware
 from tests.support.backbones import download
 from tests.support.layouts import lines, write
 from tests.support.pictures import class_folders
+from tests.support.searching import simulate
 from tests.support.sweeps import Notes
 
 pytestmark = pytest.mark.usefixtures("no_hub")
@@ -84,8 +86,8 @@ def photo_starter(tmp_path, monkeypatch):
     monkeypatch.undo()
     download(DINOV2_SMALL)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("hpo.vision.starter.images.detect_hardware", lambda: Hardware(1, 1, False, 1e10))
-    monkeypatch.setattr("hpo.vision.starter.candidates._DINOV2_SIZES", {DINOV2_SMALL: (84,)})
+    monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e10, 1e10))
+    monkeypatch.setattr("hpo.vision.starter.candidates._LARGER_PROBE_SIZES", {})
     return starter_file(class_folders(tmp_path / "photos", {"cat": 5, "dog": 5}, 200), pytest.fail, print, 1800)
 
 
@@ -93,14 +95,15 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     assert f"# {DINOV2_SMALL}: 88 MB from huggingface.co, under apache-2.0" in photo_starter
     plan = plan_of(photo_starter, tmp_path)
     probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
-    assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "multi_layer")
-    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 3e-3)
+    assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "pooled")
+    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 1e-3)
+    assert (tuned["batch_size"], tuned["image_size"]) == (16, 224)
     assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "shrink")
     assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip"} <= set(plan.space.varied)
     assert "crop_scale" not in plan.settings.parameters
     draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]
     assert all(map(plan.space.contains, draws))
-    probes = (each | {"head": "ridge"} for each in draws if each.get("freeze") == 1)
+    probes = (each for each in draws if each.get("freeze") == 1)
     assert all(each == probe for each in probes), "no two probes differ only in vain"
 
 
@@ -139,3 +142,20 @@ def test_the_answers_of_set_are_written_down_and_check_gives_the_counts_as_json(
     assert shown["counts"] == {
         name: dict.fromkeys(["fox", "owl"], n) for name, n in (("train", 3), ("val", 1), ("test", 0))
     }
+
+
+@pytest.mark.parametrize("workers", [1, 4, 16])
+def test_on_gpus_optuna_searches_sizes_and_recipes_with_every_worker_busy(
+    workers, photo_starter, tmp_path, monkeypatch
+):
+    gpus = Hardware(workers, 1, True, 1.2e13, 4e12)
+    monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: gpus)
+    plan = plan_of(starter_file(tmp_path / "photos", pytest.fail, print, 60), tmp_path)
+
+    def accuracy(config, epoch):
+        return (0.9 if "freeze" in config else 0.6) * (1 - config["weight_decay"] / 10) * epoch / (epoch + 1)
+
+    run = simulate(create_scheduler(plan.settings, plan.space), accuracy, lambda config: 2, workers=workers)
+    tuned = [trial.config for trial in run.trials if trial.config.get("freeze", 1) < 1]
+    assert run.busy > 0.95 and len(run.trials) >= 6 * workers
+    assert all(len({config[name] for config in tuned}) > 1 for name in ("image_size", "batch_size", "backbone_lr"))

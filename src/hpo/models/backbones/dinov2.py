@@ -1,12 +1,12 @@
 """DINOv2 (Oquab et al., 2023), which loads the weights that are published for transformers.
 
 It is the starter's usual backbone, and importing transformers would take a tenth of a short budget. Here the last
-block also computes only the class token, which is all that the head reads of it.
+block also computes only the class token, if that is all that the head reads of it.
 """
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -112,24 +112,46 @@ class Block(nn.Module):
         return torch.addcmul(x, self.drop_path(mixed), self.layer_scale2.lambda1)
 
 
+_POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "class_token": lambda tokens: tokens[:, 0],
+    "mean": lambda tokens: tokens[:, 1:].mean(dim=1),
+    "max": lambda tokens: tokens[:, 1:].amax(dim=1),
+}
+
+
+def _poolings(features: str, depth: int) -> list[tuple[int, str]]:
+    """What follows the last class token in the features: each a block's number, from 1, and one of `_POOLINGS`."""
+    if features == "multi_layer":
+        wanted = {(depth - 2, "class_token"), (2 * depth // 3, "mean"), (depth - 1, "mean")}
+    else:
+        blocks = [math.ceil(depth * sixths / 6) for sixths in (3, 4, 5, 6)] if features == "pooled" else []
+        wanted = {(number, pooling) for number in blocks for pooling in _POOLINGS} - {(depth, "class_token")}
+    return sorted((number, pooling) for number, pooling in wanted if number >= 1)
+
+
 class DinoV2(nn.Module):
     """Maps images of any size to features of shape (batch, `width`), which begin with the last class token.
 
     Args:
         architecture: The published config.json.
-        multi_layer: Adds the class token from two blocks earlier, and the mean patch after two thirds of the blocks
-            and after all but the last. These keep local detail that the last class token has given up.
+        features: What else they hold, since earlier blocks and the patches keep detail that the class token has lost.
+            `multi_layer` adds the class token from two blocks earlier, and the mean patch after two thirds of the
+            blocks and after all but the last. `pooled` has the class token, the mean patch and the patches' maximum,
+            after each of four blocks from the middle to the end.
     """
 
     def __init__(
-        self, architecture: Mapping[str, Any], drop_path: float, *, patch_dropout: float = 0, multi_layer: bool = False
+        self,
+        architecture: Mapping[str, Any],
+        drop_path: float,
+        *,
+        patch_dropout: float = 0,
+        features: str = "class_token",
     ) -> None:
         super().__init__()
         dim, depth = architecture["hidden_size"], architecture["num_hidden_layers"]
-        self.patch_dropout = patch_dropout
-        self._class_tokens_after = {depth - 2} & set(range(1, depth)) if multi_layer else set()
-        self._mean_patches_after = {2 * depth // 3, depth - 1} & set(range(1, depth)) if multi_layer else set()
-        self.width: int = dim * (1 + len(self._class_tokens_after) + len(self._mean_patches_after))
+        self.patch_dropout, self._poolings = patch_dropout, _poolings(features, depth)
+        self.width: int = dim * (1 + len(self._poolings))
         eps = architecture.get("layer_norm_eps", 1e-6)
         self.embeddings = Embeddings(
             dim=dim, patch_size=architecture["patch_size"], published_size=architecture["image_size"]
@@ -141,7 +163,7 @@ class DinoV2(nn.Module):
                 mlp_dim=int(dim * architecture.get("mlp_ratio", 4)),
                 eps=eps,
                 drop_path=drop_path * (index + 1) / depth,
-                first_only=index == depth - 1,
+                first_only=index == depth - 1 and features != "pooled",
             )
             for index in range(depth)
         )
@@ -154,8 +176,8 @@ class DinoV2(nn.Module):
         earlier = []
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)
-            if number in self._class_tokens_after:
-                earlier.append(self.layernorm(tokens))
-            if number in self._mean_patches_after:
-                earlier.append(nn.LayerNorm.forward(self.layernorm, tokens[:, 1:]).mean(dim=1))
+            poolings = [_POOLINGS[pooling] for after, pooling in self._poolings if after == number]
+            if poolings:
+                normed = nn.LayerNorm.forward(self.layernorm, tokens)
+                earlier += [pool(normed) for pool in poolings]
         return torch.cat([self.layernorm(tokens), *earlier], dim=1)

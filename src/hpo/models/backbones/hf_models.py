@@ -212,7 +212,7 @@ def build(
                 architecture,
                 config["drop_path"],
                 patch_dropout=config["patch_dropout"],
-                multi_layer=config["features"] == "multi_layer",
+                features=config["features"],
             )
         names, width = {name: dinov2.published_name(name) for name in backbone.state_dict()}, backbone.width
     else:

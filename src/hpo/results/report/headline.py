@@ -29,12 +29,12 @@ def _about_the_race(snapshot: Snapshot, leader: Trial) -> Iterator[str]:
     rival = next((trial for trial in ranking.scored if trial is not leader and trial.is_eligible), None)
     if rival is None:
         return
-    lead = metric.trial_loss(rival) - metric.trial_loss(leader)
+    lead = metric.loss(metric.score(rival)) - metric.loss(metric.score(leader))
     if lead >= 0:
         yield f"Trial {named(rival)} is next, " + (f"{show_score(lead)} behind." if lead else "with the same score.")
     else:
         shown = show_score(metric.score(rival))
-        yield f"Trial {named(rival)} shows {shown}, but did no better in a like-for-like comparison, or only by chance."
+        yield f"Trial {named(rival)} shows {shown}, but a lead of that size may well be chance."
 
 
 def _about_the_test(snapshot: Snapshot, leader: Trial) -> Iterator[str]:

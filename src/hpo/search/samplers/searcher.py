@@ -65,10 +65,6 @@ class Searcher:
         self._note_tried(trials)
         return any(identity(point.config) not in self._identities for point in self._listed)
 
-    def is_listed(self, trial: Trial) -> bool:
-        """Whether the trial is one of the sweep file's `points_to_evaluate`."""
-        return self.space.complete(trial.config) in (point.config for point in self._listed)
-
     def _note_tried(self, trials: Sequence[Trial]) -> None:
         self._identities += [identity(self.space.complete(trial.config)) for trial in trials[len(self._identities) :]]
 

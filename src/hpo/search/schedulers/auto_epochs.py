@@ -1,25 +1,26 @@
 """The scheduler for `epochs: auto`: divides a time budget between trying more trials and training the best for longer.
 
-Rungs are seconds of training, each twice the one before. While there is time to explore, a third of the trials at each
-rung go on to the next, and any other free worker starts a new trial. Then the best trials get the workers.
+Rungs are seconds of training, each twice the one before. The sweep file's `points_to_evaluate` are started first. While
+there is time to explore, a third of the trials at each rung go on to the next, and any other free worker starts a new
+trial. Then the best trials get the workers. A trial that cannot catch up with a finished leader gets no more time, and
+time that no trial can use is given back.
 
-The sweep file's `points_to_evaluate` are started before all that. Where there are linear probes, trials are too unlike
-to be judged at equal times. So the listed trial or probe with the best forecast goes first, and a trial whose forecast
-is behind the leader's score stays paused.
+A linear probe finishes in its first job, and so is the score to beat. While it leads, it is repeated at the largest
+`image_size` that fits: at once if its score is good, and else when no other trial can catch up.
 """
 
 import math
 from dataclasses import replace
 
 from hpo.core.auto_epochs import next_rung_seconds, solved_accuracy
-from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
 from hpo.search.schedulers.base import BaseScheduler
+from hpo.search.schedulers.catching_up import accuracy_of, can_catch_up
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.forecast import error, final_error
-from hpo.search.schedulers.linear_probes import most_promising
+from hpo.search.schedulers.larger_probe import larger_probes, seconds_at
 from hpo.search.schedulers.rungs import Rungs, TimeHalvingPolicy
+from hpo.search.schedulers.slow_trials import slow_trials_to_extend
 from hpo.search.schedulers.time_budget import TimeLeft
 
 
@@ -43,100 +44,74 @@ class AutoEpochsScheduler(BaseScheduler):
         return decision and replace(decision, pause_after=min(longest, self.policy.longest_job_seconds))
 
     def _next_job(self, ranking: Ranking, rungs: Rungs, time: TimeLeft, workers: int) -> Start | Continue | None:
-        first_rung_seconds = self.halving.first_rung_seconds
-
-        def start() -> Start | None:
-            point = self._suggest(ranking, rungs) if time.has_room_for_a_new_trial(rungs.trials) else None
-            return None if point is None else Start(point, math.inf, until_seconds=first_rung_seconds)
-
-        def extend(trial: Trial) -> Continue:
-            if first_rung_seconds is None:
-                return Continue(trial.number, math.inf)
-            target = trial.target_seconds if trial.is_short_of_target else next_rung_seconds(trial.training_seconds)
-            return Continue(trial.number, math.inf, until_seconds=target or next_rung_seconds(trial.training_seconds))
-
-        paused = {t.number: t for t in rungs.trials if t.state is TrialState.PAUSED and time.has_room_for(t)}
-        improving = next((trial for trial in ranking.scored if trial.state in RESUMABLE), None)
-
-        if self.searcher.has_points_to_evaluate(ranking.trials) and (started := start()):
-            return started
-        if ranking.leader and solved_accuracy(ranking.leader) and not ranking.is_pareto:
+        # In a Pareto search, a trial that is behind may still be on the front.
+        leader = None if ranking.is_pareto else ranking.leader
+        if leader and solved_accuracy(leader):
             return None
-        promising = most_promising(ranking, time)
-        if promising and (favourite := self._favourite(ranking, promising, time)).number in paused:
-            return extend(favourite)
-        for trial in _hopeless(ranking, time) if promising else ():
-            paused.pop(trial.number, None)
-        beaten_probes = {number for number, trial in paused.items() if trial.is_single_pass and trial is not promising}
+        larger = larger_probes(leader, ranking.trials, self.searcher.space) if leader else []
+        affordable = [point for point in larger if leader and seconds_at(leader, point) <= time.seconds]
+        scale_up = Start(affordable[-1], math.inf) if affordable and self._trials_left(ranking) else None
+        accuracy = accuracy_of(leader.history, ranking.metric) if leader and leader.is_single_pass else 0
+        has_good_probe = accuracy >= self.policy.good_probe_accuracy
+        if scale_up and has_good_probe:
+            return scale_up
 
-        slow_but_ahead, slow_and_untested = _slow_trials_to_extend(ranking, self.policy.slow_epoch_ratio)
-        if time.for_training > self._seconds_for_leaders(ranking, time):
-            interrupted = (trial for trial in paused.values() if trial.is_short_of_target)
-            for trial in (*interrupted, *rungs.promotable(no_new_trials=False), *slow_but_ahead, *slow_and_untested):
-                if trial.number in paused.keys() - beaten_probes:
-                    return extend(trial)
-            if started := start():
-                return started
-            # No rival is going to arrive, so the halving goes on among the trials that there are.
-            for trial in rungs.promotable(no_new_trials=True):
-                if trial.number in paused.keys() - beaten_probes:
-                    return extend(trial)
+        # A new trial would need about as long as the leader has had.
+        has_time_for_a_rival = leader is None or leader.training_seconds < time.for_training
+        decision: Start | Continue | None = None
+        if self.searcher.has_points_to_evaluate(ranking.trials) and (has_time_for_a_rival or not has_good_probe):
+            decision = self._start(ranking, rungs, time)
+        elif time.for_training > self.policy.leaders_fraction * time.usable:
+            decision = self._explore(ranking, rungs, time)
+        decision = decision or self._lead(ranking, rungs, time, workers) or scale_up
+        return self._start(ranking, rungs, time) if decision is None and has_time_for_a_rival else decision
 
-        percentiles = rungs.percentiles() | {trial.number: 0.0 for trial in slow_but_ahead}
+    def _explore(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | Continue | None:
+        """In this order: resume an interrupted trial, promote one, or start one."""
+        contenders = self._contenders(ranking, rungs, time)
+        interrupted = (trial for trial in contenders.values() if trial.is_short_of_target)
+        slow_but_ahead, slow_and_untested = slow_trials_to_extend(ranking, self.policy.slow_epoch_ratio)
+        for trial in (*interrupted, *rungs.promotable(no_new_trials=False), *slow_but_ahead, *slow_and_untested):
+            if trial.number in contenders:
+                return self._extend(trial)
+        if started := self._start(ranking, rungs, time):
+            return started
+        # No rival is going to arrive, so the halving goes on among the trials that there are.
+        return next((self._extend(t) for t in rungs.promotable(no_new_trials=True) if t.number in contenders), None)
 
-        def priority(trial: Trial) -> tuple[bool, bool, float]:
-            # With several workers, one stays with the best trial so far, whatever the ranks of shorter trials promise.
-            keeps_a_worker = trial is improving and workers > 1
-            return trial.number in beaten_probes, not keeps_a_worker, percentiles.get(trial.number, 1.0)
+    def _lead(self, ranking: Ranking, rungs: Rungs, time: TimeLeft, workers: int) -> Continue | None:
+        """Extends the trial that ranks best at its rungs."""
+        contenders, percentiles = self._contenders(ranking, rungs, time), rungs.percentiles()
+        slow_but_ahead, _ = slow_trials_to_extend(ranking, self.policy.slow_epoch_ratio)
+        percentiles |= {trial.number: 0.0 for trial in slow_but_ahead}
+        # With several workers, one stays with the best trial so far, whatever the ranks of shorter trials promise.
+        best_so_far = next((trial for trial in ranking.scored if trial.state in RESUMABLE), None)
+        if workers > 1 and best_so_far and best_so_far.number in contenders:
+            return self._extend(best_so_far)
+        best = min(contenders.values(), key=lambda trial: percentiles.get(trial.number, 1.0), default=None)
+        return self._extend(best) if best else None
 
-        return extend(min(paused.values(), key=priority)) if paused else start()
+    def _contenders(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> dict[int, Trial]:
+        """The paused trials on which time may be spent, by number."""
+        leader = None if ranking.is_pareto or not self.policy.drops_trials_out_of_reach else ranking.leader
+        paused = (trial for trial in rungs.trials if trial.state is TrialState.PAUSED and time.has_room_for(trial))
+        return {
+            t.number: t for t in paused if leader is None or can_catch_up(t, leader, ranking.metric, time, self.chance)
+        }
 
-    def _favourite(self, ranking: Ranking, probe: Trial, time: TimeLeft) -> Trial:
-        """Sampled trials are left to the halving, since each would look like a winner until it had used much time."""
-        seconds_to_finish = probe.training_seconds * (1 / probe.epochs_done - 1)
-        if probe is ranking.leader and 0 < seconds_to_finish <= self.policy.quick_probe_fraction * time.for_training:
-            return probe
-        listed = [trial for trial in ranking.scored if not trial.is_single_pass and self.searcher.is_listed(trial)]
-        return min((probe, *listed), key=lambda trial: final_error(trial, ranking.metric, time))
+    def _start(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | None:
+        seconds, space = self.halving.first_rung_seconds, self.searcher.space
+        if self.searcher.has_points_to_evaluate(ranking.trials):
+            seconds = seconds and max(
+                seconds, self.policy.listed_job_factor * math.sqrt(self.settings.budget.time or 0)
+            )
+        elif self._trials_left(ranking) == 1 and any(larger_probes(t, ranking.trials, space) for t in rungs.trials):
+            return None  # The last trial is kept for one of those.
+        point = self._suggest(ranking, rungs) if time.has_room_for_a_new_trial(rungs.trials) else None
+        return None if point is None else Start(point, math.inf, until_seconds=seconds)
 
-    def _seconds_for_leaders(self, ranking: Ranking, time: TimeLeft) -> float:
-        best = ranking.leader
-        if best is None:
-            return 0.0
-        seconds = self.policy.leaders_fraction * time.usable
-        has_plateaued = best.state is TrialState.COMPLETED
-        return (
-            min(seconds, self.policy.leaders_time_after_plateau * best.training_seconds) if has_plateaued else seconds
-        )
-
-
-def _hopeless(ranking: Ranking, time: TimeLeft) -> list[Trial]:
-    """The trained trials that are not forecast to catch up. In a Pareto search, they may still be on the front."""
-    (leader, *others), metric = ranking.scored, ranking.metric
-    trained = (trial for trial in others if not (trial.is_single_pass or ranking.is_pareto))
-    return [trial for trial in trained if final_error(trial, metric, time) > error(leader, metric)]
-
-
-def _slow_trials_to_extend(ranking: Ranking, slow_epoch_ratio: float) -> tuple[list[Trial], list[Trial]]:
-    """Finds trials that are behind at equal time only because their epochs cost so much more than the leader's.
-
-    A short rung is hard on such a trial, a pretrained network for one. If an epoch costs it k times as much, it gets
-    more training for as long as it beats the score that the leader had after √k times as many epochs.
-
-    Returns the best paused trial that passes this test. It also returns the best of all slow trials if that one cannot
-    be judged yet, because the leader has no result so early. Each list has one trial at most.
-    """
-    if not ranking.scored:
-        return [], []
-    (leader, *others), metric = ranking.scored, ranking.metric
-    costs = ((t, (t.training_seconds / t.epochs_done) / (leader.training_seconds / leader.epochs_done)) for t in others)
-    slow = [(trial, math.sqrt(cost) * trial.epochs_done) for trial, cost in costs if cost >= slow_epoch_ratio]
-    paused = ((trial, epochs) for trial, epochs in slow if trial.state is TrialState.PAUSED)
-    passing = [trial for trial, epochs in paused if metric.trial_loss(trial) < _loss_after(leader, epochs, metric)]
-    return passing[:1], [trial for trial, epochs in slow[:1] if 2 * epochs < leader.history[0].epoch]
-
-
-def _loss_after(trial: Trial, epochs: float, metric: Metric) -> float:
-    """The trial's best loss up to its first result with at least this many epochs."""
-    reached = next((result.epoch for result in trial.history if result.epoch >= epochs), math.inf)
-    return min(metric.loss(result.metrics[metric.name]) for result in trial.history if result.epoch <= reached)
+    def _extend(self, trial: Trial) -> Continue:
+        if self.halving.first_rung_seconds is None:
+            return Continue(trial.number, math.inf)
+        unreached = trial.target_seconds if trial.is_short_of_target else None
+        return Continue(trial.number, math.inf, until_seconds=unreached or next_rung_seconds(trial.training_seconds))

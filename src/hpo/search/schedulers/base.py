@@ -30,9 +30,11 @@ class BaseScheduler(ABC):
         policy: SchedulerPolicy,
         *,
         has_test_split: bool,
+        chance: float,
     ) -> None:
+        """`chance` is the accuracy of guessing, or 0 if that is unknown."""
         self.settings, self.searcher, self.halving, self.policy = settings, searcher, halving, policy
-        self.metric, self._has_test_split = settings.objectives[0], has_test_split
+        self.metric, self._has_test_split, self.chance = settings.objectives[0], has_test_split, chance
         self._cache = RungCache(halving, settings.objectives)
 
     @abstractmethod
@@ -135,9 +137,11 @@ class BaseScheduler(ABC):
         return Evaluate(winner.number) if is_due and winner.timings.test > self.policy.slow_test_seconds else None
 
     def _suggest(self, ranking: Ranking, rungs: Rungs) -> Point | None:
-        limit = self.settings.trial_limit
-        has_budget = limit is None or sum(trial.uses_budget and not trial.added for trial in ranking.trials) < limit
-        return self.searcher.suggest(ranking.trials, rungs) if has_budget else None
+        return self.searcher.suggest(ranking.trials, rungs) if self._trials_left(ranking) else None
+
+    def _trials_left(self, ranking: Ranking) -> float:
+        limit = math.inf if self.settings.trial_limit is None else self.settings.trial_limit
+        return max(0, limit - sum(trial.uses_budget and not trial.added for trial in ranking.trials))
 
     def _target_achiever(self, rungs: Rungs) -> Trial | None:
         """Of the trials that have reached `budget.target` and could still win, the one nearest to its end."""
@@ -150,9 +154,7 @@ class BaseScheduler(ABC):
             return trial.epochs - max(trial.target_epoch, trial.epochs_done)
 
         alive = (trial for trial in rungs.trials if trial.state in (*RESUMABLE, TrialState.COMPLETED))
-        good = [
-            trial for trial in alive if trial.is_eligible and self.metric.trial_loss(trial) <= self.metric.loss(target)
-        ]
+        good = [trial for trial in alive if trial.is_eligible and self.metric.reaches(trial, target)]
         return min(good, key=epochs_to_schedule, default=None)
 
 

@@ -24,21 +24,16 @@ class SchedulerPolicy:
     """The most of the budget that is reserved for `confirm`."""
 
     # With `epochs: auto`
+    listed_job_factor: float = 0.6
+    """A listed point's first job gets at least this times the root of the budget's seconds, so 7 s of two minutes.
+    Such points differ in kind, and none shows its worth during its warm-up."""
+    good_probe_accuracy: float = 0.8
+    """A probe that scores this much is repeated on larger images before anything is trained. Training gains most where
+    frozen features do badly, and finding that out costs a quarter of a short budget."""
     leaders_fraction: float = 0.55
-    """The fraction of the time that is kept for the best trials, for as long as the very best is still improving."""
-    leaders_time_after_plateau: float = 3
-    """Once the best trial has plateaued, only this many times its training time is kept."""
+    """The fraction of the time that is kept for the best trials."""
     slow_epoch_ratio: float = 4
     """A trial whose epochs cost this many times the leader's is also compared with it by epochs."""
+    drops_trials_out_of_reach: bool = True
     longest_job_seconds: float = 600
     """Late rungs are hours apart, and meanwhile another trial may have reached the target or taken the lead."""
-
-    # With linear probes among the trials
-    quick_probe_fraction: float = 1 / 8
-    """A leading probe is finished first if that takes at most this fraction of the time left."""
-    probe_exponent: float = 0.2
-    """A probe's error is forecast to fall with this power of its images."""
-    training_exponent: float = 0.5
-    """Any other trial's is forecast to fall with this power of its time, which few exceed."""
-    results_for_own_exponent: float = 3
-    """From this many results on, it is forecast to fall no faster than it lately has. Earlier, it may yet take off."""

@@ -19,8 +19,10 @@ def create_scheduler(
     warm_start_trials: Sequence[WarmStartTrial] = (),
     *,
     has_test_split: bool = True,
+    classes: int | None = None,
     policy: SchedulerPolicy | None = None,
 ) -> BaseScheduler:
     kind = AutoEpochsScheduler if space.has_auto_epochs else FixedEpochsScheduler
     searcher, halving = Searcher(settings, space, warm_start_trials), policy_for(settings, space)
-    return kind(settings, searcher, halving, policy or SchedulerPolicy(), has_test_split=has_test_split)
+    chance = 1 / classes if classes else 0
+    return kind(settings, searcher, halving, policy or SchedulerPolicy(), has_test_split=has_test_split, chance=chance)

@@ -1,70 +1,74 @@
-"""This machine's cores and GPUs, and roughly how fast they run a network. Only a GPU needs torch for that."""
+"""The workers that a sweep will have, and how fast one of them runs a real backbone."""
 
+import json
 import subprocess
 import sys
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-from threadpoolctl import threadpool_limits
+from hpo.config.document import document_of
+from hpo.config.settings import Resources, Settings
+from hpo.core.errors import DeviceError
 
-_GPU_EFFICIENCY = 0.2
-"""A network's FLOPs per second on a GPU, over those of one large matrix product."""
-_MODEST_GPU_FLOPS_PER_SECOND = 5e13
-"""Stands in for a GPU that cannot be timed. If it cannot train either, the workers say why."""
-_NETWORK_EFFICIENCY = 0.55
-"""A network's FLOPs per second and core, over those of one large matrix product on one core."""
-_BF16_SPEED_UP = 3
-"""Of a ViT's training, on a CPU that has the instructions."""
+if TYPE_CHECKING:
+    from hpo.engine.resources import Node
+
 _CORES_FOR_A_TRIAL = 6
 """Each worker has at least this many. With one core each, most of a small machine would train trials that lose."""
-_MATRIX_SIDE, _TIMED_PRODUCTS = 512, 60
 
 
 @dataclass(frozen=True)
 class Hardware:
     workers: int
-    cores: int
-    """Those of each worker."""
+    cores: float
+    """Those that each worker reserves."""
     has_gpu: bool
     flops_per_second: float
-    """That of each worker. On a CPU it is that of fp32, in which the test is run."""
-    training_speed_up: float = 1
+    """That of one worker, in the precision that it trains in."""
+    test_flops_per_second: float
+    """The same in fp32, in which the test is run."""
 
     def describe(self) -> str:
         number, unit = (self.workers, "GPU") if self.has_gpu else (self.workers * self.cores, "CPU core")
-        return f"{number} {unit}{'s' * (number > 1)}"
+        return f"{number:g} {unit}{'s' * (number > 1)}"
 
 
-def detect_hardware() -> Hardware:
-    from hpo.engine.resources import has_default_gpu, this_machine
+def measure_hardware(settings: Settings, address: str | None, note: Callable[[str], None]) -> Hardware:
+    """On the cluster that the sweep is to join, if there is one, and else on this machine."""
+    from hpo.engine.resources import resolve_resources
+    from hpo.engine.survey import surveying
 
-    (node,) = this_machine()
-    cores = int(node["CPU"])
-    if has_default_gpu([node]):
-        workers = min(int(node["GPU"]), cores)
-        return Hardware(workers, 1, has_gpu=True, flops_per_second=_GPU_EFFICIENCY * _gpu_flops_per_second())
-    workers = max(1, cores // _CORES_FOR_A_TRIAL)
-    speed = _NETWORK_EFFICIENCY * (cores // workers) * _core_flops_per_second()
-    has_bf16 = sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    return Hardware(workers, cores // workers, False, speed, training_speed_up=_BF16_SPEED_UP if has_bf16 else 1)
-
-
-def _gpu_flops_per_second() -> float:
-    """Timed in a process of its own, so that this one holds none of the GPU's memory during the sweep."""
-    try:
-        command = [sys.executable, "-P", "-m", "hpo.devices.timing"]
-        return float(subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout)
-    except (subprocess.SubprocessError, ValueError):
-        return _MODEST_GPU_FLOPS_PER_SECOND
+    document = document_of({"resources": settings.resources.model_dump(exclude_unset=True)})
+    with surveying(address, settings, document, note) as survey:
+        resources = resolve_resources(_with_cores(settings.resources, survey.nodes), survey.nodes, document)
+        if survey.run_on_a_worker:
+            speeds = survey.run_on_a_worker(_time_here, resources)
+        else:
+            speeds = (_time_in_another_process if resources.gpus else _time_here)(resources.cpus, resources.gpus)
+    return Hardware(resources.workers(survey.nodes), resources.cpus, bool(resources.gpus), *speeds)
 
 
-def _core_flops_per_second() -> float:
-    matrix, seconds = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), dtype=np.float32), []
-    with threadpool_limits(1, "blas"):
-        for _ in range(_TIMED_PRODUCTS):
-            began = time.perf_counter()
-            matrix @ matrix
-            seconds.append(time.perf_counter() - began)
-    return 2 * _MATRIX_SIDE**3 / min(seconds)
+def _with_cores(asked: Resources, nodes: list["Node"]) -> Resources:
+    """Divides the smallest node's cores among its trials, unless the user has, or trials get a GPU."""
+    from hpo.engine.resources import TrialResources, has_default_gpu
+
+    if asked.cpus_per_trial != "auto" or TrialResources.of(asked, has_gpu=has_default_gpu(nodes)).gpus:
+        return asked
+    cores = max(1, int(min(node["CPU"] for node in nodes if node.get("CPU"))))
+    return asked.model_copy(update={"cpus_per_trial": cores // max(1, cores // _CORES_FOR_A_TRIAL)})
+
+
+def _time_here(cpus: float, gpus: float) -> list[float]:
+    from hpo.vision.starter.timing import time_backbone
+
+    return time_backbone(cpus, gpus)
+
+
+def _time_in_another_process(cpus: float, gpus: float) -> list[float]:
+    """So that the driver holds none of the GPU's memory during the sweep."""
+    command = [sys.executable, "-P", "-m", "hpo.vision.starter.timing", str(cpus), str(gpus)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise DeviceError(done.stderr.strip() or f"Timing the GPU ended with exit code {done.returncode}.")
+    return list(json.loads(done.stdout.splitlines()[-1]))

@@ -13,8 +13,9 @@ from typing import Any
 
 from hpo.config.datasets import HELD_OUT_FRACTION
 from hpo.config.document import document_of
-from hpo.config.settings import Data, Settings, parse_settings
+from hpo.config.settings import Data, Search, Settings, parse_settings
 from hpo.config.yaml_lines import comment, flow, setting, shortest_form
+from hpo.core.auto_epochs import most_validated_images
 from hpo.core.formatting import printable
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.detection.groups import find_groups_in_paths
@@ -27,8 +28,8 @@ from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
-from hpo.vision.starter.hardware import detect_hardware
-from hpo.vision.starter.search_space import batch_size, first_points, model_lines, scratch_sizes, training_lines
+from hpo.vision.starter.hardware import Hardware, measure_hardware
+from hpo.vision.starter.search_space import first_points, model_lines, scratch_sizes, training_lines
 
 DEFAULT_SECONDS = 600
 _SAMPLED_HEADERS = 1_000
@@ -38,7 +39,9 @@ _IMBALANCE_RATIO = 2
 """A dataset counts as imbalanced if its largest class is at least this many times its smallest."""
 _FEWEST_IMAGES_TO_RANK_BY_ACCURACY, _MOST_CLASSES_TO_RANK_BY_LOSS = 1_000, 20
 """With many classes there are errors enough to count, and label smoothing helps, although it raises the loss."""
-_SHARE_OF_A_SLOW_EPOCH, _SAMPLED_TRIALS_WITH_SLOW_EPOCHS = 0.1, 1
+_FEWEST_EPOCHS_TO_SEARCH = 20
+"""With time for fewer on all workers together, sampled trials would take more from the listed ones than they find."""
+_PAUSED_MEGABYTES = 10_000
 _WAITING = "Could not be downloaded: "
 _WHILE_WAITING = "Once it can be, `hpo run` sets this sweep aside for a better one. Delete both lines to keep it."
 
@@ -58,10 +61,18 @@ def settings_for_images(path: Path, overrides: Sequence[str]) -> Settings:
     return parse_settings(document)
 
 
-def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_for_a_run: bool = False) -> str:
+def starter_for_images(
+    settings: Settings,
+    warn: Message,
+    note: Message,
+    *,
+    measure: Callable[[], Hardware] | None = None,
+    is_for_a_run: bool = False,
+) -> str:
     """The YAML text. The weights that it names are downloaded now, so that it names none that cannot be had.
 
-    A run shows the warnings about the images itself, and keeps the file in the sweep's folder.
+    A run shows the warnings about the images itself, and keeps the file in the sweep's folder. `measure` gives the
+    workers, if they may not be this machine's.
     """
     assert settings.data is not None
     data, manifest = find_layout(settings.data, warn)
@@ -87,16 +98,15 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         for warning in (*manifest.warnings, *similar_class_warnings(annotations.classes)):
             warn(warning)
 
-    hardware, resize = detect_hardware(), source.resize
+    hardware, resize = measure() if measure else measure_hardware(settings, None, note), source.resize
     work = Workload(
         counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
     )
     candidates, missing = _available_candidates(work, warn, note)
-    largest = max([*scratch_sizes(work), *(each.image_size for each in candidates)])
     points = first_points(work, candidates)
+    largest = max(scratch_sizes(work) + [max(each.probe_sizes + each.tuned_sizes) for each in candidates])
     metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
-    resources = {"gpus_per_trial": 0, "cpus_per_trial": hardware.cores, "max_concurrent": hardware.workers}
 
     # A user who has set only a validation split aside will want to score the model on it.
     val_is_users_test = len(annotations.splits["val"]) > 0 and not len(annotations.splits["test"])
@@ -123,14 +133,14 @@ def starter_for_images(settings: Settings, warn: Message, note: Message, *, is_f
         setting("  resize", resize, "`squash` and `pad` keep the whole image, and `crop` only the central square"),
         *([setting("  val_fraction", source.val_fraction)] * (source.val_fraction != HELD_OUT_FRACTION)),
         setting("metric", metric, metric_remark),
-        _budget(work, time, len(points)),
-        *([] if hardware.has_gpu else [setting("resources", resources)]),
+        _budget(work, time, points, has_larger_probe=any(len(each.probe_sizes) > 1 for each in candidates)),
+        *([] if hardware.has_gpu else [setting("resources", {"cpus_per_trial": hardware.cores})]),
         "search:",
+        *_max_paused(candidates, hardware),
         "  points_to_evaluate:  " + comment("the first trials; the sampler proposes the rest"),
         *(f"    - {flow(point)}" for point in points),
         "parameters:",
         setting("  epochs", "auto"),
-        setting("  batch_size", batch_size(work)),
         *([setting("  class_weights", "balanced")] if metric == "val_balanced_accuracy" else []),
         *([setting("  label_smoothing", 0)] if metric in ("val_loss", "val_average_precision") else []),
         *model_lines(work, candidates, is_multi_label=annotations.labels.ndim > 1, refits=not val_is_users_test),
@@ -199,11 +209,12 @@ def has_gained_weights(starter: str, note: Message) -> bool:
 
 
 def _val_fraction(annotations: Annotations) -> float:
-    """A small set gives more of its images to validation, which otherwise could not tell the trials apart."""
+    """A small set gives more of its images to validation, to tell trials apart, and a large one only what is used."""
     if len(annotations.splits["val"]):
         return HELD_OUT_FRACTION
-    wanted = _WANTED_VAL_IMAGES / max(1, len(annotations.splits["train"]))
-    return round(min(_LARGEST_VAL_FRACTION, max(HELD_OUT_FRACTION, wanted)), 2)
+    images = max(1, len(annotations.splits["train"]))
+    wanted, used = max(HELD_OUT_FRACTION, _WANTED_VAL_IMAGES / images), most_validated_images(len(annotations.classes))
+    return float(f"{min(_LARGEST_VAL_FRACTION, wanted, used / images):.2g}")
 
 
 def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]:
@@ -220,9 +231,19 @@ def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]
     return "val_accuracy", ""
 
 
-def _budget(work: Workload, time: str, first_trials: int) -> str:
-    epoch_share = work.share_of_time(RESNET18, scratch_sizes(work)[-1], 3 * work.counts["train"])
-    if epoch_share < _SHARE_OF_A_SLOW_EPOCH:
+def _budget(work: Workload, time: str, points: list[dict[str, Any]], *, has_larger_probe: bool) -> str:
+    # ResNet-18 stands in for the network from scratch, which costs less.
+    trained = [(p["model"] if "freeze" in p else RESNET18, p["image_size"]) for p in points if p.get("freeze") != 1]
+    epochs = work.usable_seconds * work.hardware.workers / max(work.epoch_seconds(*each) for each in trained)
+    if epochs >= _FEWEST_EPOCHS_TO_SEARCH:
         return setting("budget", {"time": time}, "raise it and run again to search on")
-    trials = first_trials + _SAMPLED_TRIALS_WITH_SLOW_EPOCHS * work.hardware.workers
-    return setting("budget", {"time": time, "trials": trials}, "there is time for few epochs, so few trials share it")
+    trials = len(points) + has_larger_probe + work.hardware.workers - 1
+    return setting("budget", {"time": time, "trials": trials}, "there is time for few epochs; raise both to search on")
+
+
+def _max_paused(candidates: list[Candidate], hardware: Hardware) -> list[str]:
+    """A paused fine-tuning keeps its weights, their average, and the optimizer's two moments."""
+    megabytes = 4 * max((CATALOGUE[each.model].megabytes for each in candidates if each.tuned_sizes), default=1)
+    trials = max(hardware.workers, _PAUSED_MEGABYTES // megabytes)
+    remark = f"each takes up to {megabytes:,} MB of disk"
+    return [setting("  max_paused", trials, remark)] if trials < Search().max_paused else []

@@ -11,11 +11,13 @@ _MAX_SIZE_FOR_SMALL_STEM = 40
 _SMALL_SCRATCH_SIZE = 28
 _FEWEST_IMAGES_WITHOUT_AUGMENTATION = 10_000
 """On fewer, a small network takes so many epochs that it would learn unchanged images by heart."""
+_WARMUP_STEPS, _CPU_FINE_TUNING_BATCH_SIZE = 10, 16
+"""On a CPU, a DINOv2 gets a few hundred steps at most, so it needs small batches and has no time for a long warm-up."""
 _SCRATCH = "resnet"
 _IS_SCRATCH = f'model == "{_SCRATCH}"'
 
 
-def batch_size(work: Workload) -> int:
+def _batch_size(work: Workload) -> int:
     if work.counts["train"] < 5_000:
         return 16 if work.counts["train"] < 500 else 32
     return 128 if work.hardware.has_gpu else 64 if work.has_thumbnails else 32
@@ -28,48 +30,55 @@ def scratch_sizes(work: Workload) -> list[int]:
 
 
 def first_points(work: Workload, candidates: list[Candidate]) -> list[dict[str, Any]]:
-    """Every linear probe, the deepest fine-tuning of each kind of backbone, and a ResNet from scratch."""
-
-    def point(candidate: Candidate, freeze: float) -> dict[str, Any]:
-        return {"model": candidate.model, "image_size": candidate.image_size, "freeze": freeze}
-
-    probes = [point(each, 1) for each in candidates if 1 in each.freeze]
-    deepest_first = sorted((each for each in candidates if each.freeze[-1] < 1), key=lambda each: each.freeze[-1])
-    resnets, dinov2s = ([each for each in deepest_first if (each.model == RESNET18) is kind] for kind in (True, False))
-    tuned = [point(each, each.freeze[-1]) for each in (*resnets, *dinov2s[:1])]
+    """Every linear probe, then each backbone's largest fine-tuning, and a ResNet from scratch."""
+    probes = [
+        {"model": each.model, "image_size": each.probe_sizes[0], "freeze": 1} for each in candidates if each.probe_sizes
+    ]
+    tuned = [
+        {"model": each.model, "image_size": each.tuned_sizes[-1], "freeze": _depths(each)[0]}
+        for each in candidates
+        if each.tuned_sizes
+    ]
     sizes = scratch_sizes(work)[:1] if candidates else scratch_sizes(work)
     return [*probes, *tuned, *({"model": _SCRATCH, "image_size": size} for size in sizes)]
+
+
+def _depths(candidate: Candidate) -> list[float]:
+    """The values of `freeze` for fine-tuning, the listed one first. Short of time, a ResNet stays half frozen."""
+    if not candidate.tuned_sizes:
+        return []
+    return [0.5, 0] if candidate.model == RESNET18 and len(candidate.tuned_sizes) == 1 else [0, 0.5]
 
 
 def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: bool, refits: bool) -> list[str]:
     if not candidates:
         return [setting("  model", _SCRATCH), setting("  image_size", scratch_sizes(work)), *_scratch_lines(work)]
 
-    models = list(dict.fromkeys(each.model for each in candidates))
-    sizes = {model: [each.image_size for each in candidates if each.model == model] for model in models}
-    sizes[_SCRATCH] = scratch_sizes(work)
-    depths = [
-        {"values": list(each.freeze), "when": f'model == "{each.model}" and image_size == {each.image_size}'}
-        for each in candidates
-        if each.freeze != (1,)
-    ]
+    models, depths, sizes = [each.model for each in candidates], [], []
+    for each in candidates:
+        is_model = f'model == "{each.model}"'
+        depths.append({"values": [1] * bool(each.probe_sizes) + _depths(each), "when": is_model})
+        if each.probe_sizes:
+            sizes.append({"values": list(each.probe_sizes), "when": f"{is_model} and freeze == 1"})
+        if each.tuned_sizes:  # The largest, and those of about three quarters and half of its cost.
+            sizes.append({"values": sorted(each.tuned_sizes[::-2][:3]), "when": f"{is_model} and freeze < 1"})
+    fits_head = "freeze == 1" + f' or model == "{RESNET18}"' * (RESNET18 in models)
     lines = [
-        setting("  model", list(sizes)),
-        *cases("  image_size", [{"values": values, "when": f'model == "{model}"'} for model, values in sizes.items()]),
+        setting("  model", [*models, _SCRATCH]),
+        *cases("  image_size", [*sizes, {"values": scratch_sizes(work), "when": _IS_SCRATCH}]),
         *_scratch_lines(work),
         "  " + comment("From published weights. With `freeze: 1` only the head is fitted, to cached features."),
         setting("  pretrained", True),
-        *(cases("  freeze", [*depths, {"value": 1}]) if depths else [setting("  freeze", 1)]),
-        setting(
-            "  fit_head", {"value": True, "when": "freeze > 0" + f' or model == "{RESNET18}"' * (RESNET18 in models)}
-        ),
+        *cases("  freeze", depths),
+        setting("  fit_head", {"value": True, "when": fits_head}),
     ]
-    if any(1 in each.freeze for each in candidates) and not is_multi_label:
+    has_probe = any(each.probe_sizes for each in candidates)
+    if has_probe and not is_multi_label:
         lines.append(setting("  head", {"value": "ridge", "when": "freeze == 1"}))
-    if any(1 in each.freeze for each in candidates) and refits:
+    if has_probe and refits:
         lines.append(setting("  refit_head", {"value": True, "when": "freeze == 1"}, "with the validation images too"))
     if models != [RESNET18]:
-        lines.append(setting("  features", {"value": "multi_layer", "when": "freeze == 1"}))
+        lines.append(setting("  features", {"value": "pooled", "when": "freeze == 1"}))
     return lines
 
 
@@ -92,9 +101,25 @@ def _scratch_lines(work: Workload) -> list[str]:
     ]
 
 
+def _batch_lines(work: Workload, trains: dict[str, str], tunes_dinov2: dict[str, str] | None) -> list[str]:
+    usual = _batch_size(work)
+    if work.hardware.has_gpu:
+        return [setting("  batch_size", {"values": [usual, 2 * usual, 4 * usual], "start": usual, **trains})]
+    if tunes_dinov2 is None:
+        return [setting("  batch_size", usual)]
+    warmup_epochs = float(f"{min(1, _WARMUP_STEPS * _CPU_FINE_TUNING_BATCH_SIZE / work.counts['train']):.2g}")
+    return [
+        *cases("  batch_size", [{"value": _CPU_FINE_TUNING_BATCH_SIZE, **tunes_dinov2}, {"value": usual}]),
+        setting("  warmup_epochs", {"value": warmup_epochs, **tunes_dinov2}),
+    ]
+
+
 def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> list[str]:
-    tuned = {each.model for each in candidates if each.freeze[-1] < 1}
-    has_whole_dinov2 = any(each.freeze[-1] == 0 and each.model != RESNET18 for each in candidates)
+    tuned = {each.model for each in candidates if each.tuned_sizes}
+    has_dinov2, tunes_dinov2 = (
+        bool(tuned - {RESNET18}),
+        {"when": f'freeze < 1 and model != "{RESNET18}"' if RESNET18 in tuned else "freeze < 1"},
+    )
     trains = {"when": f"{_IS_SCRATCH} or freeze < 1"} if candidates else {}
     from_scratch, tunes = {"when": _IS_SCRATCH} if candidates else {}, {"when": "freeze < 1"}
 
@@ -105,14 +130,14 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
         return {"values": list(values), "start": values[0], **when}
 
     rates = [log_range(3e-3, 1e-2, 3e-2, from_scratch)]
-    rates += [log_range(1e-4, 1e-3, 3e-3, {"when": "fit_head == true and freeze < 1"})] * bool(tuned)
-    rates += [log_range(1e-3, 3e-3, 1e-2, tunes)] * has_whole_dinov2
+    rates += [log_range(1e-4, 1e-3, 3e-3, tunes)] * bool(tuned)
     moves = ("shrink", "none") if work.counts["train"] < _FEWEST_IMAGES_WITHOUT_AUGMENTATION else ("none", "shrink")
     augmentations = [choice(*moves, when=from_scratch)]
     augmentations += [choice("none", "shrink", when=tunes)] * bool(tuned and work.has_thumbnails)
     lines = [
         "  " + comment("Training by gradient descent"),
         setting("  optimizer", {"value": "muon", **from_scratch} if candidates else "muon"),
+        *_batch_lines(work, trains, tunes_dinov2 if has_dinov2 else None),
         *cases("  lr", rates),
         setting("  weight_decay", log_range(1e-2, 0.1, 0.5, trains)),
         *cases("  augmentation", augmentations),
@@ -121,13 +146,13 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
     if tuned:
         bounds = (1e-4, 5e-4, 2e-3) if work.has_thumbnails else (2e-5, 1e-4, 5e-4)
         convolutional = log_range(*bounds, {"when": f'freeze < 1 and model == "{RESNET18}"'})
-        rates = [convolutional] * (RESNET18 in tuned) + [log_range(5e-6, 2e-5, 1e-4, tunes)] * bool(tuned - {RESNET18})
+        rates = [convolutional] * (RESNET18 in tuned) + [log_range(5e-6, 2e-5, 1e-4, tunes)] * has_dinov2
         lines += [
             *cases("  backbone_lr", rates),
             setting("  layer_decay", choice(1, 0.8, when=tunes)),
             setting("  drop_path", choice(0, 0.1, when=tunes)),
         ]
-    if has_whole_dinov2:
+    if has_dinov2:
         lines.append(setting("  patch_dropout", choice(PATCH_DROPOUT, 0, when={"when": "freeze == 0"})))
     if tuned and not work.has_thumbnails and resize == "crop":  # Otherwise the edges may matter.
         # A frozen part's output can be cached only for unchanged images.

@@ -63,6 +63,7 @@ class AutoscalingCluster(ExitStack):
         (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # No look-up of cloud metadata.
         (folder / "sitecustomize.py").write_text(_FAST_CLOCK)
         self._env = {
+            "HPO_LOGICAL_GPUS": "1",
             "HOME": str(folder),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), str(ROOT), os.environ.get("PYTHONPATH")])),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),

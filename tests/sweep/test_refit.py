@@ -68,11 +68,11 @@ def test_a_killed_refit_resumes_to_the_same_weights(sweep, tmp_path, monkeypatch
     shutil.rmtree(whole.folder)
     steps, advance = [], GradientDescent.advance
 
-    def killed_once(learner):
+    def killed_once(learner, cooldown):
         steps.append(learner.step)
         if len(steps) == 20:
             raise Killed
-        advance(learner)
+        advance(learner, cooldown)
 
     monkeypatch.setattr(GradientDescent, "advance", killed_once)
     with pytest.raises(Killed):

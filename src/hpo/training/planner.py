@@ -181,11 +181,11 @@ class Planner:
         validation += work.trained_bytes / policy.saved_bytes_per_second
         test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]
         test += policy.frozen_test_margin * work.frozen.estimate_frozen_seconds("test", sizes["test"])
+        features = work.frozen.estimate_frozen_seconds("train", sizes["train"] + sizes["val"]) + test
         if work.tests_for_shots and self.job.deadline:
             checking = per_image * (sizes["train"] + sizes["val"]) + policy.shot_check_seconds_per_image * sizes["test"]
             test += min(checking, policy.shot_check_of_budget * self.job.deadline.budget_seconds)
         spare = self.job.deadline.test_allowance if self.job.deadline else 0
-        features = work.frozen.estimate_frozen_seconds("train", sizes["train"] + sizes["val"]) + test
         return Timings(
             step + self._last_frozen_seconds, validation, max(0, test - spare), features if work.milestones else 0
         )

@@ -22,14 +22,15 @@ def scheduler(trials=3):
 
 def trial(number, params, accuracy, seconds, **fields):
     config = scheduler().searcher.space.complete({"model": "vit", "epochs": "auto", **params})
-    return Trial(number, params, config, seed=0, history=(invented_result(1, accuracy, seconds),), **fields)
+    result = replace(invented_result(1, accuracy, seconds), single_pass="timings" in fields)
+    return Trial(number, params, config, seed=0, history=(result,), **fields)
 
 
 def pilot(accuracy):
     return trial(0, PILOT, accuracy, 20, state=TrialState.COMPLETED, timings=Timings(features=20))
 
 
-@pytest.mark.parametrize(("seconds_left", "size"), [(181, 168), (179, 140), (100, 112), (70, 56)])
+@pytest.mark.parametrize(("seconds_left", "size"), [(150, 168), (140, 140), (100, 112), (60, 56)])
 def test_a_good_probe_is_repeated_at_once_at_the_largest_size_that_fits(seconds_left, size):
     decision = scheduler().decide([pilot(0.85)], seconds_left=seconds_left)
     assert decision.point.config["image_size"] == size
@@ -42,9 +43,14 @@ def test_after_a_poor_probe_the_challenger_is_tried_first():
 
 @pytest.mark.parametrize(("accuracy", "kind"), [(0.45, Continue), (0.33, Start)], ids=["promising", "near chance"])
 def test_the_larger_probe_gets_the_time_if_no_challenger_can_catch_up(accuracy, kind):
-    decision = scheduler().decide([pilot(0.56), trial(1, CHALLENGER, accuracy, 16)], seconds_left=150)
+    decision = scheduler().decide([pilot(0.56), trial(1, CHALLENGER, accuracy, 16)], seconds_left=140)
     assert type(decision) is kind
     assert kind is Continue or decision.point.params == PILOT | {"image_size": 140}
+
+
+@pytest.mark.parametrize(("accuracy", "kind"), [(0.85, Evaluate), (0.56, Start)])
+def test_with_less_time_left_than_the_probe_took_only_a_poor_one_is_challenged(accuracy, kind):
+    assert type(scheduler().decide([pilot(accuracy)], seconds_left=15)) is kind
 
 
 def test_it_keeps_to_the_limit_on_trials():

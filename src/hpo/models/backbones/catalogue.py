@@ -21,7 +21,8 @@ class CatalogueEntry:
 
 def _dinov2_flops(dim: int, depth: int, image_size: int) -> float:
     tokens = (image_size // DINOV2_PATCH_SIZE) ** 2 + 1
-    return depth * (24 * tokens * dim**2 + 4 * tokens**2 * dim) + 6 * tokens * dim * DINOV2_PATCH_SIZE**2
+    full_blocks = depth - 0.8  # The last block computes only the class token.
+    return full_blocks * (24 * tokens * dim**2 + 4 * tokens**2 * dim) + 6 * tokens * dim * DINOV2_PATCH_SIZE**2
 
 
 RESNET18 = "timm/resnet18.a1_in1k"

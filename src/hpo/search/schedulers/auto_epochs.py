@@ -102,9 +102,8 @@ class AutoEpochsScheduler(BaseScheduler):
     def _start(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | None:
         seconds, space = self.halving.first_rung_seconds, self.searcher.space
         if self.searcher.has_points_to_evaluate(ranking.trials):
-            seconds = seconds and max(
-                seconds, self.policy.listed_job_factor * math.sqrt(self.settings.budget.time or 0)
-            )
+            shortest = self.policy.listed_job_factor * math.sqrt(self.settings.budget.time or 0)
+            seconds = seconds and max(seconds, shortest)
         elif self._trials_left(ranking) == 1 and any(larger_probes(t, ranking.trials, space) for t in rungs.trials):
             return None  # The last trial is kept for one of those.
         point = self._suggest(ranking, rungs) if time.has_room_for_a_new_trial(rungs.trials) else None

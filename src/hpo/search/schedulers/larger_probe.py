@@ -6,6 +6,9 @@ from hpo.config.domains import Choice
 from hpo.config.space import Point, Space
 from hpo.core.trial import Trial, TrialState
 
+_COST_EXPONENT = 1.8
+"""An image's time grows with this power of its size. It is below 2, since reading and scaling it cost the same."""
+
 
 def larger_probes(probe: Trial, trials: Sequence[Trial], space: Space) -> list[Point]:
     """The probe at each `image_size` of the space that is above all that it has been tried at, smallest first."""
@@ -21,6 +24,7 @@ def larger_probes(probe: Trial, trials: Sequence[Trial], space: Space) -> list[P
 
 
 def seconds_at(probe: Trial, larger: Point) -> float:
-    """The time for the larger probe's features and its test, which grows with the pixels, and for fitting its heads."""
+    """The time for the larger probe's features and its test, and for fitting its heads."""
+    growth = (larger.config["image_size"] / probe.config["image_size"]) ** _COST_EXPONENT
     fitting = 2 * probe.timings.validation  # Earlier results have a fit of their own.
-    return float(probe.timings.features * (larger.config["image_size"] / probe.config["image_size"]) ** 2 + fitting)
+    return float(growth * probe.timings.features + fitting)

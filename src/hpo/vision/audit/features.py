@@ -37,7 +37,7 @@ def backbone_features(
     }
     for point in settings.search.points_to_evaluate:
         if point.get("model") in (DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE) and point.get("freeze") == 1:
-            is_a_pilot = point.get("image_size", _PHOTO_SIZE) < _THUMBNAIL_SIZE
+            is_a_pilot = point.get("image_size", _PHOTO_SIZE) < min(_THUMBNAIL_SIZE, images.image_size)
             probe = probe if is_a_pilot else {name: point.get(name, value) for name, value in probe.items()}
     factory, model = ModelFactory(images, ModelAssets(), Path()), str(probe["model"])
     config = defaults_of(TRAINING) | defaults_of(factory.describe(model)) | probe

@@ -111,7 +111,9 @@ def _small_probe_sizes(work: Workload) -> tuple[int, ...]:
         # Without time even for that, a head on a part of the photos still beats a network from scratch.
         first = pilot or _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, 2 * limit) or _SMALL_SIZES[0]
     largest = _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, work.seconds) or first
-    return first, *(size for size in _SMALL_SIZES if 1.2 * first < size <= largest)
+    return first, *(
+        size for size in _SMALL_SIZES if first < size <= largest and (size > 1.2 * first or size == largest)
+    )
 
 
 def _largest_probe(work: Workload, model: str, sizes: Sequence[int], seconds: float) -> int | None:

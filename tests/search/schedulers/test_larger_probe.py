@@ -64,3 +64,8 @@ def test_no_second_worker_starts_a_size_in_between():
         scheduler(9).decide([pilot(0.85), running], seconds_left=170, workers=2).point.params.items()
         >= CHALLENGER.items()
     )
+
+
+def test_no_sampled_trial_takes_the_time_of_a_probe_that_is_unfinished():
+    trials = [replace(pilot(0.85), state=TrialState.PAUSED), trial(1, CHALLENGER, 0.3, 16)]
+    assert scheduler().decide(trials, seconds_left=200).trial == 0

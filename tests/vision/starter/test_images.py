@@ -159,3 +159,10 @@ def test_on_gpus_optuna_searches_sizes_and_recipes_with_every_worker_busy(
     tuned = [trial.config for trial in run.trials if trial.config.get("freeze", 1) < 1]
     assert run.busy > 0.95 and len(run.trials) >= 6 * workers
     assert all(len({config[name] for config in tuned}) > 1 for name in ("image_size", "batch_size", "backbone_lr"))
+
+
+def test_a_probe_that_needs_most_of_the_time_leaves_none_for_sampled_trials(photo_starter, tmp_path, monkeypatch):
+    monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e8, 1e8))
+    settings = plan_of(starter_file(tmp_path / "photos", pytest.fail, print, 240), tmp_path).settings
+    assert [point.get("freeze") for point in settings.search.points_to_evaluate] == [1, None]
+    assert settings.budget.trials == 2

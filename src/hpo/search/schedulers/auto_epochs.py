@@ -48,8 +48,10 @@ class AutoEpochsScheduler(BaseScheduler):
         leader = None if ranking.is_pareto else ranking.leader
         if leader and solved_accuracy(leader):
             return None
-        larger = larger_probes(leader, ranking.trials, self.searcher.space) if leader else []
-        affordable = [point for point in larger if leader and seconds_at(leader, point) <= time.seconds]
+        affordable = []
+        if leader and leader.state is TrialState.COMPLETED:
+            larger = larger_probes(leader, ranking.trials, self.searcher.space)
+            affordable = [point for point in larger if seconds_at(leader, point) <= time.seconds]
         scale_up = Start(affordable[-1], math.inf) if affordable and self._trials_left(ranking) else None
         accuracy = accuracy_of(leader.history, ranking.metric) if leader and leader.is_single_pass else 0
         has_good_probe = accuracy >= self.policy.good_probe_accuracy

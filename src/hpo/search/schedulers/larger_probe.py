@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hpo.config.domains import Choice
 from hpo.config.space import Point, Space
-from hpo.core.trial import Trial, TrialState
+from hpo.core.trial import Trial
 
 _COST_EXPONENT = 1.8
 """An image's time grows with this power of its size. It is below 2, since reading and scaling it cost the same."""
@@ -12,7 +12,7 @@ _COST_EXPONENT = 1.8
 
 def larger_probes(probe: Trial, trials: Sequence[Trial], space: Space) -> list[Point]:
     """The probe at each `image_size` of the space that is above all that it has been tried at, smallest first."""
-    if probe.state is not TrialState.COMPLETED or not probe.timings.features:
+    if not probe.timings.features:
         return []
     domains = (case.domain for each in space.parameters if each.name == "image_size" for case in each.cases)
     sizes = {size for domain in domains if isinstance(domain, Choice) for size in domain}

@@ -232,9 +232,13 @@ def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]
 
 
 def _budget(work: Workload, time: str, points: list[dict[str, Any]], *, has_larger_probe: bool) -> str:
-    # ResNet-18 stands in for the network from scratch, which costs less.
-    trained = [(p["model"] if "freeze" in p else RESNET18, p["image_size"]) for p in points if p.get("freeze") != 1]
-    epochs = work.usable_seconds * work.hardware.workers / max(work.epoch_seconds(*each) for each in trained)
+    def epoch_seconds(point: dict[str, Any]) -> float:
+        if point.get("freeze") == 1:
+            return work.probe_seconds(point["model"], point["image_size"])
+        # ResNet-18 stands in for the network from scratch, which costs less.
+        return work.epoch_seconds(point["model"] if "freeze" in point else RESNET18, point["image_size"])
+
+    epochs = work.usable_seconds * work.hardware.workers / max(map(epoch_seconds, points))
     if epochs >= _FEWEST_EPOCHS_TO_SEARCH:
         return setting("budget", {"time": time}, "raise it and run again to search on")
     trials = len(points) + has_larger_probe + work.hardware.workers - 1

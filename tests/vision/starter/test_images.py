@@ -165,4 +165,4 @@ def test_a_probe_that_needs_most_of_the_time_leaves_none_for_sampled_trials(phot
     monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e8, 1e8))
     settings = plan_of(starter_file(tmp_path / "photos", pytest.fail, print, 240), tmp_path).settings
     assert [point.get("freeze") for point in settings.search.points_to_evaluate] == [1, None]
-    assert settings.budget.trials == 2
+    assert settings.budget.trials == 3, "those two, and a larger probe"

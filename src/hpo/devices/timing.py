@@ -1,10 +1,9 @@
-"""Times a device's matrix products. Run as a module, it prints the FLOPs per second of the first GPU."""
+"""Times a device's matrix products."""
 
 from timeit import repeat
 
 import torch
 
-from hpo.devices.check import gpu_device
 from hpo.devices.setup import compute_dtype
 
 
@@ -16,7 +15,3 @@ def peak_flops_per_second(device: torch.device, side: int = 4096) -> float:
         return float(sum((matrix @ matrix)[0, 0] for _ in range(products)))  # Reading the sum waits for the device.
 
     return products * 2 * side**3 / min(repeat(multiply, number=1))
-
-
-if __name__ == "__main__":
-    print(peak_flops_per_second(gpu_device()))

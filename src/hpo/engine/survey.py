@@ -18,14 +18,14 @@ from hpo.engine.cluster import connected, is_joined
 from hpo.engine.interface import LONGEST_WAIT_SECONDS
 from hpo.engine.resources import Node, TrialResources, cluster_nodes, this_machine
 
-Task = Callable[[float, float], Any]
+WorkerFunction = Callable[[float, float], Any]
 """Takes a worker's numbers of cores and of GPUs."""
 
 
 @dataclass(frozen=True)
 class Survey:
     nodes: list[Node]
-    run_on_a_worker: Callable[[Task, TrialResources], Any] | None
+    run_on_a_worker: Callable[[WorkerFunction, TrialResources], Any] | None
     """None where the workers will be on this machine, for which no Ray has to be started."""
 
 
@@ -52,8 +52,8 @@ def surveying(
         yield Survey(list(cluster_nodes().values()), _run_on_a_worker)
 
 
-def _run_on_a_worker(task: Task, resources: TrialResources) -> Any:
-    remote = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)(task)
+def _run_on_a_worker(function: WorkerFunction, resources: TrialResources) -> Any:
+    remote = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)(function)
     try:
         return ray.get(remote.remote(resources.cpus, resources.gpus))
     except ray.exceptions.RayTaskError as error:

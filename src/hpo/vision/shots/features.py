@@ -1,7 +1,7 @@
 """The features by which the images of a whole set are searched for other shots.
 
 They are the mean patch after DINOv2-small's first four blocks, at 56 px. On photos, those do as well as a probe's
-features, at a sixth of the cost of the smallest probe. They are also the same whatever the sweep's time and models.
+features, at a third of the cost of the smallest probe. They are also the same whatever the sweep's time and models.
 """
 
 import json

@@ -68,7 +68,10 @@ def _time_here(cpus: float, gpus: float) -> list[float]:
 def _time_in_another_process(cpus: float, gpus: float) -> list[float]:
     """So that the driver holds none of the GPU's memory during the sweep."""
     command = [sys.executable, "-P", "-m", "hpo.vision.starter.timing", str(cpus), str(gpus)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    except subprocess.TimeoutExpired:
+        raise DeviceError("Timing the GPU did not end within two minutes. `hpo doctor` checks it.") from None
     if done.returncode:
         raise DeviceError(done.stderr.strip() or f"Timing the GPU ended with exit code {done.returncode}.")
     return list(json.loads(done.stdout.splitlines()[-1]))

@@ -60,6 +60,11 @@ def omniglot(clone: Path) -> Iterable[Row]:
         yield file, "-".join(file.parts[-3:-1]), "test" if int(file.stem[-2:]) > 16 else "train"
 
 
+def blood_cells(clone: Path) -> Iterable[Row]:
+    """Every tenth of the 27,558, so that each arm can see all of them in the time."""
+    return list(by_folder("malaria-dataset/*/*")(clone))[::10]
+
+
 SETS = {
     "trash": ImageSet("congduytran12/Trash-Classification-", 4, by_folder("dataset-resized/*/*")),
     "tiles": ImageSet("abin24/Magnetic-tile-defect-datasets.", 4, by_folder("MT_*/Imgs/*.jpg", label_at=-3)),
@@ -72,7 +77,7 @@ SETS = {
         by_folder("*/*/*", train="train", val="validation", test="test"),
         is_unseen=True,
     ),
-    "land-use": ImageSet("Vishan29/fyp_vjti_stage1", 3, by_folder("UCMerced_LandUse/Images/*/*"), is_unseen=True),
+    "malaria": ImageSet("laxmimerit/Malaria-Classification-Using-CNN", 3, blood_cells, is_unseen=True),
     "rice": ImageSet("aldrin233/RiceDiseases-DataSet", 3, by_folder("*/[Oo]rig/*", label_at=-3), is_unseen=True),
     "hands": ImageSet("ardamavi/Sign-Language-Digits-Dataset", 3, by_folder("Dataset/*/*"), is_unseen=True),
     "mri": ImageSet(

@@ -44,11 +44,25 @@ def test_a_probe_on_a_gpu_takes_many_steps_at_once_and_skips_no_milestone(monkey
     assert (probe.milestones, probe.images) == ([3, 12], 192)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["dinov2", "test_resnet"])
+def test_a_kernel_head_takes_the_place_of_any_backbones_linear_one(kind, device):
+    loader = BatchLoader(sample(), torch.device(device))
+    model = built_backbone(kind, loader, head="kernel", **PROBE)
+    assert after_epoch(create_learner(model))["val_accuracy"] > 0.4
+    assert [len(tensor) for name, tensor in model.weights().items() if name.endswith(".centres")] == [192]
+
+
+def test_a_kernel_head_is_refused_for_a_trial_that_would_train_it(tmp_path):
+    with pytest.raises(InputError, match="`head: kernel` is not trained, so it needs"):
+        run_here(backbone_sweep({**PROBE, "head": "kernel", "freeze": 0.5}), tmp_path)
+
+
 def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(tmp_path, monkeypatch):
     photos = class_folders(tmp_path / "photos", {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}, size=40)
     backbone = shutil.copytree(hf_folder("dinov2"), tmp_path / "backbone")
     parameters = {**PROBE, "model": f"hf/{backbone}", "epochs": "auto", "image_size": [14, 28]}
-    parameters |= {"head": "ridge", "features": "pooled"}
+    parameters |= {"head": "kernel", "features": "pooled"}
     written = backbone_sweep(parameters, data={"path": str(photos), "resize": "pad"}, budget={"time": "1h"})
     assert len(run_here(written, tmp_path, jobs=1).trials) == 1
     sweep = run_here(written, tmp_path)
@@ -56,7 +70,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     history = sweep.best.history
     assert [round(22 * result["epoch"]) for result in history] == [5, 22], "as the images grow fourfold"
     assert sweep.best.value == history[-1]["val_accuracy"]
-    assert Path(sweep.best.checkpoint).stat().st_size < 400_000, "the backbone is stored once"
+    assert Path(sweep.best.checkpoint).stat().st_size < 1_000_000, "the backbone is stored once"
     with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
         assert hpo.load_model(sweep.folder).classes == sweep.classes
 
@@ -96,10 +110,11 @@ def test_a_backbone_too_slow_to_validate_in_the_time_left_gives_way_to_the_winne
     assert sweep.best.test_accuracy is not None and clock.seconds < 40
 
 
-def test_a_refitted_head_has_learnt_the_validation_images_and_no_score_is_measured_on_them(tmp_path, capsys):
+@pytest.mark.parametrize("head", ["ridge", "kernel"])
+def test_a_refitted_head_has_learnt_the_validation_images_and_no_score_is_measured_on_them(head, tmp_path, capsys):
     counts = {"train/a": 300, "train/b": 100, "test/a": 10, "test/b": 10}
     data = {"path": str(class_folders(tmp_path / "photos", counts)), "val_fraction": 0.4}
-    parameters = {**PROBE, "head": "ridge", "epochs": 1}
+    parameters = {**PROBE, "head": head, "epochs": 1}
     plain, refitted = (
         run_here(backbone_sweep(parameters | {"refit_head": refits}, data=data), tmp_path / str(refits))
         for refits in (False, True)

@@ -3,10 +3,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
+from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
+from hpo.models.kernel_head import KernelHead
 from hpo.training.linear_head import feature_scales
-from hpo.training.ridge_regression import fit_ridge, held_out_errors
+from hpo.training.ridge_regression import KERNEL_GAMMA, fit_kernel_ridge, fit_ridge, held_out_errors
 
 PIXELS, DIGITS = (torch.tensor(array) for array in load_digits(return_X_y=True))
 
@@ -58,3 +60,35 @@ def test_the_head_takes_raw_features_of_any_scale_even_with_classes_yet_unseen(i
     features = 1000 * PIXELS.float() + 500
     found = logits(fit_ridge(features[:images], DIGITS[:images], torch.ones(10), torch.arange(images)), features[1000:])
     assert found.isfinite().all() and (found.argmax(dim=1) == DIGITS[1000:]).float().mean() > accuracy
+
+
+def kernel_head(features, labels, centres, groups=None):
+    groups = torch.arange(len(labels)) if groups is None else groups
+    fitted = fit_kernel_ridge(features, labels, torch.ones(10).to(features), groups, centres)
+    head = KernelHead(64, centres, 10).to(features).requires_grad_(False)
+    head.load_state_dict({"weight": fitted.weight, "bias": fitted.bias, **fitted.kernel})
+    return head
+
+
+@pytest.mark.parametrize("centres", [100, 300, 350], ids=["some images", "all", "room for more"])
+def test_a_kernel_head_is_scikit_learns_ridge_on_its_nystroem_features(centres, monkeypatch):
+    monkeypatch.setattr("hpo.training.ridge_regression.PENALTIES", (0.5,))
+    monkeypatch.setattr("hpo.training.ridge_regression._JITTER", 1e-10)
+    features, labels = PIXELS[:300], DIGITS[:300]
+    scales, known = feature_scales(features), features[:centres]
+    embed = Nystroem(gamma=KERNEL_GAMMA / 64, n_components=len(known)).fit(known / scales).transform
+    reference = Ridge(alpha=0.5 * KERNEL_GAMMA).fit(embed(features / scales), F.one_hot(labels))
+    expected = reference.predict(embed(PIXELS[-50:] / scales)) - 0.5
+    found = kernel_head(features, labels, centres)(PIXELS[-50:]).numpy()
+    np.testing.assert_allclose(found, expected * np.median(found / expected), atol=1e-3)
+
+
+def test_a_kernel_head_beats_the_linear_one_on_digits_despite_copies_and_mixed_precision():
+    groups = torch.arange(1200) % 1000
+    features, labels, unseen = PIXELS.float()[groups], DIGITS[groups], PIXELS.float()[1000:]
+    head, linear = kernel_head(features, labels, 1200, groups), fit_ridge(features, labels, torch.ones(10), groups)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = head(unseen)
+    assert torch.equal(found, head(unseen))
+    right = [(each.argmax(dim=1) == DIGITS[1000:]).float().mean() for each in (logits(linear, unseen), found)]
+    assert right[0] < 0.91 and right[1] > 0.95

@@ -69,13 +69,16 @@ FAMILIES: dict[str, Declarations] = {
     ),
 }
 
+MOST_KERNEL_CENTRES = 5_000
+"""Fitting `head: kernel` takes time with the cube of this, and the model holds the features of so many images."""
+
 _PRETRAINED = H("pretrained", bool, False, "Start from published weights, with their own normalisation.")
 _FINE_TUNING = (
     H("freeze", float, 0.0, "Fraction of the backbone's layers left untrained, from the input on.", low=0, high=1),
     H("backbone_lr", float, None, "Peak learning rate of all but the head; `lr` if unset.", low=0),
     H("layer_decay", float, 1.0, "Each block's learning rate over that of the block after it.", low=0, high=1),
     H("fit_head", bool, False, "First fit the head to the backbone's features."),
-    H("head", str, "logistic", "The kind of regression that `fit_head` uses.", choices=("logistic", "ridge")),
+    H("head", str, "logistic", "The regression that `fit_head` uses.", choices=("logistic", "ridge", "kernel")),
     H("refit_head", bool, False, "Once a linear probe is validated, fit its head to the validation images too."),
     _rate("drop_path", 0.0, "Stochastic depth of the last block; earlier blocks get less."),
     _HEAD_DROPOUT,

@@ -61,6 +61,8 @@ class ModelCard:
     """Whether an `hf/` backbone is transformers' image classifier without its head, and not the base model."""
     temperature: float = 1.0
     """The network's logits are divided by this, which calibrates its probabilities."""
+    kernel_centres: int | None = None
+    """With `head: kernel`, the number of images whose features the head holds."""
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}

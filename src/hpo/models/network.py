@@ -12,6 +12,7 @@ from hpo.models import builders
 from hpo.models.architectures import declarations_of, is_backbone, is_builder, weights_key
 from hpo.models.backbones import hf_models, layers, timm_models
 from hpo.models.card import ModelAssets, ModelCard, PretrainedWeights
+from hpo.models.kernel_head import KernelHead
 from hpo.models.registry import build
 from hpo.models.weights import deserialise
 
@@ -51,8 +52,18 @@ def _construct(card: ModelCard, assets: ModelAssets, weights: Mapping[str, Tenso
             classifier_pooling=card.classifier_pooling,
             **shape,
         )
+    if card.kernel_centres:
+        _use_kernel_head(network, card.kernel_centres)
     layers.freeze(network, config["freeze"])
     return network
+
+
+def _use_kernel_head(network: nn.Module, centres: int) -> None:
+    """Replaces a head that is one linear layer. No other can be fitted, which a trial finds out and reports."""
+    head = layers.heads(network)[0]
+    if isinstance(head, nn.Linear):
+        name = next(name for name, module in network.named_modules() if module is head)
+        network.set_submodule(name, KernelHead(head.in_features, centres, head.out_features))
 
 
 def pretrained_weights(card: ModelCard, assets: ModelAssets) -> PretrainedWeights | None:

@@ -18,6 +18,7 @@ from typing import Any
 
 from hpo.config.secrets import redact
 from hpo.core.task import TaskOutputs
+from hpo.host.cores import usable_cores
 from hpo.host.environment import stop_signals_blocked
 from hpo.storage.ledger import Ledger
 from hpo.tracking.client import QUIET, is_outage, remedy, summary
@@ -122,7 +123,7 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
     def tell(**message: Any) -> None:
         os.write(to_driver, f"{json.dumps(message)}\n".encode())  # In one write, since two threads call this.
 
-    _wait_for_first_result(Ledger(folder), finishing)
+    _wait_for_a_spare_core(Ledger(folder), finishing)
     from hpo.tracking.mirror import Mirror
 
     def follow(
@@ -169,10 +170,14 @@ def follow_ledger(folder: Path, outputs_of: Callable[[str], TaskOutputs]) -> Non
     os._exit(0)
 
 
-def _wait_for_first_result(ledger: Ledger, finishing: threading.Event) -> None:
-    """Loading MLflow takes seconds of a core, which Ray and the workers need to start."""
+def _wait_for_a_spare_core(ledger: Ledger, finishing: threading.Event) -> None:
+    """Loading MLflow takes seconds of a core, which Ray needs to start, and then each worker.
+
+    Trials use all the cores. So the best moment is while fewer workers are starting, and else after the first result.
+    """
     for _ in range(_LONGEST_DELAY_SECONDS):
-        if any(trial.history for trial in ledger.trials) or finishing.wait(1):
+        has_spare_core = 0 < len(ledger.trials) < usable_cores()
+        if has_spare_core or any(trial.history for trial in ledger.trials) or finishing.wait(1):
             return
         ledger.refresh()
 

@@ -15,12 +15,6 @@ _CROP_ASPECT_RATIO = 4 / 3
 _SMALLEST_SHRINK = 0.75
 
 
-def changes_images(config: Config) -> bool:
-    """Whether a trial sees an image differently from one epoch to the next."""
-    switches = ("hflip", "vflip", "rot90", "color_jitter", "mixup", "cutmix", "patch_dropout")
-    return config["augmentation"] != "none" or config["crop_scale"] < 1 or any(map(config.get, switches))
-
-
 def random_resized_crop(pixels: Tensor, aspect_ratios: Tensor, size: int, smallest_area: float) -> Tensor:
     """Takes a random rectangle from each picture, with at least `smallest_area` of its area, and scales it to `size`.
 

@@ -1,4 +1,4 @@
-"""Fits a linear head to a frozen backbone's features: as a whole trial, or as the start of fine-tuning."""
+"""Fits a head to a frozen backbone's features: as a whole trial, or as the start of fine-tuning."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,30 +7,25 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpo.core.errors import InputError
-from hpo.core.hyperparameter import Config
 from hpo.datasets.image_set import ImageSet, strata_of
 from hpo.models.backbones.layers import heads
 from hpo.models.backbones.splitting import split_at_head
-from hpo.training.augment import changes_images
+from hpo.models.kernel_head import KernelHead
 from hpo.training.evaluation import Outputs
 from hpo.training.frozen_features import CPU_BATCH_SIZE, FrozenFeatures
 from hpo.training.inputs import Inputs, plain_images
 from hpo.training.linear_head import LinearHead
 from hpo.training.model import Model
-from hpo.training.ridge_regression import fit_ridge
+from hpo.training.ridge_regression import fit_kernel_ridge, fit_ridge
 
 _IMAGES_PER_STEP = CPU_BATCH_SIZE
 """Independent of `batch_size` and the device, so that a saved `step` always means the same images."""
 _FIRST_RESULT_IMAGES = 64
 _FEWEST_IMAGES, _FEWEST_PER_CLASS = 256, 8
 """Before fine-tuning, the head is fitted to this many images, or to all whose features are cached if they are more."""
-
-
-def is_linear_probe(config: Config) -> bool:
-    return bool(config.get("fit_head")) and config["freeze"] == 1 and not changes_images(config)
 
 
 def head_features(model: Model) -> FrozenFeatures:
@@ -105,17 +100,18 @@ class FittedHead:
         model, labels, class_weights = self.model, self.model.loader.labels_of(rows), self.model.class_weights
         if class_weights is None:
             class_weights = features.new_ones(len(model.card.classes))
-        if model.config["head"] == "ridge":
+        (head,) = heads(model.network)
+        if isinstance(head, KernelHead):
+            fitted = fit_kernel_ridge(features, labels, class_weights, model.loader.groups_of(rows), len(head.centres))
+        elif model.config["head"] == "ridge":
             fitted = fit_ridge(features, labels, class_weights, model.loader.groups_of(rows))
         else:
             from hpo.training.logistic_regression import fit_head  # scipy takes a second to import.
 
             fitted = fit_head(features, labels, class_weights)
-        (head,) = heads(model.network)
-        assert isinstance(head, nn.Linear)
-        head.weight.detach().copy_(fitted.weight)
-        if head.bias is not None:
-            head.bias.detach().copy_(fitted.bias)
+        solved = {"weight": fitted.weight, "bias": fitted.bias, **fitted.kernel}
+        for name, parameter in head.named_parameters():
+            parameter.detach().copy_(solved[name])
         return fitted
 
     def fit_for_fine_tuning(self) -> Iterator[None]:

@@ -11,13 +11,13 @@ from hpo.devices.backend_flags import cudnn_tuning
 from hpo.devices.setup import autocast
 from hpo.models.backbones.splitting import split_after_frozen
 from hpo.models.card import with_prefix
-from hpo.training.augment import changes_images
 from hpo.training.averaging import BatchNorm
 from hpo.training.compilation import Compile
 from hpo.training.cuda_graph import GraphedStep
 from hpo.training.evaluation import Outputs
 from hpo.training.fitted_head import FittedHead
 from hpo.training.frozen_features import FrozenFeatures
+from hpo.training.hyperparameters import changes_images
 from hpo.training.inputs import Inputs, Pixels, plain_images
 from hpo.training.lagged_scalar import LaggedScalar
 from hpo.training.model import Model

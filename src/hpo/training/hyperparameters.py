@@ -1,6 +1,6 @@
 """The hyperparameters of training: those of every trial, and those of each optimizer."""
 
-from hpo.core.hyperparameter import UNSET, Declarations, declare
+from hpo.core.hyperparameter import UNSET, Config, Declarations, declare
 from hpo.core.hyperparameter import Hyperparameter as H
 from hpo.core.trial import AUTO
 
@@ -103,3 +103,13 @@ TRAINING = declare(
         choices=("auto", "fp32", "bf16", "fp16"),
     ),
 )
+
+
+def changes_images(config: Config) -> bool:
+    """Whether a trial sees an image differently from one epoch to the next."""
+    switches = ("hflip", "vflip", "rot90", "color_jitter", "mixup", "cutmix", "patch_dropout")
+    return config["augmentation"] != "none" or config["crop_scale"] < 1 or any(map(config.get, switches))
+
+
+def is_linear_probe(config: Config) -> bool:
+    return bool(config.get("fit_head")) and config["freeze"] == 1 and not changes_images(config)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from hpo.core.trial import Evaluation, Result
 from hpo.training.evaluation import IsEnough, Outputs, compute_outputs, validation_result, validation_rows
-from hpo.training.fitted_head import FittedHead, Refit, is_linear_probe
+from hpo.training.fitted_head import FittedHead, Refit
 from hpo.training.gradient_descent import GradientDescent
+from hpo.training.hyperparameters import is_linear_probe
 from hpo.training.inputs import Inputs
 from hpo.training.model import Model
 

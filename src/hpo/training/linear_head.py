@@ -1,6 +1,6 @@
-"""What the two ways of fitting a linear head share."""
+"""What the ways of fitting a head share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,10 +15,13 @@ class LinearHead:
     """The mean cross-entropy on images that it was fitted to."""
     held_out: tuple[Tensor, Tensor] | None = None
     """The positions of some of those images, and the logits that each gets from a fit that has not seen its group."""
+    kernel: dict[str, Tensor] = field(default_factory=dict)
+    """The other parameters of a `KernelHead`, for which `weight` is (class, centre)."""
 
     def to(self, device: torch.device) -> "LinearHead":
         held_out = (self.held_out[0].to(device), self.held_out[1].to(device)) if self.held_out else None
-        return LinearHead(self.weight.to(device), self.bias.to(device), self.loss, held_out)
+        kernel = {name: tensor.to(device) for name, tensor in self.kernel.items()}
+        return LinearHead(self.weight.to(device), self.bias.to(device), self.loss, held_out, kernel)
 
 
 def feature_scales(features: Tensor) -> Tensor:

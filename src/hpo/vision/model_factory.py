@@ -13,6 +13,7 @@ from hpo.models.architectures import (
     DINOV2,
     HF_PREFIX,
     MODELS,
+    MOST_KERNEL_CENTRES,
     TIMM_PREFIX,
     declarations_of,
     is_backbone,
@@ -90,6 +91,9 @@ class ModelFactory:
         if key or backbone.architecture:
             card = replace(card, mean=backbone.mean, std=backbone.std, architecture=backbone.architecture)
             card = replace(card, bgr=backbone.bgr, classifier_pooling=backbone.classifier_pooling)
+        if config.get("head") == "kernel":
+            fitted = len(images.splits["train"]) + config["refit_head"] * len(images.splits["val"])
+            card = replace(card, kernel_centres=min(fitted, MOST_KERNEL_CENTRES))
         # Other timm trials save all their tensors, so their files can be used anywhere.
         if key in self.assets.pretrained and (config["fit_head"] or model.startswith(HF_PREFIX)):
             card = replace(card, base_weights=self.assets.pretrained[key].sha256)

@@ -19,7 +19,7 @@ from hpo.models.architectures import (
     is_backbone,
     published_model,
 )
-from hpo.training.hyperparameters import OPTIMIZERS, TRAINING
+from hpo.training.hyperparameters import OPTIMIZERS, TRAINING, is_linear_probe
 
 OTHER_MODELS = "of other models"
 """The group of a sweep file's parameters that belong to models which `--set parameters.model` has replaced."""
@@ -62,6 +62,8 @@ def parameter_schema(
         model, size = config["model"], config.get("image_size", image_size)
         if is_backbone(model) and (fault := backbone_fault(model, size)):
             return f"image_size ({size}) does not suit {model}: {fault}"
+        if is_backbone(model) and config["head"] == "kernel" and not is_linear_probe(config):
+            return "`head: kernel` is not trained, so it needs `fit_head: true`, `freeze: 1` and no augmentation"
         rule = broken_rule(model, config, size)
         if rule is None and model in MODELS and (parameters := measure(config, "num_parameters")) > MOST_PARAMETERS:
             amount = count(parameters) if parameters < 1e15 else "over 1,000T"

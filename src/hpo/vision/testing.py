@@ -23,7 +23,8 @@ from hpo.inference.uncertainty import with_uncertainty
 from hpo.models.card import ModelCard, network_tensors
 from hpo.models.losses import probabilities_of
 from hpo.training.evaluation import compute_outputs, evaluation_order
-from hpo.training.fitted_head import head_features, is_linear_probe, stratified_order
+from hpo.training.fitted_head import head_features, stratified_order
+from hpo.training.hyperparameters import is_linear_probe
 from hpo.training.inputs import Pixels
 from hpo.training.model import Model
 from hpo.vision.audit.suspects import find_suspects

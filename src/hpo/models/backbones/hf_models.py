@@ -36,8 +36,7 @@ class HubClassifier(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.dropout, self.head, self.bgr = backbone, nn.Dropout(dropout), head, bgr
-        self._stored_names = {f"backbone.{own}": published for own, published in published_names.items()}
-        self._stored_names |= {f"head.{name}": f"hpo_head.{name}" for name in ("weight", "bias")}
+        self._published_names = {f"backbone.{own}": published for own, published in published_names.items()}
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.dropout(self.backbone(images.flip(1) if self.bgr else images)))
@@ -48,11 +47,15 @@ class HubClassifier(nn.Module):
         return self.head
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
-        return {self._stored_names[name]: tensor for name, tensor in super().state_dict().items()}
+        stored_names = self._stored_names()
+        return {stored_names[name]: tensor for name, tensor in super().state_dict().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        own = {name: state_dict[stored] for name, stored in self._stored_names.items() if stored in state_dict}
+        own = {name: state_dict[stored] for name, stored in self._stored_names().items() if stored in state_dict}
         return super().load_state_dict(own, strict, assign)
+
+    def _stored_names(self) -> dict[str, str]:
+        return self._published_names | {f"head.{name}": f"hpo_head.{name}" for name in self.head.state_dict()}
 
 
 class PooledFeatures(nn.Module):

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from hpo.core.job import Job
 from hpo.training.evaluation import Outputs, evaluation_order
-from hpo.training.fitted_head import head_features, is_linear_probe, stratified_order
+from hpo.training.fitted_head import head_features, stratified_order
 from hpo.training.frozen_features import CPU_BATCH_SIZE
+from hpo.training.hyperparameters import is_linear_probe
 from hpo.training.inputs import Pixels, predict
 from hpo.training.model import Model
 from hpo.vision.shots.neighbours import have_other_shots

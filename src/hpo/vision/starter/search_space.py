@@ -3,6 +3,7 @@
 from typing import Any
 
 from hpo.config.yaml_lines import cases, comment, setting
+from hpo.models.architectures import MOST_KERNEL_CENTRES
 from hpo.models.backbones.catalogue import RESNET18
 from hpo.vision.starter.candidates import PATCH_DROPOUT, Candidate, Workload
 
@@ -74,7 +75,8 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
     ]
     has_probe = any(each.probe_sizes for each in candidates)
     if has_probe and not is_multi_label:
-        lines.append(setting("  head", {"value": "ridge", "when": "freeze == 1"}))
+        head = "kernel" if work.counts["train"] + work.counts["val"] <= MOST_KERNEL_CENTRES else "ridge"
+        lines.append(setting("  head", {"value": head, "when": "freeze == 1"}))
     if has_probe and refits:
         lines.append(setting("  refit_head", {"value": True, "when": "freeze == 1"}, "with the validation images too"))
     if models != [RESNET18]:

@@ -41,7 +41,11 @@ def test_after_a_poor_probe_the_challenger_is_tried_first():
     assert scheduler().decide([pilot(0.56)], seconds_left=181).point.params.items() >= CHALLENGER.items()
 
 
-@pytest.mark.parametrize(("accuracy", "kind"), [(0.45, Continue), (0.33, Start)], ids=["promising", "near chance"])
+@pytest.mark.parametrize(
+    ("accuracy", "kind"),
+    [(0.45, Continue), (0.36, Start), (0.25, Start)],
+    ids=["promising", "able to pass only the pilot", "near chance"],
+)
 def test_the_larger_probe_gets_the_time_if_no_challenger_can_catch_up(accuracy, kind):
     decision = scheduler().decide([pilot(0.56), trial(1, CHALLENGER, accuracy, 16)], seconds_left=140)
     assert type(decision) is kind

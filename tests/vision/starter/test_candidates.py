@@ -16,7 +16,7 @@ def chosen(seconds, hardware=LAPTOP, counts=PHOTOS, size=400, missing=()):
 
 def test_a_short_budget_starts_with_a_pilot_and_a_long_one_with_the_full_size():
     probes = [chosen(seconds)[0].probe_sizes for seconds in range(300, 2000, 100)]
-    assert probes[0] == (56, 84, 98, 112, 126, 140, 154, 168, 182, 196) and probes[-1] == (224,)
+    assert probes[0] == (56, 70, 84, 98, 112, 126, 140, 154, 168, 182, 196) and probes[-1] == (224,)
     for end in (0, -1):
         assert [sizes[end] for sizes in probes] == sorted(sizes[end] for sizes in probes)
 

@@ -15,7 +15,7 @@ from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.sweep.init import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.training.fitted_head import is_linear_probe
+from hpo.training.hyperparameters import is_linear_probe
 from hpo.vision.starter.hardware import Hardware
 from tests.support.backbones import download
 from tests.support.layouts import lines, write

@@ -12,6 +12,7 @@ A linear probe finishes in its first job, and so is the score to beat. While it 
 import math
 from dataclasses import replace
 
+from hpo.config.space import Point
 from hpo.core.auto_epochs import next_rung_seconds, solved_accuracy
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
@@ -48,11 +49,8 @@ class AutoEpochsScheduler(BaseScheduler):
         leader = None if ranking.is_pareto else ranking.leader
         if leader and solved_accuracy(leader):
             return None
-        affordable = []
-        if leader and leader.state is TrialState.COMPLETED:
-            larger = larger_probes(leader, ranking.trials, self.searcher.space)
-            affordable = [point for point in larger if seconds_at(leader, point) <= time.seconds]
-        scale_up = Start(affordable[-1], math.inf) if affordable and self._trials_left(ranking) else None
+        larger = self._largest_affordable_probe(ranking, time)
+        scale_up = Start(larger, math.inf) if larger else None
         accuracy = accuracy_of(leader.history, ranking.metric) if leader and leader.is_single_pass else 0
         has_good_probe = accuracy >= self.policy.good_probe_accuracy
         if scale_up and has_good_probe:
@@ -97,9 +95,23 @@ class AutoEpochsScheduler(BaseScheduler):
         """The paused trials on which time may be spent, by number."""
         leader = None if ranking.is_pareto or not self.policy.drops_trials_out_of_reach else ranking.leader
         paused = (trial for trial in rungs.trials if trial.state is TrialState.PAUSED and time.has_room_for(trial))
+        if leader is None:
+            return {trial.number: trial for trial in paused}
+        larger = self._largest_affordable_probe(ranking, time)
+        enlargement = larger.config["image_size"] / leader.config["image_size"] if larger else 1
         return {
-            t.number: t for t in paused if leader is None or can_catch_up(t, leader, ranking.metric, time, self.chance)
+            trial.number: trial
+            for trial in paused
+            if can_catch_up(trial, leader, ranking.metric, time, self.chance, enlargement=enlargement)
         }
+
+    def _largest_affordable_probe(self, ranking: Ranking, time: TimeLeft) -> Point | None:
+        """A repeat of the leader on larger images, if that is a finished probe."""
+        leader = None if ranking.is_pareto else ranking.leader
+        if leader is None or leader.state is not TrialState.COMPLETED or not self._trials_left(ranking):
+            return None
+        larger = larger_probes(leader, ranking.trials, self.searcher.space)
+        return next((point for point in reversed(larger) if seconds_at(leader, point) <= time.seconds), None)
 
     def _start(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | None:
         seconds, space = self.halving.first_rung_seconds, self.searcher.space

@@ -12,10 +12,15 @@ from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.time_budget import TimeLeft
 
 
-def can_catch_up(trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float) -> bool:
+def can_catch_up(
+    trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float, *, enlargement: float
+) -> bool:
     """True also where nothing can be said: while the leader is unfinished, or without scores between 0 and 1.
 
-    `chance` is the score of guessing.
+    Args:
+        chance: The score of guessing.
+        enlargement: For a leading probe, the factor by which the same time could enlarge its images instead. Its odds
+            are taken to grow with the root of that, and the trial has to beat those.
     """
     if leader.state is not TrialState.COMPLETED or not trial.history:
         return True
@@ -26,7 +31,8 @@ def can_catch_up(trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, ch
     to_beat, now, before = (math.log((max(0, score - chance) + 1e-3) / (1 - score + 1e-3)) for score in scores)
     # With a single result, the odds are taken to grow with the root of the time.
     power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch) if len(trial.history) > 1 else 0.5
-    return now + power * math.log1p(max(0, time.for_training) / trial.training_seconds) > to_beat
+    reachable = now + power * math.log1p(max(0, time.for_training) / trial.training_seconds)
+    return reachable > to_beat + math.log(enlargement) / 2
 
 
 def accuracy_of(history: Sequence[Result], metric: Metric) -> float:

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpo.core.auto_epochs import most_validated_images
-from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL, RESNET18
+from hpo.models.backbones.catalogue import (
+    CATALOGUE,
+    DINOV2_BASE,
+    DINOV2_LARGE,
+    DINOV2_PATCH_SIZE,
+    DINOV2_SMALL,
+    RESNET18,
+)
 from hpo.vision.starter.hardware import Hardware
 
 LARGEST_THUMBNAIL = 64
@@ -111,9 +118,8 @@ def _small_probe_sizes(work: Workload) -> tuple[int, ...]:
         # Without time even for that, a head on a part of the photos still beats a network from scratch.
         first = pilot or _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, 2 * limit) or _SMALL_SIZES[0]
     largest = _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, work.seconds) or first
-    return first, *(
-        size for size in _SMALL_SIZES if first < size <= largest and (size > 1.2 * first or size == largest)
-    )
+    larger = range(first + DINOV2_PATCH_SIZE, largest + 1, DINOV2_PATCH_SIZE)
+    return first, *(size for size in larger if size > 1.2 * first or size == largest)
 
 
 def _largest_probe(work: Workload, model: str, sizes: Sequence[int], seconds: float) -> int | None:

@@ -95,7 +95,7 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     assert f"# {DINOV2_SMALL}: 88 MB from huggingface.co, under apache-2.0" in photo_starter
     plan = plan_of(photo_starter, tmp_path)
     probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
-    assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("ridge", "pooled")
+    assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("kernel", "pooled")
     assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 1e-3)
     assert (tuned["batch_size"], tuned["image_size"]) == (16, 224)
     assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "shrink")

@@ -1,9 +1,9 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import hpo
 from hpo.cli.commands import evaluate
@@ -70,7 +70,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     history = sweep.best.history
     assert [round(22 * result["epoch"]) for result in history] == [5, 22], "as the images grow fourfold"
     assert sweep.best.value == history[-1]["val_accuracy"]
-    assert Path(sweep.best.checkpoint).stat().st_size < 1_000_000, "the backbone is stored once"
+    assert all(name.startswith("hpo") for name in load_file(sweep.best.checkpoint)), "the backbone is stored once"
     with hold(sweep.folder):  # A running sweep's checkpoint is loaded from a copy.
         assert hpo.load_model(sweep.folder).classes == sweep.classes
 

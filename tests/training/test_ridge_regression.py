@@ -83,6 +83,11 @@ def test_a_kernel_head_is_scikit_learns_ridge_on_its_nystroem_features(centres, 
     np.testing.assert_allclose(found, expected * np.median(found / expected), atol=1e-3)
 
 
+@pytest.mark.parametrize("images", [1, 2, 8])
+def test_a_kernel_head_can_be_fitted_to_very_few_images(images):
+    assert kernel_head(PIXELS.float()[:images], DIGITS[:images], 8)(PIXELS.float()[-50:]).isfinite().all()
+
+
 def test_a_kernel_head_beats_the_linear_one_on_digits_despite_copies_and_mixed_precision():
     groups = torch.arange(1200) % 1000
     features, labels, unseen = PIXELS.float()[groups], DIGITS[groups], PIXELS.float()[1000:]

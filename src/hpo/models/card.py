@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 CARD_KEY = "hpo.card"
 """The key under which a weights file's header holds its model card."""
-FORMAT = 3
+FORMAT = 4
 """The version of a model card's JSON. Format 1 had only the fields that have no default."""
 DEFAULT_THRESHOLD = 0.5
 FAMILIARITY, VALIDATED = "hpo.familiarity/", "hpo.validated/"

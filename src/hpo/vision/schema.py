@@ -62,7 +62,7 @@ def parameter_schema(
         model, size = config["model"], config.get("image_size", image_size)
         if is_backbone(model) and (fault := backbone_fault(model, size)):
             return f"image_size ({size}) does not suit {model}: {fault}"
-        if is_backbone(model) and config["head"] == "kernel" and not is_linear_probe(config):
+        if is_backbone(model) and config.get("head") == "kernel" and not is_linear_probe(config):
             return "`head: kernel` is not trained, so it needs `fit_head: true`, `freeze: 1` and no augmentation"
         rule = broken_rule(model, config, size)
         if rule is None and model in MODELS and (parameters := measure(config, "num_parameters")) > MOST_PARAMETERS:

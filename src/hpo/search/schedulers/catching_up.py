@@ -11,6 +11,9 @@ from hpo.core.metric import Metric
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.time_budget import TimeLeft
 
+_FIRST_POWER = 0.75
+"""For a trial with a single result. That comes soon after the warm-up, where a curve is at its steepest."""
+
 
 def can_catch_up(
     trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float, *, enlargement: float
@@ -29,8 +32,9 @@ def can_catch_up(
     if not all(0 <= score <= 1 for score in scores):
         return True
     to_beat, now, before = (math.log((max(0, score - chance) + 1e-3) / (1 - score + 1e-3)) for score in scores)
-    # With a single result, the odds are taken to grow with the root of the time.
-    power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch) if len(trial.history) > 1 else 0.5
+    power = _FIRST_POWER
+    if len(trial.history) > 1:
+        power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch)
     reachable = now + power * math.log1p(max(0, time.for_training) / trial.training_seconds)
     return reachable > to_beat + math.log(enlargement) / 2
 

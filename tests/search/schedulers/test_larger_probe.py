@@ -43,7 +43,7 @@ def test_after_a_poor_probe_the_challenger_is_tried_first():
 
 @pytest.mark.parametrize(
     ("accuracy", "kind"),
-    [(0.32, Continue), (0.23, Start), (0.1, Start)],
+    [(0.45, Continue), (0.36, Start), (0.28, Start)],
     ids=["promising", "able to pass only the pilot", "near chance"],
 )
 def test_the_larger_probe_gets_the_time_if_no_challenger_can_catch_up(accuracy, kind):

@@ -78,8 +78,8 @@ def run_job(trial, recorded, metric, until_seconds, seconds_left):
     overhead = recorded["set_up"] + is_first * recorded["first_job"] + validation
     end = max(until_seconds, min(curve[0]["seconds"], Policy().longest_extension * until_seconds))
     if recorded["is_probe"]:
-        fraction = Policy().later_probe_fraction if trial.number else 1
-        end = math.inf if curve[-1]["seconds"] - end <= fraction * (seconds_left - overhead - end + trained) else end
+        factor = Policy().later_probe_factor if trial.number else Policy().first_probe_factor
+        end = math.inf if curve[-1]["seconds"] - end <= factor * (seconds_left - overhead - end + trained) else end
     elif is_first:
         end = max(end, Policy().training_per_first_validation * validation)
     else:

@@ -10,7 +10,7 @@ import pytest
 
 from hpo.core.job import Deadline, Job
 from hpo.core.metric import Metric
-from hpo.core.trial import Result
+from hpo.core.trial import Result, Timings
 from hpo.training.planner import Planner, Policy, Workload
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -54,12 +54,12 @@ def test_no_time_goes_into_validating_the_first_few_steps():
 
 @pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
 def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
-    assert planner([0.1] * steps, until_seconds=1, left=5, work={"milestones": (32, 64, 100)}).must_stop() == stops
+    assert planner([0.1] * steps, until_seconds=1, left=2, work={"milestones": (32, 64, 100)}).must_stop() == stops
 
 
 @pytest.mark.parametrize(
     ("left", "to_beat", "stops"),
-    [(110, None, False), (80, None, True), (110, result(1), True), (210, result(1), False)],
+    [(40, None, False), (25, None, True), (110, result(1), True), (210, result(1), False)],
 )
 def test_a_probe_is_finished_in_one_job_if_the_time_allows(left, to_beat, stops):
     """It needs 90 s more."""
@@ -72,6 +72,12 @@ def test_a_probe_is_finished_in_one_job_if_the_time_allows(left, to_beat, stops)
         work={"milestones": (5, 100)},
     )
     assert made.must_stop() == stops
+
+
+def test_a_probe_keeps_time_for_a_fit_that_grows_with_its_images_also_in_a_later_job():
+    earlier = {"history": (replace(result(10), epoch=0.25),), "timings": Timings(validation=3)}
+    made = planner([1] * 100, policy={"evaluation_cost": 0}, work={"milestones": (25, 100)}, **earlier)
+    assert made.timings().validation == pytest.approx(17, abs=0.1)
 
 
 @pytest.mark.parametrize(

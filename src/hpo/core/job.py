@@ -75,6 +75,8 @@ class Job:
     """The job ends at the first checkpoint from this epoch on. None asks for the evaluation on the test split."""
     measurements: Mapping[str, float] = field(default_factory=dict)
     """What earlier jobs of the trial have measured, and this one need not measure again."""
+    timings: Timings = field(default_factory=Timings, repr=False)
+    """As of the trial's last job."""
     rungs: tuple[float, ...] = ()
     """The epochs at which a job that has no checkpoint to pause at asks the scheduler whether to go on."""
     until_seconds: float | None = None

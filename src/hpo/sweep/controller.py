@@ -120,6 +120,7 @@ class Controller:
             history=trial.history,
             until_epoch=None,
             measurements=trial.measurements,
+            timings=trial.timings,
             earlier_code=self._code.code_for_job(trial),
             sweep_uuid=self.ledger.sweep.uuid,
             is_replica=trial.replica_of is not None,

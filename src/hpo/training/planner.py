@@ -25,8 +25,11 @@ class Policy:
     """The same before the result that ends its first job, by which the scheduler decides whether to go on."""
     cooldown_fraction: float = 0.7
     """An `auto` trial's learning rate falls to 0 over this last part of the time that the budget leaves it."""
-    later_probe_fraction: float = 0.5
-    """A probe is finished in one job if that takes at most this part of the time left, or all for a sweep's first."""
+    first_probe_factor: float = 3
+    """A sweep's first probe is not paused if it needs at most this many times the time that is left."""
+    later_probe_factor: float = 0.5
+    fitting_power: float = 1.25
+    """The time to fit a probe's head grows with about this power of its images."""
     timed_steps: int = 15
     """A step's time is the median of so many recent ones, which leaves out a slow first one."""
     fewest_timed_steps: int = 4
@@ -82,7 +85,9 @@ class Planner:
         self._earlier_seconds = sum(result.training_seconds for result in job.history)
         self._step_seconds: deque[float] = deque(maxlen=policy.timed_steps)
         """Seconds taken by recent steps, excluding time spent filling the feature cache."""
-        self._last_frozen_seconds = self._fitting_seconds = self._seconds_per_validated_image = 0.0
+        self._last_frozen_seconds = self._seconds_per_validated_image = 0.0
+        # A probe's validation images are cached by its second job, so what is left of a validation is the fit.
+        self._fitting_seconds = job.timings.validation if work.milestones and job.history else 0.0
 
     def record_step(self, step: int, seconds: float, frozen_seconds: float) -> None:
         self._step, self._last_frozen_seconds = step, frozen_seconds
@@ -125,8 +130,8 @@ class Planner:
         if not self._is_auto:
             return True
         if milestones:
-            fraction = 1 if job.result_to_beat is None else policy.later_probe_fraction
-            return trained * (milestones[-1] / self._step - 1) > fraction * self._seconds_to_train()
+            factor = policy.first_probe_factor if job.result_to_beat is None else policy.later_probe_factor
+            return trained * (milestones[-1] / self._step - 1) > factor * self._seconds_to_train()
         if not job.history:
             return trained >= policy.training_per_first_validation * self.timings().validation
         return self.seconds == 0 or self._is_worth_validating()
@@ -176,7 +181,8 @@ class Planner:
         if not per_image and self.history and not work.frozen.frozen_seconds:  # An earlier job has timed it.
             per_image = self.history[-1].validation_seconds / (self.history[-1].sample_size or max(1, sizes["val"]))
         per_image = per_image or policy.evaluation_cost * step / images_per_step
-        validation = self._fitting_seconds + per_image * sizes["val"]
+        growth = self._step / work.steps_per_epoch / self.history[-1].epoch if self.history and work.milestones else 1
+        validation: float = self._fitting_seconds * growth**policy.fitting_power + per_image * sizes["val"]
         validation += work.frozen.estimate_frozen_seconds("val", sizes["val"])
         validation += work.trained_bytes / policy.saved_bytes_per_second
         test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]

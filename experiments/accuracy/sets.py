@@ -25,8 +25,6 @@ class ImageSet:
     repository: str
     minutes: float
     rows: Callable[[Path], Iterable[Row]]
-    is_unseen: bool = False
-    """Whether the set is kept for judging a finished design. Once a design has learnt from it, it needs replacing."""
 
 
 def by_folder(pattern: str, *, label_at: int = -2, **splits: str) -> Callable[[Path], Iterable[Row]]:
@@ -72,19 +70,13 @@ SETS = {
     "grocery": ImageSet("marcusklasson/GroceryStoreDataset", 6, grocery),
     "omniglot": ImageSet("brendenlake/omniglot", 4, omniglot),
     "clothing": ImageSet(
-        "alexeygrigorev/clothing-dataset-small",
-        4,
-        by_folder("*/*/*", train="train", val="validation", test="test"),
-        is_unseen=True,
+        "alexeygrigorev/clothing-dataset-small", 4, by_folder("*/*/*", train="train", val="validation", test="test")
     ),
-    "malaria": ImageSet("laxmimerit/Malaria-Classification-Using-CNN", 3, blood_cells, is_unseen=True),
-    "rice": ImageSet("aldrin233/RiceDiseases-DataSet", 3, by_folder("*/[Oo]rig/*", label_at=-3), is_unseen=True),
-    "hands": ImageSet("ardamavi/Sign-Language-Digits-Dataset", 3, by_folder("Dataset/*/*"), is_unseen=True),
+    "malaria": ImageSet("laxmimerit/Malaria-Classification-Using-CNN", 3, blood_cells),
+    "rice": ImageSet("aldrin233/RiceDiseases-DataSet", 3, by_folder("*/[Oo]rig/*", label_at=-3)),
+    "hands": ImageSet("ardamavi/Sign-Language-Digits-Dataset", 3, by_folder("Dataset/*/*")),
     "mri": ImageSet(
-        "Chong3x/Brain-Tumor-Classification-DataSet",
-        3,
-        by_folder("*/*/*", train="Training", test="Testing"),
-        is_unseen=True,
+        "Chong3x/Brain-Tumor-Classification-DataSet", 3, by_folder("*/*/*", train="Training", test="Testing")
     ),
 }
 

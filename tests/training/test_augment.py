@@ -7,14 +7,13 @@ from PIL import Image
 from hpo.core.hyperparameter import defaults_of
 from hpo.training.augment import (
     augment,
-    changes_images,
     draw_mix,
     flip_turn_and_jitter,
     mix,
     random_resized_crop,
     resized,
 )
-from hpo.training.hyperparameters import TRAINING
+from hpo.training.hyperparameters import TRAINING, changes_images
 from tests.support.sweeps import garments
 
 

@@ -28,7 +28,7 @@ _RESNET_SIZES = (64, 96, 128, 160, 224)
 _START_UP_SECONDS, _READING_SECONDS_PER_IMAGE = 20, 0.008
 """Starting Ray, and decoding and looking for other shots. They come after the plan, and so are not measured."""
 _PROBE_FRACTION = 0.4
-"""The most of the time that the listed probes may take with their test. A pilot may take half of that."""
+"""The most of the time for probes and their test, where training is to follow. A pilot may take half of that."""
 _MOST_CLASSES_TO_PROBE_AT_ONCE, _SOLE_PROBE_FRACTION = 20, 0.75
 """With so few classes, a short training seldom beats the largest probe, and finding that out takes half of a short
 budget. So that probe may take this much of the time. The rest is for its head, and for a machine that slows down."""
@@ -112,17 +112,20 @@ def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, tu
 
 
 def _small_probe_sizes(work: Workload) -> tuple[int, ...]:
-    limit = _PROBE_FRACTION * work.usable_seconds
-    first = _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, limit)
+    def within(fraction: float, sizes: Sequence[int] = _SMALL_SIZES) -> int | None:
+        return _largest_probe(work, DINOV2_SMALL, sizes, fraction * work.usable_seconds)
+
+    brief = within(_PROBE_FRACTION)
     if work.has_thumbnails:
-        return (first,) if first else ()
-    if work.classes <= _MOST_CLASSES_TO_PROBE_AT_ONCE:
-        first = None
-    elif first is None or first < _SIZE_WITHOUT_A_PILOT:
-        first = _largest_probe(work, DINOV2_SMALL, [_PILOT_SIZE], limit / 2)
+        return (brief,) if brief else ()
     # Without time even for the smallest, a head on a part of the photos still beats a network from scratch.
-    first = first or _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, _SOLE_PROBE_FRACTION * work.usable_seconds)
-    first = first or _SMALL_SIZES[0]
+    sole = within(_SOLE_PROBE_FRACTION) or _SMALL_SIZES[0]
+    if work.classes <= _MOST_CLASSES_TO_PROBE_AT_ONCE:
+        first = sole
+    elif brief and brief >= _SIZE_WITHOUT_A_PILOT:
+        first = brief
+    else:
+        first = within(_PROBE_FRACTION / 2, [_PILOT_SIZE]) or sole
     largest = _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, work.seconds) or first
     larger = range(first + DINOV2_PATCH_SIZE, largest + 1, DINOV2_PATCH_SIZE)
     return first, *(size for size in larger if size > 1.2 * first or size == largest)

@@ -36,13 +36,19 @@ from hpo.training.planner import Policy
 
 START_UP_SECONDS = 25
 FRACTIONS_OF_THE_BUDGET = (0.6, 0.7, 0.8, 0.9, 1.0)
-TRAININGS, TRAINING_SECONDS = (2, 6), 100
+TRAININGS, TRAINING_SECONDS = (0.5, 2, 6), 100
 RULES_OFF = {
     "All rules": {},
     "No trial is dropped as out of reach": {"drops_trials_out_of_reach": False},
     "No longer first job for listed points": {"listed_job_factor": 0},
     "No time kept for the leaders": {"leaders_fraction": 0},
     "No comparison of slow trials by epochs": {"slow_epoch_ratio": math.inf},
+}
+FIXED_EPOCH_RULES_OFF = {
+    "All rules": {},
+    "No limit on a first job": {"first_job_fraction": math.inf},
+    "No limit on the time kept for the leader": {"finishing_fraction": 1},
+    "No safety margin": {"safety_margin": 1},
 }
 
 
@@ -155,19 +161,19 @@ def print_table(records):
         print(f"| {name} |", " | ".join(f"{100 * each:.1f}" for each in (*accuracies, fmean(accuracies))), "|")
 
 
-def print_ranks(tables, seeds=20):
+def print_ranks(tables, rules_off, *, auto_epochs, seeds=20):
     """Sweeps of many sampled trials, which the starter's few cannot show. Lower is better."""
 
     def share_ahead(table, trainings, seed, policy):
         table, seconds = replace(table, costs=table.costs * TRAINING_SECONDS), trainings * TRAINING_SECONDS
-        options = {"workers": 1, "time": seconds, "search": {"sampler": "random"}, "auto_policy": policy}
-        search = Ours(table, seed, len(table.costs), **options)
+        options = {"workers": 1, "time": seconds, "search": {"sampler": "random"}, "policy": policy}
+        search = Ours(table, seed, len(table.costs), auto_epochs=auto_epochs, **options)
         simulate(table, search, 1, budget=seconds)
         best = min(search.scheduler.metric.trial_loss(trial) for trial in search.trials)
         return (table.bests < best).mean()
 
     print("| |", " | ".join(f"{each} trainings" for each in TRAININGS), "|\n|---|" + "--:|" * len(TRAININGS))
-    for name, changes in RULES_OFF.items():
+    for name, changes in rules_off.items():
         runs = list(product(tables, range(seeds)))
         shares = (
             fmean(share_ahead(t, each, seed, SchedulerPolicy(**changes)) for t, seed in runs) for each in TRAININGS
@@ -181,7 +187,10 @@ def main():
     parser.add_argument("--tables", type=Path, nargs="+", help="replays these tables of `replay.py` instead")
     options = parser.parse_args()
     if options.tables:
-        print_ranks([read_table(path, 50) for path in options.tables])
+        tables = [read_table(path, 50) for path in options.tables]
+        print_ranks(tables, RULES_OFF, auto_epochs=True)
+        print("\nWith a fixed number of epochs:\n")
+        print_ranks(tables, FIXED_EPOCH_RULES_OFF, auto_epochs=False)
         return
     records = list(map(json.loads, options.records.read_text().splitlines()))
     print_table(records)

@@ -22,12 +22,12 @@ def result(seconds, accuracy=0.5, validation_seconds=0.0):
     return Result(1, metrics, seconds + validation_seconds, 0, validation_seconds=validation_seconds)
 
 
-def planner(steps, *, left=None, frozen_per_image=0.0, work=None, policy=None, **job):
+def planner(steps, *, left=None, per_image=0.004, frozen_per_image=0.0, work=None, policy=None, **job):
     """After steps of 100 images that took so many seconds each, with `left` seconds of a budget of 300."""
     deadline = None if left is None else Deadline(time.time() + left, 300)
     usual = Job(0, 1, {"epochs": "auto"}, 0, (Metric("val_accuracy", maximize=True),), (), 1000, deadline=deadline)
     frozen = SimpleNamespace(frozen_seconds=frozen_per_image, estimate_frozen_seconds=lambda _, n: n * frozen_per_image)
-    workload = replace(Workload(SIZES, 100, (), 0, is_fp32=True, frozen=frozen), **work or {})
+    workload = replace(Workload(SIZES, 100, (), 0, lambda split: per_image, frozen), **work or {})
     made = Planner(replace(usual, **job), workload, Policy(**policy or {}))
     for step, seconds in enumerate(steps, 1):
         made.record_step(step, seconds, 0)
@@ -41,11 +41,11 @@ def test_it_imports_no_torch():
 
 @pytest.mark.parametrize(("steps", "stops"), [([0.3] * 7, False), ([0.3] * 8, True), ([1] * 3, False), ([1] * 4, True)])
 def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, stops):
-    assert planner(steps, until_seconds=1, policy={"evaluation_cost": 0}).must_stop() == stops
+    assert planner(steps, until_seconds=1, per_image=0).must_stop() == stops
 
 
 def test_no_time_goes_into_validating_the_first_few_steps():
-    assert [planner([1] * steps, policy={"evaluation_cost": 0}).is_result_due() for steps in (4, 7, 8)] == [
+    assert [planner([1] * steps, per_image=0).is_result_due() for steps in (4, 7, 8)] == [
         False,
         False,
         True,
@@ -54,7 +54,10 @@ def test_no_time_goes_into_validating_the_first_few_steps():
 
 @pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
 def test_a_probe_with_many_classes_goes_on_to_its_first_milestone(steps, stops):
-    assert planner([0.1] * steps, until_seconds=1, left=2, work={"milestones": (32, 64, 100)}).must_stop() == stops
+    assert (
+        planner([0.1] * steps, until_seconds=1, left=2, per_image=0, work={"milestones": (32, 64, 100)}).must_stop()
+        == stops
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_a_probe_is_finished_in_one_job_if_the_time_allows(left, to_beat, stops)
     made = planner(
         [1] * 10,
         left=left,
-        policy={"evaluation_cost": 0},
+        per_image=0,
         until_seconds=4,
         result_to_beat=to_beat,
         work={"milestones": (5, 100)},
@@ -76,7 +79,7 @@ def test_a_probe_is_finished_in_one_job_if_the_time_allows(left, to_beat, stops)
 
 def test_a_probe_keeps_time_for_a_fit_that_grows_with_its_images_also_in_a_later_job():
     earlier = {"history": (replace(result(10), epoch=0.25),), "timings": Timings(validation=3)}
-    made = planner([1] * 100, policy={"evaluation_cost": 0}, work={"milestones": (25, 100)}, **earlier)
+    made = planner([1] * 100, per_image=0, work={"milestones": (25, 100)}, **earlier)
     assert made.timings().validation == pytest.approx(17, abs=0.1)
 
 
@@ -84,8 +87,7 @@ def test_a_probe_keeps_time_for_a_fit_that_grows_with_its_images_also_in_a_later
     ("seconds", "left", "is_due"), [(20, 900, False), (110, 900, True), (110, 90, False)], ids=["soon", "due", "late"]
 )
 def test_a_slow_validation_needs_ten_times_its_seconds_of_training_before_and_after(seconds, left, is_due):
-    earlier = result(16, validation_seconds=10)
-    made = planner([], left=left, until_seconds=32, history=(earlier,))
+    made = planner([], left=left, until_seconds=32, history=(result(16),), per_image=0.02)
     for step in range(seconds):
         made.record_step(20 + step, 1, 0)
     assert made.is_result_due() == made.must_stop() == is_due
@@ -93,34 +95,30 @@ def test_a_slow_validation_needs_ten_times_its_seconds_of_training_before_and_af
 
 @pytest.mark.parametrize(("steps", "stops"), [(19, False), (20, True)])
 def test_a_first_job_trains_twice_as_long_as_its_validation_takes(steps, stops):
-    assert planner([1] * steps, until_seconds=4, policy={"evaluation_cost": 2}).must_stop() == stops
+    assert planner([1] * steps, until_seconds=4, per_image=0.02).must_stop() == stops
 
 
-def test_a_continued_job_knows_the_time_of_its_test_from_the_earlier_validation():
-    assert planner([1], history=(result(16, validation_seconds=10),)).timings().test == pytest.approx(20)
+def test_validation_and_the_test_each_get_their_own_measured_time():
+    """In fp32, an image takes five times as long as in bf16 on some CPUs, and longer still on a GPU."""
+    timings = planner([1], work={"seconds_per_image": {"val": 0.01, "test": 0.05}.get}).timings()
+    assert (timings.validation, timings.test) == pytest.approx((5, 55))
 
 
 def test_the_learning_rate_falls_to_nothing_as_the_time_runs_out():
     """Of 200 s of training, so many are left."""
-    free = {"evaluation_cost": 0}
-    factors = [planner([1] * (200 - left), left=left, policy=free).cooldown() for left in (190, 140, 70, 1)]
+    factors = [planner([1] * (200 - left), left=left, per_image=0).cooldown() for left in (190, 140, 70, 1)]
     assert factors == pytest.approx([1, 1, 0.5, 0], abs=0.01)
     assert planner([1] * 199, left=1, config={"epochs": 3}).cooldown() == planner([1] * 199).cooldown() == 1
 
 
 @pytest.mark.parametrize(
-    ("situation", "rule_off"),
-    [
-        ({"left": 3}, {"evaluation_cost": 0}),
-        ({"left": 5, "work": {"is_fp32": False}}, {"fp32_cost": 1}),
-        ({"left": 8, "work": {"trained_bytes": 10**8}}, {"saved_bytes_per_second": 1e12}),
-        ({"left": 160, "frozen_per_image": 0.1}, {"frozen_test_margin": 1}),
-    ],
-    ids=["validation", "test in fp32", "saving", "test of a backbone"],
+    ("left", "cost"),
+    [(3, {"per_image": 0.004}), (5, {"work": {"trained_bytes": 10**8}}), (160, {"frozen_per_image": 0.11})],
+    ids=["validation", "saving", "test of a backbone"],
 )
-def test_a_job_stops_in_time_for_what_must_follow(situation, rule_off):
-    assert planner([1] * 4, **situation).must_stop()
-    assert not planner([1] * 4, **situation, policy=rule_off).must_stop()
+def test_a_job_stops_in_time_for_what_must_follow(left, cost):
+    assert planner([1] * 4, left=left, **{"per_image": 0} | cost).must_stop()
+    assert not planner([1] * 4, left=left, per_image=0).must_stop()
 
 
 def test_a_steps_time_ignores_a_slow_one_and_follows_a_machine_that_has_slowed_down():
@@ -130,15 +128,16 @@ def test_a_steps_time_ignores_a_slow_one_and_follows_a_machine_that_has_slowed_d
 @pytest.mark.parametrize("history", [(), (result(4),)], ids=["first job", "resumed"])
 def test_a_backbones_slow_first_steps_do_not_end_its_job(history):
     situation = {"left": 30, "frozen_per_image": 1e-4, "history": history}
-    assert not any(planner([20, 1, 1, 1][:steps], **situation).must_stop() for steps in (1, 4))
-    assert planner([20], **situation, policy={"fewest_timed_steps": 0}).must_stop()
+    assert not any(planner([40, 1, 1, 1][:steps], **situation).must_stop() for steps in (1, 4))
+    assert planner([40], **situation, policy={"fewest_timed_steps": 0}).must_stop()
 
 
 @pytest.mark.parametrize(
     ("left", "to_beat", "gives_up"), [(1, result(1), False), (0, result(1), True), (0, None, False)]
 )
 def test_a_first_result_may_be_a_little_late_and_the_sweeps_first_any_amount(left, to_beat, gives_up):
-    assert planner([1], left=left, result_to_beat=to_beat).is_too_late_for_a_first_result() == gives_up
+    made = planner([1], left=left, per_image=0.0035, result_to_beat=to_beat)
+    assert made.is_too_late_for_a_first_result() == gives_up
 
 
 def test_milestones_decide_the_results_and_the_last_completes_the_trial():
@@ -148,8 +147,10 @@ def test_milestones_decide_the_results_and_the_last_completes_the_trial():
 
 
 def test_a_test_that_looks_for_other_shots_gets_time_for_that_up_to_a_limit():
-    def reserved(step_seconds):
-        plain, checking = (planner([step_seconds] * 5, left=200, work={"tests_for_shots": on}) for on in (False, True))
+    def reserved(per_image):
+        plain, checking = (
+            planner([1], left=200, per_image=per_image, work={"tests_for_shots": on}) for on in (False, True)
+        )
         return checking.timings().test - plain.timings().test
 
-    assert 0 < reserved(0.01) < reserved(2) == pytest.approx(reserved(20))
+    assert 0 < reserved(1e-4) < reserved(0.01) == pytest.approx(reserved(0.1))

@@ -32,9 +32,10 @@ class Ours:
         time: float | None,
         search: dict[str, str],
         warm_start: Sequence[WarmStartTrial] = (),
-        auto_policy: SchedulerPolicy | None = None,
+        auto_epochs: bool = False,
+        policy: SchedulerPolicy | None = None,
     ) -> None:
-        """With `auto_policy`, the trials have `epochs: auto`, and end only where their curves do."""
+        """With `auto_epochs`, the trials have `epochs: auto`, and end only where their curves do."""
         settings = Settings(
             name="replay",
             train="table:row",
@@ -44,8 +45,8 @@ class Ours:
             parameters={},
         )
         self._table, self._pool, self._workers, self._time = table, Pool(table), workers, time
-        self.space = space_of(table, "auto" if auto_policy else table.steps)
-        self.scheduler = create_scheduler(settings, self.space, warm_start, policy=auto_policy)
+        self.space = space_of(table, "auto" if auto_epochs else table.steps)
+        self.scheduler = create_scheduler(settings, self.space, warm_start, policy=policy)
         self.trials: list[Trial] = []
         self._rows: list[int] = []
         self._jobs: dict[int, tuple[int, float]] = {}

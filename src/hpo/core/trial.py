@@ -82,8 +82,6 @@ class Timings:
     validation: float = 0.0
     test: float = 0.0
     """Only the part of it that does not fit in the allowance after the budget."""
-    features: float = 0.0
-    """For a linear probe, passing the images of all splits through its backbone, with none in the cache."""
 
 
 @dataclass(frozen=True)

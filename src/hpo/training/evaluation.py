@@ -11,13 +11,16 @@ from torch import Tensor, nn
 
 from hpo.core.auto_epochs import most_validated_images
 from hpo.core.trial import AUTO, Evaluation, Result
+from hpo.devices.setup import autocast
 from hpo.inference.scores import choose_thresholds, cross_validated_predictions, score
+from hpo.models.backbones.splitting import evaluating
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
 from hpo.models.network import measure
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.inputs import Inputs, predict
 from hpo.training.model import Model
+from hpo.training.random_state import get_random_state, set_random_state
 
 _WARM_UP_PASSES = 3
 _PASSES = 30
@@ -74,6 +77,22 @@ def compute_outputs(
         if is_enough is not None and is_enough(done, so_far):
             break
     return so_far()
+
+
+def evaluation_seconds_per_image(model: Model, inputs: Inputs, dtype: torch.dtype) -> float:
+    """Without the time of a frozen part. It times one batch twice, since the first pass is cold."""
+
+    def time_a_batch() -> float:
+        began = time.perf_counter()
+        batch = inputs.example(model.micro_batch.size)
+        with torch.no_grad(), evaluating(model.network), autocast(model.device, dtype):
+            inputs.forward(batch).cpu()  # The copy waits for a GPU.
+        return (time.perf_counter() - began) / len(batch)
+
+    random_state = get_random_state(model.device)  # A user's network may draw numbers in eval mode too.
+    seconds = min(model.micro_batch.retry(time_a_batch) for _ in range(2))
+    set_random_state(random_state, model.device)
+    return seconds
 
 
 def validation_rows(model: Model, *, shuffle: bool) -> Tensor:

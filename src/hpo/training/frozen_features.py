@@ -82,6 +82,9 @@ class FrozenFeatures:
     def prepare(self, *taken: Tensor) -> Tensor:
         return taken[0].float()
 
+    def example(self, images: int) -> Tensor:
+        return torch.zeros(images, *self._split.shape, device=self._model.device)
+
     def count_cached(self, rows: Tensor) -> int:
         """How many of `rows` are in the cache, up to the first that is not."""
         return sum(1 for _ in takewhile(self._cache.has, map(int, rows.numpy())))

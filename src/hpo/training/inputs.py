@@ -29,6 +29,9 @@ class Inputs(FrozenCosts, Protocol):
 
     def prepare(self, *taken: Tensor) -> Tensor: ...
 
+    def example(self, images: int) -> Tensor:
+        """A prepared batch for timing `forward`, for which no frozen part is run."""
+
 
 class Pixels:
     """Images for the whole network. `augmented` ones are changed at random, as the trial's config says."""
@@ -58,6 +61,9 @@ class Pixels:
             images = rearrange(pixels, "b h w c -> b c h w")
         normalised: Tensor = self._model.normalise(images)
         return normalised
+
+    def example(self, images: int) -> Tensor:
+        return plain_images(self._model, self._model.loader.rows("train")[:images])
 
     def estimate_frozen_seconds(self, split: str, images: float) -> float:
         return 0.0

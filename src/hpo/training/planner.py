@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 from typing import Protocol
@@ -34,13 +34,9 @@ class Policy:
     """A step's time is the median of so many recent ones, which leaves out a slow first one."""
     fewest_timed_steps: int = 4
     """A frozen backbone's first batches in a job are slow, and would make its validation and test seem not to fit."""
-    evaluation_cost: float = 0.4
-    """The time to evaluate an image over the time to train on it, until a validation has been timed."""
-    fp32_cost: float = 2.5
-    """The time of the test, which is run in fp32, over its time in 16 bits."""
     saved_bytes_per_second: float = 2e7
     """Counted in trained weights, of which a result saves up to five versions."""
-    frozen_test_margin: float = 1.1
+    test_margin: float = 1.1
     """Testing a large backbone can take far longer than the allowance, so a small error in its estimate matters."""
     shot_check_seconds_per_image: float = 0.005
     shot_check_of_budget: float = 0.05
@@ -68,7 +64,8 @@ class Workload:
     milestones: Sequence[int]
     """The steps that call for a result, if the learner has any."""
     trained_bytes: int
-    is_fp32: bool
+    seconds_per_image: Callable[[str], float]
+    """The measured time to evaluate an image of a split, besides that of the frozen part."""
     frozen: FrozenCosts
     tests_for_shots: bool = False
 
@@ -176,25 +173,18 @@ class Planner:
     def timings(self) -> Timings:
         work, policy, sizes = self._work, self._policy, self._work.split_sizes
         step = median_low(self._step_seconds)
-        images_per_step = sizes["train"] / work.steps_per_epoch
-        per_image = self._seconds_per_validated_image
-        if not per_image and self.history and not work.frozen.frozen_seconds:  # An earlier job has timed it.
-            per_image = self.history[-1].validation_seconds / (self.history[-1].sample_size or max(1, sizes["val"]))
-        per_image = per_image or policy.evaluation_cost * step / images_per_step
+        per_image = self._seconds_per_validated_image or work.seconds_per_image("val")
         growth = self._step / work.steps_per_epoch / self.history[-1].epoch if self.history and work.milestones else 1
         validation: float = self._fitting_seconds * growth**policy.fitting_power + per_image * sizes["val"]
         validation += work.frozen.estimate_frozen_seconds("val", sizes["val"])
         validation += work.trained_bytes / policy.saved_bytes_per_second
-        test = (1 if work.is_fp32 else policy.fp32_cost) * per_image * sizes["test"]
-        test += policy.frozen_test_margin * work.frozen.estimate_frozen_seconds("test", sizes["test"])
-        features = work.frozen.estimate_frozen_seconds("train", sizes["train"] + sizes["val"]) + test
+        test = work.seconds_per_image("test") * sizes["test"]
+        test = policy.test_margin * (test + work.frozen.estimate_frozen_seconds("test", sizes["test"]))
         if work.tests_for_shots and self.job.deadline:
             checking = per_image * (sizes["train"] + sizes["val"]) + policy.shot_check_seconds_per_image * sizes["test"]
             test += min(checking, policy.shot_check_of_budget * self.job.deadline.budget_seconds)
         spare = self.job.deadline.test_allowance if self.job.deadline else 0
-        return Timings(
-            step + self._last_frozen_seconds, validation, max(0, test - spare), features if work.milestones else 0
-        )
+        return Timings(step + self._last_frozen_seconds, validation, max(0, test - spare))
 
 
 def _spare_seconds(deadline: Deadline, timings: Timings) -> float:

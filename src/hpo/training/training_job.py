@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import safetensors.torch
 import torch
@@ -12,7 +13,13 @@ from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import MICRO_BATCH_SIZE, Timings
 from hpo.models.card import CARD_KEY
 from hpo.training.checkpoint_writer import CheckpointWriter
-from hpo.training.evaluation import IsEnough, Outputs, validation_rows, with_cross_validation
+from hpo.training.evaluation import (
+    IsEnough,
+    Outputs,
+    evaluation_seconds_per_image,
+    validation_rows,
+    with_cross_validation,
+)
 from hpo.training.finishing import finish_model
 from hpo.training.learner import Learner, epochs_done, require_finite, validate
 from hpo.training.planner import Planner, Policy, Workload
@@ -29,13 +36,14 @@ class TrainingJob:
         self._writer = CheckpointWriter(checkpoints, self._state, checkpoint_interval)
         model = learner.model
         model.heartbeat = lambda: checkpoints.heartbeat(self._heartbeat)
+        timed = cache(partial(evaluation_seconds_per_image, model, learner.inputs))
         work = Workload(
             {name: len(rows) for name, rows in model.loader.images.splits.items()}
             | {"val": len(validation_rows(model, shuffle=False))},
             learner.steps_per_epoch,
             learner.milestones,
             trained_bytes=sum(weight.nbytes for weight in model.network.parameters() if weight.requires_grad),
-            is_fp32=model.dtype == torch.float32,
+            seconds_per_image=lambda split: timed(torch.float32 if split == "test" else model.dtype),
             frozen=learner.inputs,
             tests_for_shots=model.loader.images.tests_for_shots,
         )

@@ -35,7 +35,7 @@ def probe_and_challenger(scheduler, probed, curve, **probe_metrics):
     ("probed", "curve", "seconds_left", "goes_on"),
     [
         (0.52, [0.35], 150, True),
-        (0.52, [0.35], 20, False),
+        (0.52, [0.35], 10, False),
         (0.72, [0.23, 0.54], 100, True),
         (0.72, [0.40, 0.44], 300, False),
         (0.95, [0.75], 60, False),

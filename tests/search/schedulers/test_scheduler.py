@@ -37,8 +37,9 @@ def test_timings_do_not_matter_without_a_time_budget():
 
 @pytest.mark.parametrize("limit", [130, 200, 400])
 def test_a_time_budget_is_used_and_ends_with_a_winner(limit):
-    trials = search(scheduler_for(budget={"time": limit}), seconds=lambda config: config["depth"])
-    assert completed(trials)
+    scheduler = scheduler_for(budget={"time": limit})
+    trials = search(scheduler, seconds=lambda config: config["depth"])
+    assert scheduler.settings.rank(trials).winner.epochs_done > 8
     assert 0.95 * limit < sum(trial.seconds for trial in trials) < limit + 0.1
 
 

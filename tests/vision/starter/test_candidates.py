@@ -10,24 +10,24 @@ LAPTOP, GPU = Hardware(1, 2, False, 1.2e11, 1.2e11), Hardware(1, 1, True, 1.2e13
 PHOTOS = {"train": 3000, "val": 500, "test": 700}
 
 
-def chosen(seconds, hardware=LAPTOP, counts=PHOTOS, size=400, missing=(), classes=10):
-    return choose_candidates(Workload(counts, classes, size, hardware, seconds), lambda model: model not in missing)
+def chosen(seconds, hardware=LAPTOP, counts=PHOTOS, size=400, missing=()):
+    return choose_candidates(Workload(counts, 10, size, hardware, seconds), lambda model: model not in missing)
 
 
-def test_few_classes_get_the_largest_probe_at_once_and_more_time_never_makes_it_smaller():
-    sizes = [chosen(seconds)[0].probe_sizes[0] for seconds in range(100, 2000, 50)]
-    assert sizes == sorted(sizes) and (sizes[0], sizes[4], sizes[-1]) == (84, 154, 224)
+def test_more_time_never_makes_the_probe_smaller():
+    sizes = [chosen(seconds)[0].probe_size for seconds in range(100, 2000, 50)]
+    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (84, 224)
 
 
-def test_with_many_classes_a_short_budget_starts_with_a_pilot_and_a_long_one_with_the_full_size():
-    probes = [chosen(seconds, classes=50)[0].probe_sizes for seconds in range(300, 2000, 100)]
-    assert probes[0] == (56, 70, 84, 98, 112, 126, 140, 154, 168, 182, 196) and probes[-1] == (224,)
-    for end in (0, -1):
-        assert [sizes[end] for sizes in probes] == sorted(sizes[end] for sizes in probes)
+@pytest.mark.parametrize("seconds", [240, 600, 3600])
+def test_the_probes_leave_time_for_an_epoch_of_fine_tuning(seconds):
+    work, plan = Workload(PHOTOS, 10, 400, LAPTOP, seconds), chosen(seconds)
+    probing = sum(work.probe_seconds(each.model, each.probe_size) for each in plan)
+    assert probing + work.epoch_seconds(DINOV2_SMALL, plan[0].tuned_sizes[-1]) < work.usable_seconds
 
 
 def test_a_gpu_gets_every_backbone_and_fine_tunes_those_whose_checkpoints_are_small_enough():
-    plan = [(each.model, *each.probe_sizes, each.tuned_sizes[-1:]) for each in chosen(600, GPU)]
+    plan = [(each.model, each.probe_size, each.tuned_sizes[-1:]) for each in chosen(600, GPU)]
     assert plan == [(DINOV2_SMALL, 224, (224,)), (DINOV2_BASE, 336, (224,)), (DINOV2_LARGE, 336, ())]
 
 
@@ -39,13 +39,13 @@ def test_more_workers_buy_a_larger_plan():
 
 
 def test_a_slow_test_in_fp32_is_counted():
-    assert chosen(400, replace(LAPTOP, test_flops_per_second=2e10))[0].probe_sizes < chosen(400)[0].probe_sizes
+    assert chosen(400, replace(LAPTOP, test_flops_per_second=2e10))[0].probe_size < chosen(400)[0].probe_size
 
 
 def test_photos_always_get_a_backbone_and_many_thumbnails_get_one_that_can_be_trained():
     many = {"train": 40_000, "val": 7_000, "test": 10_000}
-    assert [(each.model, *each.probe_sizes) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
-    assert [tuple(vars(each).values()) for each in chosen(600, counts=many, size=32)] == [(RESNET18, (), (64,))]
+    assert [(each.model, each.probe_size) for each in chosen(60, counts=many)] == [(DINOV2_SMALL, 84)]
+    assert [tuple(vars(each).values()) for each in chosen(600, counts=many, size=32)] == [(RESNET18, None, (64,))]
 
 
 @pytest.mark.parametrize("missing", [[DINOV2_BASE], [DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE]])

@@ -87,7 +87,7 @@ def photo_starter(tmp_path, monkeypatch):
     download(DINOV2_SMALL)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e10, 1e10))
-    monkeypatch.setattr("hpo.vision.starter.candidates._LARGER_PROBE_SIZES", {})
+    monkeypatch.setattr("hpo.vision.starter.candidates._PROBE_SIZES", {DINOV2_SMALL: range(84, 225, 14)})
     return starter_file(class_folders(tmp_path / "photos", {"cat": 5, "dog": 5}, 200), pytest.fail, print, 1800)
 
 
@@ -96,7 +96,7 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     plan = plan_of(photo_starter, tmp_path)
     probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
     assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("kernel", "pooled")
-    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0, False, 0.5, 1e-3)
+    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0.5, False, 0, 1e-3)
     assert (tuned["batch_size"], tuned["image_size"]) == (16, 224)
     assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "shrink")
     assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip"} <= set(plan.space.varied)
@@ -165,4 +165,4 @@ def test_a_probe_that_needs_most_of_the_time_leaves_none_for_sampled_trials(phot
     monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e8, 1e8))
     settings = plan_of(starter_file(tmp_path / "photos", pytest.fail, print, 240), tmp_path).settings
     assert [point.get("freeze") for point in settings.search.points_to_evaluate] == [1, None]
-    assert settings.budget.trials == 3, "those two, and a larger probe"
+    assert settings.budget.trials == 2

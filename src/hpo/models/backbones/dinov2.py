@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from hpo.models.cpu_kernels import scaled_dot_product_attention
+from hpo.models.cpu_kernels import Linear, scaled_dot_product_attention
 from hpo.models.vit import DropPath, PatchEmbedding
 
 _PUBLISHED_NAMES = {
@@ -92,10 +92,10 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.first_only = heads, first_only
         self.norm1 = nn.LayerNorm(dim, eps)
-        self.query, self.key, self.value, self.projection = (nn.Linear(dim, dim) for _ in range(4))
+        self.query, self.key, self.value, self.projection = (Linear(dim, dim) for _ in range(4))
         self.layer_scale1 = LayerScale(dim)
         self.norm2 = nn.LayerNorm(dim, eps)
-        self.fc1, self.fc2 = nn.Linear(dim, mlp_dim), nn.Linear(mlp_dim, dim)
+        self.fc1, self.fc2 = Linear(dim, mlp_dim), Linear(mlp_dim, dim)
         self.layer_scale2 = LayerScale(dim)
         self.drop_path = DropPath(drop_path)
 

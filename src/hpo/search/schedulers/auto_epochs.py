@@ -4,22 +4,17 @@ Rungs are seconds of training, each twice the one before. The sweep file's `poin
 there is time to explore, a third of the trials at each rung go on to the next, and any other free worker starts a new
 trial. Then the best trials get the workers. A trial that cannot catch up with a finished leader gets no more time, and
 time that no trial can use is given back.
-
-A linear probe finishes in its first job, and so is the score to beat. While it leads, it is repeated at the largest
-`image_size` that fits: at once if its score is good, and else when no other trial can catch up.
 """
 
 import math
 from dataclasses import replace
 
-from hpo.config.space import Point
 from hpo.core.auto_epochs import next_rung_seconds, solved_accuracy
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
 from hpo.search.schedulers.base import BaseScheduler
-from hpo.search.schedulers.catching_up import accuracy_of, can_catch_up
+from hpo.search.schedulers.catching_up import can_catch_up
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.larger_probe import larger_probes, seconds_at
 from hpo.search.schedulers.rungs import Rungs, TimeHalvingPolicy
 from hpo.search.schedulers.slow_trials import slow_trials_to_extend
 from hpo.search.schedulers.time_budget import TimeLeft
@@ -49,21 +44,14 @@ class AutoEpochsScheduler(BaseScheduler):
         leader = None if ranking.is_pareto else ranking.leader
         if leader and solved_accuracy(leader):
             return None
-        larger = self._largest_affordable_probe(ranking, time)
-        scale_up = Start(larger, math.inf) if larger else None
-        accuracy = accuracy_of(leader.history, ranking.metric) if leader and leader.is_single_pass else 0
-        has_good_probe = accuracy >= self.policy.good_probe_accuracy
-        if scale_up and has_good_probe:
-            return scale_up
-
-        # A new trial would need about as long as the leader has had.
-        has_time_for_a_rival = leader is None or leader.training_seconds < time.for_training
         decision: Start | Continue | None = None
-        if self.searcher.has_points_to_evaluate(ranking.trials) and (has_time_for_a_rival or not has_good_probe):
+        if self.searcher.has_points_to_evaluate(ranking.trials):
             decision = self._start(ranking, rungs, time)
         elif time.for_training > self.policy.leaders_fraction * time.usable:
             decision = self._explore(ranking, rungs, time)
-        decision = decision or self._lead(ranking, rungs, time, workers) or scale_up
+        decision = decision or self._lead(ranking, rungs, time, workers)
+        # A new trial would need about as long as the leader has had.
+        has_time_for_a_rival = leader is None or leader.training_seconds < time.for_training
         return self._start(ranking, rungs, time) if decision is None and has_time_for_a_rival else decision
 
     def _explore(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | Continue | None:
@@ -95,31 +83,13 @@ class AutoEpochsScheduler(BaseScheduler):
         """The paused trials on which time may be spent, by number."""
         leader = None if ranking.is_pareto or not self.policy.drops_trials_out_of_reach else ranking.leader
         paused = (trial for trial in rungs.trials if trial.state is TrialState.PAUSED and time.has_room_for(trial))
-        if leader is None:
-            return {trial.number: trial for trial in paused}
-        larger = self._largest_affordable_probe(ranking, time)
-        enlargement = larger.config["image_size"] / leader.config["image_size"] if larger else 1
-        return {
-            trial.number: trial
-            for trial in paused
-            if can_catch_up(trial, leader, ranking.metric, time, self.chance, enlargement=enlargement)
-        }
-
-    def _largest_affordable_probe(self, ranking: Ranking, time: TimeLeft) -> Point | None:
-        """A repeat of the leader on larger images, if that is a finished probe."""
-        leader = None if ranking.is_pareto else ranking.leader
-        if leader is None or leader.state is not TrialState.COMPLETED or not self._trials_left(ranking):
-            return None
-        larger = larger_probes(leader, ranking.trials, self.searcher.space)
-        return next((point for point in reversed(larger) if seconds_at(leader, point) <= time.seconds), None)
+        return {t.number: t for t in paused if not leader or can_catch_up(t, leader, ranking.metric, time, self.chance)}
 
     def _start(self, ranking: Ranking, rungs: Rungs, time: TimeLeft) -> Start | None:
-        seconds, space = self.halving.first_rung_seconds, self.searcher.space
+        seconds = self.halving.first_rung_seconds
         if self.searcher.has_points_to_evaluate(ranking.trials):
             shortest = self.policy.listed_job_factor * math.sqrt(self.settings.budget.time or 0)
             seconds = seconds and max(seconds, shortest)
-        elif self._trials_left(ranking) == 1 and any(larger_probes(t, ranking.trials, space) for t in rungs.trials):
-            return None  # The last trial is kept for one of those.
         point = self._suggest(ranking, rungs) if time.has_room_for_a_new_trial(rungs.trials) else None
         return None if point is None else Start(point, math.inf, until_seconds=seconds)
 

@@ -11,35 +11,27 @@ from hpo.core.metric import Metric
 from hpo.core.trial import Result, Trial, TrialState
 from hpo.search.schedulers.time_budget import TimeLeft
 
-_FIRST_POWER = 0.75
-"""For a trial with a single result. That comes soon after the warm-up, where a curve is at its steepest."""
 
+def can_catch_up(trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float) -> bool:
+    """`chance` is the score of guessing.
 
-def can_catch_up(
-    trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float, *, enlargement: float
-) -> bool:
-    """True also where nothing can be said: while the leader is unfinished, or without scores between 0 and 1.
-
-    Args:
-        chance: The score of guessing.
-        enlargement: For a leading probe, the factor by which the same time could enlarge its images instead. Its odds
-            are taken to grow with the root of that, and the trial has to beat those.
+    True also where nothing can be said: while the leader is unfinished, or without scores between 0 and 1.
     """
     if leader.state is not TrialState.COMPLETED or not trial.history:
         return True
     earlier = [result for result in trial.history if 2 * result.epoch <= trial.epochs_done] or trial.history[:1]
-    scores = [accuracy_of(history, metric) for history in (leader.history, trial.history, earlier)]
+    scores = [_accuracy_of(history, metric) for history in (leader.history, trial.history, earlier)]
     if not all(0 <= score <= 1 for score in scores):
         return True
     to_beat, now, before = (math.log((max(0, score - chance) + 1e-3) / (1 - score + 1e-3)) for score in scores)
-    power = _FIRST_POWER
+    power = 1.0  # A first result comes soon after the warm-up, where the odds grow in step with the time.
     if len(trial.history) > 1:
         power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch)
     reachable = now + power * math.log1p(max(0, time.for_training) / trial.training_seconds)
-    return reachable > to_beat + math.log(enlargement) / 2
+    return reachable > to_beat
 
 
-def accuracy_of(history: Sequence[Result], metric: Metric) -> float:
+def _accuracy_of(history: Sequence[Result], metric: Metric) -> float:
     """The best result's value of the metric. Accuracy stands in for a loss, which has no perfect value of 1."""
     best = metric.best_result(history)
     return float(best.metrics.get(metric.name if metric.maximize else "val_accuracy", math.nan)) if best else math.nan

@@ -105,14 +105,6 @@ class FixedEpochsScheduler(BaseScheduler):
             (trial for trial in timed if trial.state in RESUMABLE),
             key=lambda trial: (not could_win(trial), metric.trial_loss(trial), trial.number),
         )
-        if unfinished and not completed and seconds_to_finish(unfinished[0]) > time.for_training:
-            # The leader is too slow to finish. A quick trial may pass it by its last epoch, and costs little to try.
-            quick = [
-                trial
-                for trial in unfinished
-                if seconds_to_finish(trial) <= policy.quick_trial_fraction * time.for_training
-            ][:1]
-            unfinished = [*quick, *(trial for trial in unfinished if trial not in quick)]
 
         # A new trial is pointless once even the quickest could not be trained in full.
         reserve = min(durations.values())

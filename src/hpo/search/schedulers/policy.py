@@ -18,8 +18,6 @@ class SchedulerPolicy:
     """A trial that has not reached its first rung after this fraction of the budget is paused."""
     finishing_fraction: float = 0.7
     """The most of the budget that is reserved for finishing the leader, so that one slow trial cannot take it all."""
-    quick_trial_fraction: float = 1 / 3
-    """If the leader is too slow to finish, a trial that needs at most this fraction of the time left goes first."""
     confirmation_fraction: float = 0.5
     """The most of the budget that is reserved for `confirm`."""
 
@@ -27,9 +25,6 @@ class SchedulerPolicy:
     listed_job_factor: float = 0.6
     """A listed point's first job gets at least this times the root of the budget's seconds, so 7 s of two minutes.
     Such points differ in kind, and none shows its worth during its warm-up."""
-    good_probe_accuracy: float = 0.8
-    """A probe that scores this much is repeated on larger images before anything is trained. Training gains most where
-    frozen features do badly, and finding that out costs a quarter of a short budget."""
     leaders_fraction: float = 0.55
     """The fraction of the time that is kept for the best trials."""
     slow_epoch_ratio: float = 4

@@ -26,7 +26,7 @@ _THUMBNAIL_SIZE, _PHOTO_SIZE = 84, 168
 def backbone_features(
     images: ImageSet, rows: Rows, settings: Settings, progress: ProgressCallback, note: Callable[[str], None]
 ) -> Tensor:
-    """Those of the last DINOv2 probe that the sweep file lists, unless that is a pilot, or else of DINOv2-small.
+    """Those of the last DINOv2 probe that the sweep file lists, as a starter file does, or else of DINOv2-small.
 
     Raises:
         HubError: The weights are not cached, and cannot be downloaded.
@@ -37,8 +37,7 @@ def backbone_features(
     }
     for point in settings.search.points_to_evaluate:
         if point.get("model") in (DINOV2_SMALL, DINOV2_BASE, DINOV2_LARGE) and point.get("freeze") == 1:
-            is_a_pilot = point.get("image_size", _PHOTO_SIZE) < min(_THUMBNAIL_SIZE, images.image_size)
-            probe = probe if is_a_pilot else {name: point.get(name, value) for name, value in probe.items()}
+            probe = {name: point.get(name, value) for name, value in probe.items()}
     factory, model = ModelFactory(images, ModelAssets(), Path()), str(probe["model"])
     config = defaults_of(TRAINING) | defaults_of(factory.describe(model)) | probe
     config |= {"freeze": 1, "features": "pooled"}

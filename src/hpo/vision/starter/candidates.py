@@ -16,24 +16,22 @@ from hpo.vision.starter.hardware import Hardware
 
 LARGEST_THUMBNAIL = 64
 """Images up to this size are unlike those that the backbones were trained on, and gain more from training."""
-PATCH_DROPOUT = 0.5
-"""On a budget, twice the steps on half of the patches gain more than the missing patches lose."""
-_SMALL_SIZES = range(84, 225, 14)
-_PILOT_SIZE, _SIZE_WITHOUT_A_PILOT = 56, 168
-"""Where DINOv2-small cannot afford the second size, a probe at the first shows what the time is best spent on."""
-_LARGER_PROBE_SIZES = {DINOV2_BASE: (168, 224, 336), DINOV2_LARGE: (224, 336)}
+FROZEN_FRACTION = 0.5
+"""Fine-tuning starts with this much of a backbone frozen. That part runs once for each image, and on a budget the
+steps that this buys gain more than training it would."""
+_SMALL_SIZES = range(84, 225, DINOV2_PATCH_SIZE)
+_PROBE_SIZES: dict[str, Sequence[int]] = {
+    DINOV2_SMALL: _SMALL_SIZES,
+    DINOV2_BASE: (168, 224, 336),
+    DINOV2_LARGE: (224, 336),
+}
 _TUNED_SIZES: dict[str, Sequence[int]] = {DINOV2_SMALL: _SMALL_SIZES, DINOV2_BASE: (168, 224)}
 """DINOv2-large is not fine-tuned, since each of its checkpoints would take 5 GB."""
 _RESNET_SIZES = (64, 96, 128, 160, 224)
 _START_UP_SECONDS, _READING_SECONDS_PER_IMAGE = 20, 0.008
 """Starting Ray, and decoding and looking for other shots. They come after the plan, and so are not measured."""
-_PROBE_FRACTION = 0.4
-"""The most of the time for probes and their test, where training is to follow. A pilot may take half of that."""
-_MOST_CLASSES_TO_PROBE_AT_ONCE, _SOLE_PROBE_FRACTION = 20, 0.75
-"""With so few classes, a short training seldom beats the largest probe, and finding that out takes half of a short
-budget. So that probe may take this much of the time. The rest is for its head, and for a machine that slows down."""
-_SIZE_FOR_ONE_EPOCH = 84
-"""A DINOv2 is fine-tuned at k times this size only if k² epochs fit. Until then, steps gain more than pixels do."""
+_PROBE_FRACTION = 0.6
+"""The most of the time that the probes and their test may take. The rest is for whatever can beat them."""
 _RESNET_EPOCHS = 8
 
 
@@ -64,7 +62,7 @@ class Workload:
 
     def epoch_seconds(self, model: str, image_size: int) -> float:
         """A backward pass costs twice the forward pass."""
-        passes = 3 * (1 if model == RESNET18 else 1 - PATCH_DROPOUT)
+        passes = 3 * (1 if model == RESNET18 else 1 - FROZEN_FRACTION)
         return self.forward_seconds(model, image_size, passes * self.counts["train"])
 
     def test_seconds(self, model: str, image_size: int) -> float:
@@ -74,8 +72,7 @@ class Workload:
 @dataclass(frozen=True)
 class Candidate:
     model: str
-    probe_sizes: tuple[int, ...]
-    """The listed probe has the first. The scheduler goes on to the largest of the others that it has time for."""
+    probe_size: int | None
     tuned_sizes: tuple[int, ...]
     """The image sizes at which it can be fine-tuned, smallest first."""
 
@@ -83,52 +80,34 @@ class Candidate:
 def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> list[Candidate]:
     """Cheapest first. `is_available` downloads a backbone, so it is asked only about those that would be used."""
     probes = _probes(work, is_available)
-    probing = sum(work.probe_seconds(model, sizes[0]) for model, sizes in probes.items()) / work.hardware.workers
-    testing = max((work.test_seconds(model, sizes[0]) for model, sizes in probes.items()), default=0)
+    probing = sum(work.probe_seconds(model, size) for model, size in probes.items()) / work.hardware.workers
+    testing = max((work.test_seconds(model, size) for model, size in probes.items()), default=0)
 
     def fits(model: str, size: int) -> bool:
-        training = (size / _SIZE_FOR_ONE_EPOCH) ** 2 * work.epoch_seconds(model, size)
+        """k times the smallest size needs time for k² epochs. Until then, steps gain more than pixels do."""
+        training = (size / _SMALL_SIZES[0]) ** 2 * work.epoch_seconds(model, size)
         return probing + training + max(testing, work.test_seconds(model, size)) <= work.usable_seconds
 
     candidates = [
-        Candidate(model, sizes, tuple(size for size in _TUNED_SIZES.get(model, ()) if fits(model, size)))
-        for model, sizes in probes.items()
+        Candidate(model, probe_size, tuple(size for size in _TUNED_SIZES.get(model, ()) if fits(model, size)))
+        for model, probe_size in probes.items()
     ]
     if (work.has_thumbnails or not probes) and is_available(RESNET18):
         candidates.append(_resnet(work, work.usable_seconds - probing - testing))
     return candidates
 
 
-def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, tuple[int, ...]]:
-    """A larger DINOv2 gets the largest size that fits, on one worker and beside the smaller ones."""
-    limit, small_sizes = _PROBE_FRACTION * work.usable_seconds, _small_probe_sizes(work)
-    chosen = {DINOV2_SMALL: small_sizes} if small_sizes and is_available(DINOV2_SMALL) else {}
-    for model, sizes in _LARGER_PROBE_SIZES.items():
-        spent = sum(work.probe_seconds(other, its_sizes[0]) for other, its_sizes in chosen.items())
+def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, int]:
+    """Each DINOv2 gets the largest size that fits, on one worker and beside the smaller ones."""
+    limit, chosen = _PROBE_FRACTION * work.usable_seconds, dict[str, int]()
+    for model, sizes in _PROBE_SIZES.items():
+        spent = sum(work.probe_seconds(other, size) for other, size in chosen.items())
         size = _largest_probe(work, model, sizes, min(limit, limit * work.hardware.workers - spent))
+        if model == DINOV2_SMALL and not work.has_thumbnails:
+            size = size or sizes[0]  # A head on a part of the photos still beats a network from scratch.
         if size and is_available(model):
-            chosen[model] = (size,)
+            chosen[model] = size
     return chosen
-
-
-def _small_probe_sizes(work: Workload) -> tuple[int, ...]:
-    def within(fraction: float, sizes: Sequence[int] = _SMALL_SIZES) -> int | None:
-        return _largest_probe(work, DINOV2_SMALL, sizes, fraction * work.usable_seconds)
-
-    brief = within(_PROBE_FRACTION)
-    if work.has_thumbnails:
-        return (brief,) if brief else ()
-    # Without time even for the smallest, a head on a part of the photos still beats a network from scratch.
-    sole = within(_SOLE_PROBE_FRACTION) or _SMALL_SIZES[0]
-    if work.classes <= _MOST_CLASSES_TO_PROBE_AT_ONCE:
-        first = sole
-    elif brief and brief >= _SIZE_WITHOUT_A_PILOT:
-        first = brief
-    else:
-        first = within(_PROBE_FRACTION / 2, [_PILOT_SIZE]) or sole
-    largest = _largest_probe(work, DINOV2_SMALL, _SMALL_SIZES, work.seconds) or first
-    larger = range(first + DINOV2_PATCH_SIZE, largest + 1, DINOV2_PATCH_SIZE)
-    return first, *(size for size in larger if size > 1.2 * first or size == largest)
 
 
 def _largest_probe(work: Workload, model: str, sizes: Sequence[int], seconds: float) -> int | None:
@@ -142,4 +121,4 @@ def _resnet(work: Workload, seconds_left: float) -> Candidate:
     sizes = [size for size in _RESNET_SIZES if size <= max(128, work.natural_size)]
     tuned = [size for size in sizes if _RESNET_EPOCHS * work.epoch_seconds(RESNET18, size) <= seconds_left]
     probed = _largest_probe(work, RESNET18, sizes, _PROBE_FRACTION * seconds_left) or sizes[0]
-    return Candidate(RESNET18, () if work.has_thumbnails else (probed,), tuple(tuned or sizes[:1]))
+    return Candidate(RESNET18, None if work.has_thumbnails else probed, tuple(tuned or sizes[:1]))

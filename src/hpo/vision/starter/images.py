@@ -104,7 +104,7 @@ def starter_for_images(
     )
     candidates, missing = _available_candidates(work, warn, note)
     points = first_points(work, candidates)
-    largest = max(scratch_sizes(work) + [max(each.probe_sizes + each.tuned_sizes) for each in candidates])
+    largest = max(scratch_sizes(work) + [max([each.probe_size or 0, *each.tuned_sizes]) for each in candidates])
     metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
     time = f"{seconds / 60:g}m" if seconds % 30 == 0 else f"{seconds:g}s"
 
@@ -133,7 +133,7 @@ def starter_for_images(
         setting("  resize", resize, "`squash` and `pad` keep the whole image, and `crop` only the central square"),
         *([setting("  val_fraction", source.val_fraction)] * (source.val_fraction != HELD_OUT_FRACTION)),
         setting("metric", metric, metric_remark),
-        _budget(work, time, points, has_larger_probe=any(len(each.probe_sizes) > 1 for each in candidates)),
+        _budget(work, time, points),
         *([] if hardware.has_gpu else [setting("resources", {"cpus_per_trial": hardware.cores})]),
         "search:",
         *_max_paused(candidates, hardware),
@@ -231,7 +231,7 @@ def _metric(annotations: Annotations, val_images: int | None) -> tuple[str, str]
     return "val_accuracy", ""
 
 
-def _budget(work: Workload, time: str, points: list[dict[str, Any]], *, has_larger_probe: bool) -> str:
+def _budget(work: Workload, time: str, points: list[dict[str, Any]]) -> str:
     def epoch_seconds(point: dict[str, Any]) -> float:
         if point.get("freeze") == 1:
             return work.probe_seconds(point["model"], point["image_size"])
@@ -241,7 +241,7 @@ def _budget(work: Workload, time: str, points: list[dict[str, Any]], *, has_larg
     epochs = work.usable_seconds * work.hardware.workers / max(map(epoch_seconds, points))
     if epochs >= _FEWEST_EPOCHS_TO_SEARCH:
         return setting("budget", {"time": time}, "raise it and run again to search on")
-    trials = len(points) + has_larger_probe + work.hardware.workers - 1
+    trials = len(points) + work.hardware.workers - 1
     return setting("budget", {"time": time, "trials": trials}, "there is time for few epochs; raise both to search on")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from hpo.config.yaml_lines import cases, comment, setting
 from hpo.models.architectures import MOST_KERNEL_CENTRES
 from hpo.models.backbones.catalogue import RESNET18
-from hpo.vision.starter.candidates import PATCH_DROPOUT, Candidate, Workload
+from hpo.vision.starter.candidates import FROZEN_FRACTION, Candidate, Workload
 
 _MAX_SIZE_FOR_SMALL_STEM = 40
 """Images larger than this many pixels a side get ResNet's ImageNet stem, whose 4x downsampling suits a CPU."""
@@ -33,22 +33,15 @@ def scratch_sizes(work: Workload) -> list[int]:
 def first_points(work: Workload, candidates: list[Candidate]) -> list[dict[str, Any]]:
     """Every linear probe, then each backbone's largest fine-tuning, and a ResNet from scratch."""
     probes = [
-        {"model": each.model, "image_size": each.probe_sizes[0], "freeze": 1} for each in candidates if each.probe_sizes
+        {"model": each.model, "image_size": each.probe_size, "freeze": 1} for each in candidates if each.probe_size
     ]
     tuned = [
-        {"model": each.model, "image_size": each.tuned_sizes[-1], "freeze": _depths(each)[0]}
+        {"model": each.model, "image_size": each.tuned_sizes[-1], "freeze": FROZEN_FRACTION}
         for each in candidates
         if each.tuned_sizes
     ]
     sizes = scratch_sizes(work)[:1] if candidates else scratch_sizes(work)
     return [*probes, *tuned, *({"model": _SCRATCH, "image_size": size} for size in sizes)]
-
-
-def _depths(candidate: Candidate) -> list[float]:
-    """The values of `freeze` for fine-tuning, the listed one first. Short of time, a ResNet stays half frozen."""
-    if not candidate.tuned_sizes:
-        return []
-    return [0.5, 0] if candidate.model == RESNET18 and len(candidate.tuned_sizes) == 1 else [0, 0.5]
 
 
 def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: bool, refits: bool) -> list[str]:
@@ -58,9 +51,10 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
     models, depths, sizes = [each.model for each in candidates], [], []
     for each in candidates:
         is_model = f'model == "{each.model}"'
-        depths.append({"values": [1] * bool(each.probe_sizes) + _depths(each), "when": is_model})
-        if each.probe_sizes:
-            sizes.append({"values": list(each.probe_sizes), "when": f"{is_model} and freeze == 1"})
+        frozen = [1] * bool(each.probe_size) + [FROZEN_FRACTION, 0] * bool(each.tuned_sizes)
+        depths.append({"values": frozen, "when": is_model})
+        if each.probe_size:
+            sizes.append({"value": each.probe_size, "when": f"{is_model} and freeze == 1"})
         if each.tuned_sizes:  # The largest, and those of about three quarters and half of its cost.
             sizes.append({"values": sorted(each.tuned_sizes[::-2][:3]), "when": f"{is_model} and freeze < 1"})
     fits_head = "freeze == 1" + f' or model == "{RESNET18}"' * (RESNET18 in models)
@@ -73,7 +67,7 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
         *cases("  freeze", depths),
         setting("  fit_head", {"value": True, "when": fits_head}),
     ]
-    has_probe = any(each.probe_sizes for each in candidates)
+    has_probe = any(each.probe_size for each in candidates)
     if has_probe and not is_multi_label:
         head = "kernel" if work.counts["train"] + work.counts["val"] <= MOST_KERNEL_CENTRES else "ridge"
         lines.append(setting("  head", {"value": head, "when": "freeze == 1"}))
@@ -148,14 +142,12 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
     if tuned:
         bounds = (1e-4, 5e-4, 2e-3) if work.has_thumbnails else (2e-5, 1e-4, 5e-4)
         convolutional = log_range(*bounds, {"when": f'freeze < 1 and model == "{RESNET18}"'})
-        rates = [convolutional] * (RESNET18 in tuned) + [log_range(5e-6, 2e-5, 1e-4, tunes)] * has_dinov2
+        rates = [convolutional] * (RESNET18 in tuned) + [log_range(1e-5, 5e-5, 2e-4, tunes)] * has_dinov2
         lines += [
             *cases("  backbone_lr", rates),
             setting("  layer_decay", choice(1, 0.8, when=tunes)),
             setting("  drop_path", choice(0, 0.1, when=tunes)),
         ]
-    if has_dinov2:
-        lines.append(setting("  patch_dropout", choice(PATCH_DROPOUT, 0, when={"when": "freeze == 0"})))
     if tuned and not work.has_thumbnails and resize == "crop":  # Otherwise the edges may matter.
         # A frozen part's output can be cached only for unchanged images.
         crop_scales = [choice(0.5, 1, when={"when": "freeze == 0"}), choice(1, 0.5, when=tunes)]

@@ -32,6 +32,8 @@ def time_backbone(cpus: float, gpus: float) -> list[float]:
             seconds = repeat(lambda: network(images).cpu(), number=1, repeat=4)  # The copy waits for a GPU.
         return batch_size * CATALOGUE[DINOV2_SMALL].flops(image_size) / sorted(seconds)[1]
 
+    # Once glibc has freed so large a block, it reuses memory as in a worker. Page faults would take a third longer.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     precisions = compute_dtype("auto", device), torch.float32
     torch.set_num_threads(max(1, int(cpus)))
     try:

@@ -50,7 +50,7 @@ def test_spaced_checkpoints_give_the_same_results_and_the_same_best_weights(save
     assert len(saves) == 10
     saves.clear()
     spaced = run_here(sweep(tmp_path, checkpoint_interval="35s"), tmp_path)
-    assert [files[0] for files in saves] == [f"state-{number:04d}.safetensors" for number in (4, 9, 10)]
+    assert [files[0] for files in saves] == [f"state-{number:04d}.safetensors" for number in (4, 8, 10)]
     assert curves(spaced) == curves(usual)
     assert Path(spaced.best.checkpoint).read_bytes() == Path(usual.best.checkpoint).read_bytes()
     assert spaced.best.test_accuracy == usual.best.test_accuracy

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpo.core.trial import Trial, TrialState
+from hpo.core.trial import Timings, Trial, TrialState
 from hpo.search.schedulers.decisions import Continue, Evaluate, Start
 from tests.support.invented import invented_result
 from tests.support.searching import scheduler_for
@@ -68,3 +68,9 @@ def test_listed_points_start_first_and_get_a_longer_first_job():
     decision = listed.decide(probe_and_challenger(listed, 0.5, [0.6]), seconds_left=100)
     assert (decision.point.params["depth"], round(decision.until_seconds)) == (9, 9)
     assert sampled.decide([], seconds_left=240).until_seconds == 4
+
+
+def test_a_probe_whose_head_was_slow_to_fit_keeps_no_other_trial_from_starting():
+    scheduler = scheduler_for({"epochs": "auto"}, budget={"time": 600}, search={"points_to_evaluate": [{"depth": 9}]})
+    probe = replace(probe_and_challenger(scheduler, 0.9, [])[0], timings=Timings(validation=85))
+    assert scheduler.decide([probe], seconds_left=140).point.params["depth"] == 9

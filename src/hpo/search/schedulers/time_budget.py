@@ -28,12 +28,11 @@ class TimeLeft:
         return least < min(self.for_training, self.seconds - trial.timings.test)
 
     def has_room_for_a_new_trial(self, trials: Sequence[Trial]) -> bool:
-        """Judged by a usual trial. Until some trial has a result, any time at all is worth a try."""
-        timings = [trial.timings for trial in trials if trial.history]
-        if not timings:
+        """Judged by a usual trial's first result. Until some trial has one, any time at all is worth a try."""
+        costs = [trial.timings.step + trial.history[0].validation_seconds for trial in trials if trial.history]
+        if not costs:
             return self.seconds > 0
-        usual = median(each.step + each.validation for each in timings)
-        return self.policy.shortest_job_seconds + 2 * usual < self.for_training
+        return self.policy.shortest_job_seconds + 2 * median(costs) < self.for_training
 
 
 def test_seconds(ranking: Ranking) -> float:

@@ -30,7 +30,7 @@ _TUNED_SIZES: dict[str, Sequence[int]] = {DINOV2_SMALL: _SMALL_SIZES, DINOV2_BAS
 _RESNET_SIZES = (64, 96, 128, 160, 224)
 _START_UP_SECONDS, _READING_SECONDS_PER_IMAGE = 20, 0.008
 """Starting Ray, and decoding and looking for other shots. They come after the plan, and so are not measured."""
-_PROBE_FRACTION = 0.6
+_PROBE_FRACTION, _PROBE_FRACTION_FOR_THUMBNAILS = 0.6, 0.4
 """The most of the time that the probes and their test may take. The rest is for whatever can beat them."""
 _RESNET_EPOCHS = 8
 
@@ -99,7 +99,8 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
 
 def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, int]:
     """Each DINOv2 gets the largest size that fits, on one worker and beside the smaller ones."""
-    limit, chosen = _PROBE_FRACTION * work.usable_seconds, dict[str, int]()
+    fraction = _PROBE_FRACTION_FOR_THUMBNAILS if work.has_thumbnails else _PROBE_FRACTION
+    limit, chosen = fraction * work.usable_seconds, dict[str, int]()
     for model, sizes in _PROBE_SIZES.items():
         spent = sum(work.probe_seconds(other, size) for other, size in chosen.items())
         size = _largest_probe(work, model, sizes, min(limit, limit * work.hardware.workers - spent))

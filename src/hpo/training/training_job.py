@@ -70,13 +70,13 @@ class TrainingJob:
             frozen_seconds = learner.inputs.frozen_seconds
             learner.advance(planner.cooldown())
             require_finite(learner, learner.recent_loss or 0)
-            ended = time.perf_counter()
-            planner.record_step(learner.step, ended - began, learner.inputs.frozen_seconds - frozen_seconds)
-            began = ended
+            seconds = time.perf_counter() - began
+            planner.record_step(learner.step, seconds, learner.inputs.frozen_seconds - frozen_seconds)
             learner.model.heartbeat()
             if self._job.clock_origin is not None:
                 self._job = planner.job = self._job.under(self._checkpoints.budget_seconds())
             must_stop = planner.must_stop()
+            began = time.perf_counter()  # The planner may have timed an evaluation, which is no part of a step.
             if must_stop and planner.is_too_late_for_a_first_result():
                 return planner.timings()
             if must_stop or planner.is_result_due():

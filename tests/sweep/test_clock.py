@@ -32,12 +32,12 @@ def test_any_budget_ends_on_time_with_a_tested_winner(seconds, step_seconds, epo
 
 @pytest.mark.parametrize("epochs", [12, "auto"])
 def test_the_summary_asks_for_more_time_and_a_larger_budget_continues(epochs, clock, tmp_path, capsys):
-    first = run_here(timed(tmp_path, 60, 1, epochs), tmp_path)
+    first = run_here(timed(tmp_path, 80, 1, epochs), tmp_path)
     print_summary(first)
     assert "would help: the winner" in capsys.readouterr().out
     before, ended_at = [trial.history for trial in first.trials], clock.seconds
 
-    run_here(timed(tmp_path, 60, 1, epochs), tmp_path)
+    run_here(timed(tmp_path, 80, 1, epochs), tmp_path)
     assert clock.seconds - ended_at < 1  # Not one step, which takes a second.
     more = run_here(timed(tmp_path, 400, 1, epochs), tmp_path)
     assert 380 < clock.seconds < 420

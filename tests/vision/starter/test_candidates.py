@@ -28,7 +28,13 @@ def test_the_probes_leave_time_for_an_epoch_of_fine_tuning(seconds):
 
 def test_a_gpu_gets_every_backbone_and_fine_tunes_those_whose_checkpoints_are_small_enough():
     plan = [(each.model, each.probe_size, each.tuned_sizes[-1:]) for each in chosen(600, GPU)]
-    assert plan == [(DINOV2_SMALL, 224, (224,)), (DINOV2_BASE, 336, (224,)), (DINOV2_LARGE, 336, ())]
+    assert plan == [(DINOV2_SMALL, 224, (224,)), (DINOV2_BASE, 336, (224,)), (DINOV2_LARGE, 224, ())]
+
+
+def test_a_larger_backbone_is_probed_only_once_the_small_one_can_be_fine_tuned_at_full_size():
+    few = {"train": 560, "val": 100, "test": 120}
+    plans = [chosen(seconds, counts=few) for seconds in range(60, 3600, 60)]
+    assert {plan[0].tuned_sizes[-1] for plan in plans if len(plan) > 1} == {224}
 
 
 def test_more_workers_buy_a_larger_plan():

@@ -65,6 +65,10 @@ class Workload:
         passes = 3 * (1 if model == RESNET18 else 1 - FROZEN_FRACTION)
         return self.forward_seconds(model, image_size, passes * self.counts["train"])
 
+    def tuning_seconds(self, model: str, image_size: int) -> float:
+        """k times the smallest size needs time for k² epochs. Until then, steps gain more than pixels do."""
+        return (image_size / _SMALL_SIZES[0]) ** 2 * self.epoch_seconds(model, image_size)
+
     def test_seconds(self, model: str, image_size: int) -> float:
         return CATALOGUE[model].flops(image_size) * self.counts["test"] / self.hardware.test_flops_per_second
 
@@ -84,8 +88,7 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
     testing = max((work.test_seconds(model, size) for model, size in probes.items()), default=0)
 
     def fits(model: str, size: int) -> bool:
-        """k times the smallest size needs time for k² epochs. Until then, steps gain more than pixels do."""
-        training = (size / _SMALL_SIZES[0]) ** 2 * work.epoch_seconds(model, size)
+        training = work.tuning_seconds(model, size)
         return probing + training + max(testing, work.test_seconds(model, size)) <= work.usable_seconds
 
     candidates = [
@@ -98,16 +101,19 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
 
 
 def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, int]:
-    """Each DINOv2 gets the largest size that fits, on one worker and beside the smaller ones."""
+    """Each DINOv2 gets the largest size that fits, on one worker and beside all the work on the smaller ones.
+
+    Fine-tuning a small backbone gains more than probing a larger one, so it has the first claim on the time.
+    """
     fraction = _PROBE_FRACTION_FOR_THUMBNAILS if work.has_thumbnails else _PROBE_FRACTION
-    limit, chosen = fraction * work.usable_seconds, dict[str, int]()
+    limit, spent, chosen = fraction * work.usable_seconds, 0.0, dict[str, int]()
     for model, sizes in _PROBE_SIZES.items():
-        spent = sum(work.probe_seconds(other, size) for other, size in chosen.items())
         size = _largest_probe(work, model, sizes, min(limit, limit * work.hardware.workers - spent))
         if model == DINOV2_SMALL and not work.has_thumbnails:
             size = size or sizes[0]  # A head on a part of the photos still beats a network from scratch.
         if size and is_available(model):
             chosen[model] = size
+            spent += work.probe_seconds(model, size) + work.tuning_seconds(model, min(size, _SMALL_SIZES[-1]))
     return chosen
 
 

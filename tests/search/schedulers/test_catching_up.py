@@ -34,14 +34,14 @@ def probe_and_challenger(scheduler, probed, curve, **probe_metrics):
 @pytest.mark.parametrize(
     ("probed", "curve", "seconds_left", "goes_on"),
     [
-        (0.52, [0.35], 150, True),
-        (0.52, [0.35], 10, False),
+        (0.88, [0.37], 100, True),
+        (0.72, [0.23, 0.54], 10, False),
         (0.72, [0.23, 0.54], 100, True),
         (0.72, [0.40, 0.44], 300, False),
-        (0.95, [0.75], 60, False),
-        (0.95, [0.75], 3000, True),
+        (0.95, [0.65, 0.75], 60, False),
+        (0.95, [0.65, 0.75], 3000, True),
     ],
-    ids=["far behind", "and short of time", "rising fast", "levelling off", "behind a good probe", "with hours left"],
+    ids=["one poor result", "short of time", "rising fast", "levelling off", "behind a good probe", "with hours left"],
 )
 def test_a_challenger_goes_on_only_while_it_could_catch_up(scheduler, probed, curve, seconds_left, goes_on):
     decision = scheduler.decide(probe_and_challenger(scheduler, probed, curve), seconds_left=seconds_left)

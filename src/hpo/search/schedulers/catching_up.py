@@ -15,18 +15,17 @@ from hpo.search.schedulers.time_budget import TimeLeft
 def can_catch_up(trial: Trial, leader: Trial, metric: Metric, time: TimeLeft, chance: float) -> bool:
     """`chance` is the score of guessing.
 
-    True also where nothing can be said: while the leader is unfinished, or without scores between 0 and 1.
+    True also where nothing can be said: while the leader is unfinished, without scores between 0 and 1, or with one
+    result, which comes just after the warm-up and may be anything.
     """
-    if leader.state is not TrialState.COMPLETED or not trial.history:
+    if leader.state is not TrialState.COMPLETED or len(trial.history) < 2:
         return True
     earlier = [result for result in trial.history if 2 * result.epoch <= trial.epochs_done] or trial.history[:1]
     scores = [_accuracy_of(history, metric) for history in (leader.history, trial.history, earlier)]
     if not all(0 <= score <= 1 for score in scores):
         return True
     to_beat, now, before = (math.log((max(0, score - chance) + 1e-3) / (1 - score + 1e-3)) for score in scores)
-    power = 1.0  # A first result comes soon after the warm-up, where the odds grow in step with the time.
-    if len(trial.history) > 1:
-        power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch)
+    power = (now - before) / math.log(trial.epochs_done / earlier[-1].epoch)
     reachable = now + power * math.log1p(max(0, time.for_training) / trial.training_seconds)
     return reachable > to_beat
 

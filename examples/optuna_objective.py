@@ -1,6 +1,6 @@
 """An Optuna objective: a small scikit-learn network on the digits that come with it.
 
-It runs by itself with `python examples/optuna_objective.py`, and unchanged as a sweep.
+Run it with `python`, or as a sweep with `hpo run examples/optuna_objective.py`.
 """
 
 import optuna

@@ -1,9 +1,10 @@
+import shutil
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
-from tests.support.sweeps import run_here, small_folder
+from tests.support.sweeps import run_here, small_folder, write_sweep
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
 EXAMPLES = SPACES.with_name("examples")
@@ -34,3 +35,11 @@ def test_the_example_objective_learns(tmp_path):
     sweep = YAML(typ="safe").load(EXAMPLES / "optuna_objective.yaml")
     sweep |= {"train": str(EXAMPLES / sweep["train"]), "budget": {"trials": 3}}
     assert run_here(sweep, tmp_path).best.value > 0.8
+
+
+def test_the_example_command_learns(tmp_path):
+    sweep = YAML(typ="safe").load(EXAMPLES / "command.yaml") | {"budget": {"trials": 2}}
+    shutil.copy(EXAMPLES / "train_digits.py", tmp_path)
+    done = run_here(write_sweep(tmp_path / "command.yaml", sweep), tmp_path / "runs")
+    assert done.best.value > 0.8
+    assert Path(done.best.files, "work/weights.npz").is_file()

@@ -34,6 +34,7 @@ from tests.support import functions
 from tests.support.builders import NO_VIT
 from tests.support.compose import DASHBOARD, HEAD, MLFLOW, SEVERAL_NODES, native_stack
 from tests.support.processes import HPO, free_port, hpo, wait_for
+from tests.support.scripts import results
 from tests.support.servers import status_of
 from tests.support.sweeps import function_sweep, run_here, small_folder, small_sweep, write_sweep
 from tests.support.tracking import Mirrored, send
@@ -59,6 +60,23 @@ def build(image_size, channels, num_classes, lr, notes: str):
     if lr != 0.005:  # The first trial runs through.
         network.register_forward_pre_hook(wait_in_the_third_epoch)
     return network
+"""
+SCRIPT = """\
+import optuna, place
+from ray import tune
+
+
+class Steps(tune.Trainable):
+    def step(self):
+        return {"loss": place.node()}
+
+
+if __name__ == "__main__":
+    study = optuna.create_study()
+    study.optimize(lambda trial: place.node() * trial.suggest_int("one", 1, 1), n_trials=2)
+    print("RESULT", [trial.value for trial in study.trials])
+    analysis = tune.run(Steps, num_samples=2, stop={"training_iteration": 2})
+    print("RESULT", [trial.last_result["loss"] for trial in analysis.trials])
 """
 
 
@@ -196,6 +214,27 @@ def test_a_submitted_function_brings_its_imports_and_its_checkpoint_comes_back_t
     assert CliRunner().invoke(app, ["export", uri, str(laptop / "best")]).exit_code == 0
     best = open_sweep(seen.folder.with_name("own")).best
     assert json.loads((laptop / "best/state.json").read_text()) == {"epoch": 9, "lr": best.params["lr"]}
+
+
+def test_scripts_a_class_and_a_command_run_on_a_node_that_cannot_see_their_files(seen, stack):
+    laptop, runs = stack.folder / "laptop", stack.folder / "ray-head/sweeps"
+    (laptop / "place.py").write_text("import os\ndef node():\n    return int(os.environ['MACHINE'][-1])\n")
+    (laptop / "both.py").write_text(SCRIPT)
+    (laptop / "program.py").write_text("import place\nopen('made', 'w')\nprint(f'loss={place.node()}')\n")
+
+    def run(*arguments):
+        env = SEVERAL_NODES | {"HOME": str(stack.folder)}
+        return hpo("run", *arguments, "--address", f"{HEAD}:6379", "--output", runs, cwd=laptop, env=env)
+
+    assert results(run("both.py").stdout) == ["[4.0, 4.0]", "[4, 4]"]
+    usual = {"metric": {"name": "loss", "mode": "min"}, "budget": {"trials": 2}, "parameters": {"epochs": [1, 2]}}
+    for name, subject in {
+        "class": {"train": "both.py:Steps"},
+        "program": {"command": "python program.py ${args}"},
+    }.items():
+        run(write_sweep(laptop / f"{name}.yaml", usual | subject))
+        assert [trial.value for trial in open_sweep(runs / name).trials] == [4, 4]
+    assert sorted(path.name for path in (runs / "program/files/0001").rglob("*")) == ["log.txt", "made", "work"]
 
 
 def test_requests_without_credentials_are_refused(seen, stack):

@@ -62,6 +62,14 @@ def test_several_values_need_as_many_metrics_and_give_a_front(tmp_path):
     assert len(sweep.front) < len(sweep.trials)
 
 
+@pytest.mark.parametrize("names", [["loss"], ["loss", "y"]], ids=["one objective", "a Pareto search"])
+def test_the_sampler_learns_to_avoid_where_trials_diverge(tmp_path, names):
+    """Random draws would put 30 of the last 50 there."""
+    metric = [{"name": name, "mode": "min"} for name in names]
+    sweep = run_here(script_sweep("failing_in_a_region", metric=metric, budget={"trials": 60}), tmp_path)
+    assert sum(trial.state == "diverged" for trial in sweep.trials[10:]) < 20
+
+
 def test_a_trial_that_violates_a_constraint_cannot_win(tmp_path):
     sweep = run_here(script_sweep("constrained"), tmp_path)
     assert min(t.value for t in sweep.trials) < sweep.best.value == min(t.value for t in sweep.trials if t.value >= 0.5)

@@ -105,6 +105,35 @@ def test_a_function_that_ignores_its_epochs_is_ended_at_the_next_report(tmp_path
     assert json.loads(Path(sweep.best.checkpoint, "state.json").read_text())["epoch"] == 9
 
 
+def test_a_function_with_epochs_of_its_own_may_report_each_batch_and_is_not_complete_when_killed(tmp_path):
+    sweep = function_sweep(tmp_path, "reporting_each_batch", {"epochs": 3})
+    kill_in_epoch(17, sweep, tmp_path)
+    done = run_here(sweep, tmp_path)
+    assert_the_best_configuration_won(done)
+    assert {len(trial.history) for trial in done.trials if trial.state == "completed"} == {30}
+    assert "stopped" in {trial.state for trial in done.trials}
+
+
+@pytest.mark.parametrize(("change", "imports"), [("net['weight'] += 1", 4), ("pass", 1)])
+def test_each_trial_starts_from_the_state_of_a_fresh_import(tmp_path, change, imports):
+    (tmp_path / (name := f"top_level_{imports}.py")).write_text(
+        f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\nnet = {{'weight': 0}}\n"
+        f"def fit(config):\n    before = net['weight']\n    {change}\n    return {{'loss': before}}\n"
+    )
+    sweep = function_sweep(tmp_path, "", {"epochs": None}, train=f"{tmp_path / name}:fit", budget={"trials": 4})
+    assert [trial.value for trial in run_here(sweep, tmp_path).trials] == [0] * 4
+    assert len((tmp_path / "imports").read_text()) == imports
+
+
+@pytest.mark.parametrize("shares_the_disk", [True, False])
+def test_the_files_that_a_trial_writes_are_kept(tmp_path, monkeypatch, shares_the_disk):
+    if not shares_the_disk:
+        monkeypatch.setattr("hpo.storage.transfer.CheckpointActor.sweep_folder", lambda self: tmp_path / "elsewhere")
+    sweep = run_here(function_sweep(tmp_path, "writing_a_file", budget={"trials": 2}), tmp_path)
+    assert Path(sweep.best.files, "model.txt").read_text() == str(sweep.best.params["lr"])
+    assert len(list(sweep.folder.glob("files/*/model.txt"))) == 2
+
+
 def test_a_checkpoint_that_is_saved_after_the_loop_is_kept(tmp_path):
     sweep = run_here(function_sweep(tmp_path, "saving_after_its_loop"), tmp_path)
     assert_the_best_configuration_won(sweep)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import yaml
 from ray import tune
 
 LEAKED = []
@@ -94,7 +95,7 @@ def resuming(config):
                 assert_has_tree(Path(folder))
         assert state["lr"] == config["lr"]
         epoch = state["epoch"]
-    while (epoch := epoch + 1) <= config.get("returns_after", config["epochs"]):
+    while (epoch := epoch + 1) <= (config.get("returns_after") or config["epochs"]):
         note(config, epoch)
         metrics = {"size": config["lr"] ** 0.5, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "nice": os.nice(0)}
         metrics["spins"] = os.environ.get("GOMP_SPINCOUNT")
@@ -123,6 +124,18 @@ def saving_after_its_loop(config):
     for epoch in range(1, config["epochs"] + 1):
         tune.report({"loss": loss(config, epoch)})
     report_with_checkpoint(config, config["epochs"])
+
+
+def reporting_each_batch(config):
+    yaml.safe_dump(config)
+    for batch in range(1, 10 * config["epochs"] + 1):
+        note(config, batch)
+        tune.report({"loss": loss(config, batch)})
+
+
+def writing_a_file(config):
+    Path("model.txt").write_text(str(config["lr"]))
+    return {"loss": loss(config, 1), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
 
 
 def returning_an_exit_code(config):

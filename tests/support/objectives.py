@@ -54,6 +54,12 @@ def constrained(trial):
     return x
 
 
+def failing_in_a_region(trial):
+    x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
+    value = math.inf if x > 0.4 else (x - 0.2) ** 2 + (y - 0.5) ** 2
+    return value if len(trial.study.directions) == 1 else (value, y)
+
+
 def nested(config):
     return {"loss": math.log10(config["optim"]["lr"]) ** 2, "config": json.dumps(config)}
 

@@ -5,7 +5,7 @@ from hpo.core.trial import Trial
 from hpo.sweep.clock import Clock
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.watchdog import Watchdog
-from tests.support.sweeps import small_sweep
+from tests.support.sweeps import script_sweep, small_sweep
 
 TRAINING = {(0, 1): Heartbeat(Phase.TRAINING, 2.5)}
 
@@ -31,6 +31,17 @@ def test_a_job_without_progress_is_stopped_after_the_limit(budget, seconds, cloc
     assert (at, result.status) == (pytest.approx(700 + seconds, abs=2), JobStatus.STALLED)
     assert "while training at epoch 2.5" in result.error
     assert "budget.stall_timeout" in result.error
+
+
+@pytest.mark.parametrize(("config", "is_stopped"), [({}, False), ({"epochs": 9}, True)])
+def test_a_silent_function_is_taken_for_hung_only_if_it_has_promised_reports(clock, config, is_stopped):
+    settings = read_sweep(script_sweep("conditional"), ())[1]
+    job, watchdog = Job(0, 1, config, 0, settings.objectives, (), 9), Watchdog(settings)
+    watchdog.update({0: job}, {(0, 1): Heartbeat(Phase.STARTING)})
+    for _ in range(2000):
+        clock.seconds += 5
+        watchdog.update({0: job}, {})
+    assert bool(watchdog.overdue(job, Trial(0, config, config, 0), has_winner=True, workers=1)) == is_stopped
 
 
 def test_a_job_may_compile_for_longer_than_a_short_budget_lets_it_stall(clock, monkeypatch):

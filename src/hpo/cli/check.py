@@ -57,7 +57,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
 
 def print_images(plan: Plan) -> None:
     if not isinstance(plan.task, VisionTask):
-        raise InputError("--csv lists a sweep's images, and a `train` function loads its own data. Leave it out.")
+        raise InputError("--csv lists a sweep's images, and your own code loads its own data. Leave it out.")
     print_csv(plan.task.inventory.rows(plan.task.images))
 
 

@@ -26,7 +26,7 @@ Example, from a folder of photos to predictions:
 """
 
 app = typer.Typer(
-    help="Finds the best image classifier that a compute budget allows, or tunes your own Ray Tune or Optuna script.",
+    help="Finds the best image classifier that a compute budget allows, or tunes your own script or program.",
     epilog=_EXAMPLE,
     add_completion=False,
     no_args_is_help=True,
@@ -130,11 +130,11 @@ def _options(
 # `--help` lists the commands in this order, which is the one in which a newcomer needs them.
 @app.command()
 def init(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="Images, a Tune or Optuna script, or a W&B sweep file.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="Images, or a W&B sweep file.")],
     budget: Time = None,
     overrides: DataKeys = None,
 ) -> None:
-    """Print a starter sweep file for your images, your script or a W&B sweep."""
+    """Print a starter sweep file for your images or a W&B sweep."""
     from hpo.cli.live import progress_reporter
     from hpo.sweep.init import starter_file
 
@@ -193,14 +193,22 @@ def check(
 
 @app.command()
 def run(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, or a folder or a table of images.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, images, or a Tune or Optuna script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")] = None,
     budget: Time = None,
     output: Output = None,
     overrides: Overrides = None,
     address: RayAddress = None,
 ) -> None:
-    """Start a sweep, or continue it. Given images, write a starter sweep file first."""
+    """Start a sweep, or continue it. Given a script, run it with each of its searches as a sweep."""
     began, submitted = time.monotonic(), SUBMITTED_TO in os.environ
+    if path.suffix.lower() == ".py" and not path.is_dir():
+        from hpo.cli.script import run_and_summarise
+
+        with _resumable():
+            raise typer.Exit(run_and_summarise(path, arguments or [], output, _with_time(budget, overrides), address))
+    if arguments:
+        raise InputError(f"Only a script takes further arguments. Remove {shlex.join(arguments)}, or use --set.")
     with _resumable():
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary

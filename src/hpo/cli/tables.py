@@ -188,6 +188,8 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         if saved and saved.metrics[metric.name] != best.value:
             score = f"{metric.name} {show_score(saved.metrics[metric.name])}"
             lines["Checkpoint"] += f" ({score}: the best report came without a checkpoint)"
+    if best.files:
+        lines["Files"] = _short(Path(best.files))
     if sweep.state == "finished" and (sweep.folder / REPORT).exists():
         lines["Report"] = _short(sweep.folder / REPORT)
     warnings = (("Warning", text) for text in sweep.snapshot.warnings_of())

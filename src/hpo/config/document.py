@@ -95,9 +95,7 @@ class Document:
 
 def read_document(path: Path) -> Document:
     if path.suffix == ".py":
-        raise InputError(
-            f"{path} is a script. Write a sweep file for it: hpo init {shlex.quote(str(path))} > sweep.yaml"
-        )
+        raise InputError(f"{path} is a script, and not a sweep file. Run it with: hpo run {shlex.quote(str(path))}")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -107,16 +105,18 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a sweep file.")
     data, places = _parse(content, str(path))
     if not isinstance(data, dict):
-        raise InputError(f"{path}:1: a sweep file is a YAML mapping with `parameters`, and `data` or `train`.")
+        raise InputError(
+            f"{path}:1: a sweep file is a YAML mapping with `parameters`, and `data`, `train` or `command`."
+        )
     return Document(data, str(path), path.absolute().parent, places)
 
 
 def document_of(settings: Mapping[str, Any]) -> Document:
     """A dict as a sweep file. Its `parameters` may hold Tune's and Optuna's distributions."""
-    document = Document({}, "sweep", Path.cwd())
+    document, is_own_code = Document({}, "sweep", Path.cwd()), bool(settings.get("train") or settings.get("command"))
     for name, value in settings.items():
         if name == "parameters" and isinstance(value, Mapping):
-            document.data[name] = plain_parameters(value, "sweep", for_a_function=bool(settings.get("train")))
+            document.data[name] = plain_parameters(value, "sweep", for_a_function=is_own_code)
         else:
             document.data[str(name)] = _plain(value, (str(name),), "sweep")
     return document

@@ -65,17 +65,17 @@ def nested_config(config: Config, nested: Mapping[str, tuple[str, ...]]) -> dict
         for group in groups:
             inner = inner.setdefault(group, {})
         inner[last] = value
-    return _DottedConfig(shaped) if any("." in name for name in shaped) else shaped
+    return DottedConfig(shaped) if any("." in name for name in shaped) else shaped
 
 
-class _DottedConfig(dict[str, Any]):
+class DottedConfig(dict[str, Any]):
     """A config with a key such as `optim.lr`, which can also be read as `config["optim"]["lr"]`."""
 
-    def __missing__(self, group: str) -> "_DottedConfig":
+    def __missing__(self, group: str) -> "DottedConfig":
         inside = {name.removeprefix(f"{group}."): value for name, value in self.items() if name.startswith(f"{group}.")}
         if not inside:
             raise KeyError(group)
-        return _DottedConfig(inside)
+        return DottedConfig(inside)
 
     def get(self, name: str, default: Any = None, /) -> Any:
         try:

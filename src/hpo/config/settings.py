@@ -1,6 +1,7 @@
 """The sections of a sweep file, as frozen types. `parameters` and `constraints` are read further by `building`."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -45,6 +46,7 @@ _LAYOUT_KEYS = (
     "join",
     "sheet",
 )
+_SUBJECTS = ("data", "train", "command")
 _MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *")
@@ -125,20 +127,45 @@ class MetricSetting:
     name: str
     mode: Literal["min", "max"] | None = None
     """None where the file gives only a name. The task then fills it in, or refuses the name."""
+    pattern: str | None = None
+    """For a command, a regular expression whose one group is the value in a line of its output."""
 
 
 def _metric(entry: Any) -> dict[str, Any]:
     keys = {"name": entry} if isinstance(entry, str) else entry
     if not isinstance(keys, dict):
         raise ValueError("Give a metric's name, or a name and a direction: {name: rmse, mode: min}.")
-    if unknown := sorted(keys.keys() - {"name", "mode"}):
-        raise ValueError(f"'{unknown[0]}' is an unknown key. {suggest(unknown[0], ('name', 'mode'))}")
+    if unknown := sorted(keys.keys() - {"name", "mode", "pattern"}):
+        raise ValueError(f"'{unknown[0]}' is an unknown key. {suggest(unknown[0], ('name', 'mode', 'pattern'))}")
     if not isinstance(keys.get("name"), str) or not keys["name"]:
         raise ValueError("A metric needs a name, as in {name: rmse, mode: min}.")
     mode = keys.get("mode")
     if mode is not None and str(mode).lower() not in _MODES:
         raise ValueError(f"The mode is {mode!r}. Write `min` if lower is better, or `max` if higher is.")
-    return {"name": keys["name"], "mode": _MODES.get(str(mode).lower())}
+    return {"name": keys["name"], "mode": _MODES.get(str(mode).lower()), "pattern": _pattern(keys.get("pattern"))}
+
+
+def _pattern(pattern: Any) -> str | None:
+    try:
+        if pattern is None or re.compile(str(pattern)).groups == 1:
+            return pattern and str(pattern)
+    except re.error as error:
+        raise ValueError(f"The pattern is not a regular expression: {error}.") from None
+    raise ValueError(r"The pattern needs exactly one group, around the number: 'Accuracy is ([\d.]+)'.")
+
+
+def _command(command: Any) -> Any:
+    """A line is split as a shell would split it."""
+    if isinstance(command, str):
+        words = shlex.split(command.replace("\\\n", " "), comments=False)
+        if operators := [
+            word for word in shlex.split(command, posix=False) if re.fullmatch(r"[|&;]+|\d?[<>]\S*", word)
+        ]:
+            raise ValueError(f"No shell runs this, so `{operators[0]}` would not work. Put the line in a script.")
+        command = words
+    if command == []:
+        raise ValueError("Give a program and its arguments, such as: python train.py ${args}")
+    return _texts(command)
 
 
 def _metrics(value: Any) -> list[dict[str, Any]]:
@@ -148,7 +175,8 @@ def _metrics(value: Any) -> list[dict[str, Any]]:
 
 
 def _dump_metrics(metrics: tuple[MetricSetting, ...]) -> Any:
-    return asdict(metrics[0]) if len(metrics) == 1 else [asdict(metric) for metric in metrics]
+    entries = [{key: value for key, value in asdict(metric).items() if value is not None} for metric in metrics]
+    return entries[0] if len(entries) == 1 else entries
 
 
 def _texts(value: Any) -> list[Any]:
@@ -314,6 +342,7 @@ class Settings(Section):
     name: Annotated[str, AfterValidator(_folder_name)]
     data: Data | None = None
     train: Annotated[str, AfterValidator(parse_reference)] | None = None
+    command: Annotated[list[str], BeforeValidator(_command)] | None = None
     metric: Annotated[tuple[MetricSetting, ...], BeforeValidator(_metrics), PlainSerializer(_dump_metrics)] = ()
     budget: Budget = Budget()
     resources: Resources = Resources()
@@ -333,7 +362,7 @@ class Settings(Section):
     @model_validator(mode="before")
     @classmethod
     def _empty_data_is_a_section(cls, value: Any) -> Any:
-        is_empty = value.get("data", {}) is None and not value.get("train")
+        is_empty = value.get("data", {}) is None and not (value.get("train") or value.get("command"))
         return {**value, "data": {}} if is_empty else value
 
     @property
@@ -360,14 +389,22 @@ class Settings(Section):
 
     @property
     def trial_limit(self) -> int | None:
-        """With no limit on trials or time, a grid runs whole and any other search runs 20 trials."""
-        if self.budget.trials is None and self.budget.time is None and self.search.sampler != "grid":
+        """With no limit on trials or time, a grid or a script runs whole and any other search runs 20 trials."""
+        has_own_end = self.search.sampler == "grid" or not self.subjects
+        if self.budget.trials is None and self.budget.time is None and not has_own_end:
             return 20
         return self.budget.trials
 
+    @property
+    def subjects(self) -> list[str]:
+        """The keys that say what is trained. A sweep file has one, and the sweep of a script has none."""
+        return [key for key in _SUBJECTS if getattr(self, key) is not None]
+
     def resolved(self) -> dict[str, Any]:
         """Every setting with its value, fit to be stored: a sweep file without credentials."""
-        settings = self.model_dump(mode="json", by_alias=True, exclude={"data" if self.train else "train"})
+        settings = self.model_dump(mode="json", by_alias=True, exclude=set(_SUBJECTS) - set(self.subjects))
+        if self.command:
+            settings["command"] = list(map(redact, self.command))
         settings["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return settings
 
@@ -399,12 +436,18 @@ def parse_settings(document: Document) -> Settings:
 
 
 def _require_consistent(document: Document, settings: Settings) -> None:
-    if settings.data is None and settings.train is None:
-        message = "this section is required. Add it, or add `train: train.py:NAME` to search over your own function."
+    if not settings.subjects:
+        message = (
+            "this section is required. Add it, or add `train: train.py:NAME` or a `command` to tune your own code."
+        )
         raise document.error(("data",), message)
-    if settings.data is not None and settings.train is not None:
-        raise document.error(("data",), "A `train` function loads its own data. Remove `data`, or remove `train`.")
-    if settings.data is not None and "parameters" not in document.data:
+    if len(settings.subjects) > 1:
+        first, second, *_ = settings.subjects
+        message = f"A `{second}` loads its own data and trains by itself. Remove `{first}`, or remove `{second}`."
+        raise document.error((first,), message)
+    if settings.command is None and any(metric.pattern for metric in settings.metric):
+        raise document.error(("metric",), "A pattern finds the metric in what a `command` prints. Remove it.")
+    if settings.train is None and "parameters" not in document.data:
         raise document.error(("parameters",), "this section is required. Add it.")
     if (
         settings.data is not None
@@ -419,8 +462,8 @@ def _require_consistent(document: Document, settings: Settings) -> None:
         "checkpoint_interval": "Report a checkpoint less often",
     }
     for key, own_way in own_ways.items():
-        if settings.train is not None and getattr(settings, key):
-            raise document.error((key,), f"This is for image sweeps. {own_way} in your function, and remove this line.")
+        if settings.data is None and getattr(settings, key):
+            raise document.error((key,), f"This is for image sweeps. {own_way} in your code, and remove this line.")
     if settings.folds and settings.confirm and settings.confirm.seeds not in (Confirm().seeds, settings.folds):
         raise document.error(("confirm", "seeds"), "With data.folds, each fold has one fresh seed. Remove this.")
     search = settings.search

@@ -1,6 +1,7 @@
 """Jobs: what the driver asks of a worker, and what the worker sends back."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -175,6 +176,7 @@ class Progress:
     done: bool = False
     timings: Timings = field(default_factory=Timings)
     suggestions: Suggestions | None = None
+    sets_own_length: bool = False
 
 
 class Phase(StrEnum):
@@ -207,6 +209,9 @@ class CheckpointIO(Protocol):
 
     def upload(self, source: Path, name: str) -> bool:
         """Sends a folder ahead of the `begin_saving` whose last result names it. False if it is empty."""
+
+    def working_folder(self, scratch: Path) -> AbstractContextManager[Path]:
+        """A folder whose files the sweep keeps. On another machine it lies in `scratch`, and is sent at the end."""
 
     def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
         """Starts to store `progress` with the files that its new results name. Another thread fetches their content."""

@@ -1,8 +1,8 @@
 """The boundary between a sweep and what it trains.
 
-The sweep knows trials, results, metrics and checkpoints. A task knows how to train. There are two:
-`hpo.vision` and `hpo.function`. The boundary gives way where users see one whole: the sweep file's schema holds
-`data`, and results and tracking name image fields such as `test_accuracy`.
+The sweep knows trials, results, metrics and checkpoints. A task knows how to train. There are three:
+`hpo.vision`, `hpo.function` and `hpo.command`. The boundary gives way where users see one whole: the sweep file's
+schema holds `data`, and results and tracking name image fields such as `test_accuracy`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +17,8 @@ from hpo.core.trial import Evaluation, Trial
 if TYPE_CHECKING:
     from hpo.user_code.source_code import SourceCode
 
-VISION, FUNCTION = "vision", "function"
-"""The kinds of task, as the ledger names them."""
+VISION, FUNCTION, COMMAND, SCRIPT = "vision", "function", "command", "script"
+"""The kinds of task, as the ledger names them. A script runs its own trials, and hpo only records them."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class ParameterSchema:
     """A better message than a spelling suggestion for an undeclared parameter, where there is one."""
     is_define_by_run: bool = False
     """Whether each trial draws its own values while it runs, as an Optuna objective does."""
+    sets_own_length: bool = False
+    """Whether it is known beforehand that `Trial.sets_own_length` holds for every trial."""
 
 
 class JobRunner(Protocol):

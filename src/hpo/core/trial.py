@@ -66,8 +66,8 @@ class Result:
     """What it is credited with in the ranking, beyond its value of the sweep's metric. A negative one counts against
     it. It depends on this result alone, so that no other trial can change its place."""
     intermediate: bool = False
-    """Whether an Optuna objective reported it on its way. It may then measure something else than the value that the
-    objective returns, so it stands for the trial only until the next result, and never wins."""
+    """Whether it was reported on the way to the value that counts, which is the one that an Optuna objective returns,
+    or the last in a Tune script. So it stands for the trial only until the next result, and never wins."""
 
     @property
     def training_seconds(self) -> float:
@@ -160,10 +160,12 @@ class Trial:
     added: bool = False
     """Whether `hpo add` asked for it. It then comes on top of `budget.trials`, and may lie outside the space."""
     parent: Parent | None = None
+    sets_own_length: bool = False
+    """Whether its `epochs`, if it has any, is not its number of results. Only its own end then completes it."""
 
     @property
     def epochs(self) -> float:
-        return full_length(self.config)
+        return math.inf if self.sets_own_length else full_length(self.config)
 
     @property
     def epochs_done(self) -> float:

@@ -9,10 +9,11 @@ import shutil
 import site
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -22,6 +23,7 @@ from hpo.config.secrets import redact
 from hpo.core.errors import HpoError, InputError, StorageError
 from hpo.core.hashing import digest
 from hpo.engine import compat
+from hpo.engine.interface import NO_USAGE_STATS
 from hpo.host.environment import environment, stop_signals_blocked
 from hpo.storage.folder import LOG
 
@@ -39,8 +41,7 @@ _LONGER_TIMEOUTS = {
     "RAY_raylet_client_num_connect_attempts": "120",
 }
 _SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "off",
+    **NO_USAGE_STATS,
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     # Tune's own logs and snapshots would duplicate the ledger, and nothing reads them.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -59,62 +60,70 @@ def is_joined(address: str | None) -> bool:
 def connected(address: str | None, folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
     """Yields a scratch folder. A Ray that this process has already initialised is used, and left running."""
     with ExitStack() as stack:
-        scratch = stack.enter_context(_scratch(folder))
+        scratch = stack.enter_context(scratch_for(folder))
         stack.enter_context(_output_to(folder / LOG))
         users_own = {"HPO_CHDIR_TO_TRIAL_DIR": os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1")}
         stack.enter_context(environment(_SETTINGS | users_own))
         if not ray.is_initialized():
-            stack.enter_context(_joining(address) if address else private_ray(scratch, warn))
+            stack.enter_context(joining(address, configure_logging=False) if address else private_ray(scratch, warn))
         yield scratch
 
 
 @contextmanager
-def _joining(address: str) -> Iterator[None]:
+def joining(address: str, **options: Any) -> Iterator[Any]:
     if "://" in address:
         raise InputError(
             f"--address {redact(address)}: give the head's HOST:PORT, or `auto`. A URL is for `hpo submit`."
         )
     try:
-        ray.init(address, configure_logging=False)
+        context = ray.init(address, **options)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"--address {address}: {error}\nRun this on a node of a running cluster.") from None
     try:
-        yield
+        yield context
     finally:
         ray.shutdown()
 
 
 @contextmanager
-def private_ray(scratch: Path, warn: Callable[[str], None] = print) -> Iterator[None]:
-    """A Ray that listens on 127.0.0.1, has a token of its own, and contacts nobody."""
+def private_ray(
+    scratch: Path, warn: Callable[[str], None] = print, script_options: Mapping[str, Any] | None = None
+) -> Iterator[Any]:
+    """A Ray that listens on 127.0.0.1, has a token of its own, and contacts nobody. Yields what `ray.init` returns.
+
+    `script_options` are the arguments that a script has given to `ray.init`.
+    """
     # A head asks the cloud metadata addresses where it runs, unless its HOME holds this file.
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    head_only = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "HPO_REAL_HOME": str(Path.home())}
+    head_only = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     private |= {name: os.environ.get(name, value) for name, value in _LONGER_TIMEOUTS.items()}
     with environment(private), compat.loopback_only():
         compat.reload_auth_token()
         try:
-            with environment(head_only):
-                started = _start(scratch, warn)
+            with compat.dashboard_started_with(head_only):
+                context, started = _start(scratch, warn, script_options)
             try:
-                yield
+                yield context
             finally:
                 _stop(started)
         finally:
             compat.reload_auth_token()
 
 
-def _start(scratch: Path, warn: Callable[[str], None]) -> set[psutil.Process]:
-    """Starts Ray, and returns its processes. On a busy machine that can take minutes, or fail the first time."""
+def _start(
+    scratch: Path, warn: Callable[[str], None], script_options: Mapping[str, Any] | None
+) -> tuple[Any, set[psutil.Process]]:
+    """Returns Ray's context and processes. On a busy machine a start can take minutes, or fail the first time."""
     for attempt in itertools.count(1):
         earlier = set(psutil.Process().children())
         try:
-            with stop_signals_blocked():
-                compat.start_local_ray(scratch, START_SECONDS)
+            # hpo's own workers unblock the signals again, and a script's would not.
+            with stop_signals_blocked() if script_options is None else nullcontext():
+                context = compat.start_local_ray(scratch, START_SECONDS, script_options or {})
         except BaseException as error:
             _stop(set(psutil.Process().children()) - earlier)
-            if not isinstance(error, Exception):
+            if not isinstance(error, Exception) or (script_options and isinstance(error, TypeError | ValueError)):
                 raise
             _log_failed_start(error, scratch)
             cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")[:200]
@@ -127,7 +136,7 @@ def _start(scratch: Path, warn: Callable[[str], None]) -> set[psutil.Process]:
             warn(f"Ray did not start: {cause}. Trying again.")
         else:
             break
-    return set(psutil.Process().children()) - earlier
+    return context, set(psutil.Process().children()) - earlier
 
 
 def _stop(started: set[psutil.Process]) -> None:
@@ -156,7 +165,7 @@ def _with_descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
+def scratch_for(folder: Path) -> Iterator[Path]:
     temp = Path(tempfile.gettempdir())
     if len(os.fsencode(temp)) > _LONGEST_TEMP_PATH:
         temp = Path("/tmp")

@@ -18,6 +18,7 @@ from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from hpo.host.cores import usable_cores
+from hpo.host.environment import environment
 
 
 def detect_resources() -> dict[str, float]:
@@ -38,8 +39,18 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
-def start_local_ray(temp_dir: Path, seconds: float) -> None:
-    """Waits this long for Ray's processes. Ray itself gives each 20 to 30 s, whatever the machine's load."""
+@contextmanager
+def dashboard_started_with(variables: Mapping[str, str]) -> Iterator[None]:
+    """Adds to the environment of the dashboard's process, which a head starts even with the dashboard off."""
+    with patch.object(services, "start_api_server", environment(variables)(services.start_api_server)):
+        yield
+
+
+def start_local_ray(temp_dir: Path, seconds: float, options: Mapping[str, Any]) -> Any:
+    """Waits this long for Ray's processes. Ray itself gives each 20 to 30 s, whatever the machine's load.
+
+    `options` go to `ray.init`, and its result is returned.
+    """
     find_node: Callable[..., Any] = services.get_node
     give_up_at = time.monotonic() + seconds
 
@@ -55,14 +66,14 @@ def start_local_ray(temp_dir: Path, seconds: float) -> None:
         patch.object(services, "get_node", wait_for_node),
         patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", int(seconds)),
     ):
-        ray.init(
-            "local",
-            num_cpus=usable_cores(),  # Ray's own count ignores CPU affinity, and all cgroups but the root.
-            include_dashboard=False,
-            configure_logging=False,
-            _temp_dir=str(temp_dir),
-            _skip_env_hook=True,  # Under `uv run`, the hook uploads the working directory.
-        )
+        defaults = {
+            "num_cpus": usable_cores(),  # Ray's own count ignores CPU affinity, and all cgroups but the root.
+            "include_dashboard": False,
+            "configure_logging": False,
+            "_temp_dir": str(temp_dir),
+            "_skip_env_hook": True,  # Under `uv run`, the hook uploads the working directory.
+        }
+        return ray.init("local", **{**defaults, **options})
 
 
 def shut_down_ray(kill_processes: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from hpo.storage.transfer import Heartbeats
 
 LONGEST_WAIT_SECONDS = 1800
 """For a cluster's first usable node."""
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
 
 
 class Dispatcher(Protocol):

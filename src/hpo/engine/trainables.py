@@ -7,7 +7,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +17,12 @@ from unittest.mock import patch
 from ray import tune
 from ray.air.constants import TRAINING_ITERATION
 from ray.train._internal import session
-from ray.train._internal.storage import StorageContext
+from ray.train._internal.storage import StorageContext, _upload_to_fs_path
 from ray.tune.result import TRIAL_INFO
 from ray.tune.trainable import trainable as trainable_module
+from ray.tune.trainable.function_trainable import FunctionTrainable
+
+from hpo.storage.folder import LEDGER
 
 
 def is_class_trainable(trainable: object) -> bool:
@@ -33,10 +36,59 @@ def has_tune_resources(trainable: Any) -> bool:
     return getattr(trainable, "_resources", None) is not None
 
 
-def tune_distribution(name: str) -> Callable[..., Any] | None:
-    """`tune.uniform` or another function that a search space is written with, by its name."""
-    function = getattr(tune, name, None)
-    return function if inspect.isfunction(function) and function.__module__.startswith("ray.tune.search") else None
+RESUMES = "hpo_resumes"
+"""The key under which a script's trainable adds to each result whether it can go on from a checkpoint."""
+
+
+def as_script_trainable(kind: Any, folder: str) -> Any:
+    """A subclass of a trainable that starts in `folder`, where its node has that, and adds `RESUMES` to its results.
+
+    Tune counts on from a checkpoint's iteration even if the function never asks for that checkpoint, and starts over.
+    """
+
+    class Watched(kind):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            with suppress(OSError):
+                os.chdir(folder)
+            super().__init__(*arguments, **keywords)
+
+        def train(self) -> dict[str, Any]:
+            current = session.get_session() if isinstance(self, FunctionTrainable) else None
+            if current is not None:
+                current.__class__ = _WatchedSession
+            result = super().train()
+            return {**result, RESUMES: current is None or _WatchedSession.was_asked_for_checkpoint}
+
+    Watched.__name__, Watched.__qualname__ = kind.__name__, kind.__qualname__
+    return Watched
+
+
+class _WatchedSession(session._TrainSession):
+    was_asked_for_checkpoint = False
+
+    def __getattribute__(self, name: str) -> Any:
+        _WatchedSession.was_asked_for_checkpoint |= name == "loaded_checkpoint"
+        return super().__getattribute__(name)
+
+
+class _StorageInSweep(StorageContext):
+    files_folder: Path
+
+    @property
+    def trial_working_directory(self) -> str:
+        is_shared = os.access(self.files_folder.parents[1] / LEDGER, os.W_OK)
+        return str(self.files_folder if is_shared else super().trial_working_directory)
+
+
+def work_in(tune_trial: Any, folder: Path) -> None:
+    """Has a trial work in its folder of the sweep, on any node that shares that. Tune's own is a temporary one."""
+    tune_trial.storage.__class__, tune_trial.storage.files_folder = _StorageInSweep, folder
+
+
+def store_logs(tune_trial: Any) -> None:
+    """Copies a trial's results and errors to Tune's storage now. Tune would do that within the next seconds."""
+    storage = tune_trial.storage
+    _upload_to_fs_path(tune_trial.local_path, storage.storage_filesystem, tune_trial.path)
 
 
 def _overrides(trainable: type, method: str) -> bool:
@@ -57,6 +109,7 @@ class TuneSession:
     trial_name: str
     experiment_name: str
     trial_dir: str
+    scratch: str
     resources: Mapping[str, float]
     world_rank = local_rank = node_rank = world_size = local_world_size = None  # Ray knows a Tune session by these.
 
@@ -80,7 +133,7 @@ class TuneSession:
 
     @cached_property
     def storage(self) -> StorageContext:
-        """Serves `get_storage`. Its paths lead to the trial's temporary folder."""
+        """Serves `get_storage`. Its paths lead to the trial's working folder."""
         folder = Path(self.trial_dir)
         storage_class = type("TrialStorage", (StorageContext,), {"trial_working_directory": self.trial_dir})
         storage: StorageContext = storage_class(str(folder.parents[1]), folder.parent.name, trial_dir_name=folder.name)
@@ -105,7 +158,7 @@ class TuneSession:
                 metrics = {name: value for name, value in trainable.train().items() if name not in tunes_own}
                 if metrics.pop("done"):
                     metrics["done"] = True
-                with tempfile.TemporaryDirectory(dir=self.trial_dir) as folder:
+                with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                     if saves:
                         trainable.save(folder)
                     self.on_report(metrics, Path(folder) if saves else None)

@@ -53,8 +53,8 @@ class Worker(tune.Trainable):
     """
 
     def setup(self, config: dict[str, Any], context: WorkerContext) -> None:  # type: ignore[override]
-        if home := os.environ.get("HPO_REAL_HOME"):  # A private Ray is started with another HOME.
-            os.environ["HOME"] = home
+        if not context.resources.gpus:  # Ray would leave all GPUs visible.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # The processes that a trial starts must get these. Ray's handler would turn SIGTERM into the trial's failure.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

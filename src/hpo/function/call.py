@@ -17,7 +17,7 @@ from hpo.core.errors import StorageError
 from hpo.core.formatting import abridged
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.trial import Result, SavedFile, Timings, full_length
-from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, read_metrics
+from hpo.function.reports import BadMetricsError, NotFiniteError, ProgramError, flatten, read_metrics
 from hpo.host.memory import is_out_of_memory
 
 _SEND_EVERY_SECONDS = 0.2
@@ -25,6 +25,7 @@ _SEND_EVERY_SECONDS = 0.2
 _OWN_ERRORS: dict[type, JobStatus] = {
     BadMetricsError: JobStatus.BAD_METRICS,
     NotFiniteError: JobStatus.DIVERGED,
+    ProgramError: JobStatus.FAILED,
     StorageError: JobStatus.NOT_SAVED,
 }
 _HPO_FOLDER = str(Path(__file__).parents[1])
@@ -50,6 +51,9 @@ class FunctionCall:
         """How many of the results are stored, and when they were last sent."""
         self._can_resume = False
         """Whether the function asked for a checkpoint before its first report. If not, it would start over."""
+        self.has_read_epochs = False
+        """If so, `epochs` is the function's own setting, and it may report any number of times in an epoch."""
+        self.sets_own_length = self.epochs_done > full_length(job.config)
         self._since = time.perf_counter()
         self._result: JobResult | None = None
         """Set once a report has ended the job. Whatever the function does after that is ignored."""
@@ -98,9 +102,8 @@ class FunctionCall:
         if self._result is not None:
             raise _JobEnded
         try:
-            if self._has_all_reports():
-                self._adopt_final_checkpoint(reported, checkpoint)
-                self._end(JobResult(JobStatus.DONE))
+            if self._has_all_reports() and not self._goes_beyond_epochs(reported, checkpoint):
+                return
             result = self._record(reported, checkpoint)
         except (BadMetricsError, NotFiniteError, StorageError) as error:
             self._end(_failure(error))  # Not raised as itself, since the function might catch it and carry on.
@@ -108,6 +111,20 @@ class FunctionCall:
         if self._ends_job(result):
             self._end(JobResult(JobStatus.DONE))
         self._since = time.perf_counter()
+
+    def _goes_beyond_epochs(self, reported: Any, checkpoint: Path | None) -> bool:
+        """Handles the report that follows the last of `epochs`. Returns whether it is a further result."""
+        is_adopted = self._adopt_final_checkpoint(reported, checkpoint)
+        if not self.has_read_epochs:
+            warning = (
+                f"The trials of {self._name} are ended after `epochs` reports. To let them run until it returns, "
+                'remove `epochs`, or have it look up config["epochs"] in the very config that it is given.'
+            )
+            self._end(JobResult(JobStatus.DONE, warning=None if is_adopted else warning))
+        has_metric = isinstance(reported, Mapping) and self._job.objectives[0].name in dict(flatten(reported))
+        if has_metric and not is_adopted:
+            self.sets_own_length, self._sent_at = True, 0.0
+        return self.sets_own_length
 
     def _ends_job(self, result: Result) -> bool:
         job, now = self._job.under(self._checkpoints.budget_seconds()), time.time()
@@ -119,7 +136,8 @@ class FunctionCall:
         if job.deadline is not None and now + result.seconds >= job.deadline.at:
             return True
         assert job.until_epoch is not None
-        is_due = result.epoch >= job.until_epoch
+        was_to_finish = self.has_read_epochs and job.until_epoch == full_length(job.config)
+        is_due = result.epoch >= job.until_epoch and not was_to_finish
         if result.state:
             has_had_its_time = job.until_seconds and sum(each.seconds for each in self._history) >= job.until_seconds
             return is_due or bool(has_had_its_time) or (job.pause_at is not None and now >= job.pause_at)
@@ -155,9 +173,9 @@ class FunctionCall:
             self._result = JobResult(JobStatus.DONE)
 
     def _has_all_reports(self) -> bool:
-        return self.epochs_done >= full_length(self._job.config)
+        return not self.sets_own_length and self.epochs_done >= full_length(self._job.config)
 
-    def _adopt_final_checkpoint(self, reported: Any, checkpoint: Path | None) -> None:
+    def _adopt_final_checkpoint(self, reported: Any, checkpoint: Path | None) -> bool:
         """Keeps a checkpoint that is saved after the loop, as XGBoost's callback does, unless it has another score."""
         last, name = self._history[-1], self._job.objectives[0].name
         score = dict(flatten(reported)).get(name, last.metrics[name]) if isinstance(reported, Mapping) else None
@@ -170,6 +188,8 @@ class FunctionCall:
         ):
             self._history[-1] = replace(last, weights=saved)
             self._send(done=True)
+            return True
+        return False
 
     def _as_report(self, output: Any) -> Any:
         """A bare number that the function yields, or returns in place of any report, is the sweep's metric."""
@@ -204,7 +224,7 @@ class FunctionCall:
 
     def _progress(self, *, done: bool) -> Progress:
         timings = Timings(step=self._history[-1].seconds if self._history else 0)  # It can stop only at a report.
-        return Progress(tuple(self._history), done=done, timings=timings)
+        return Progress(tuple(self._history), done=done, timings=timings, sets_own_length=self.sets_own_length)
 
     def _send(self, *, done: bool = False) -> None:
         self._checkpoints.begin_saving(self._progress(done=done), {})
@@ -227,7 +247,7 @@ def _failure(error: BaseException) -> JobResult:
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_HPO_FOLDER + os.sep)]
     text = redact(abridged("".join(described.format()), _LONGEST_ERROR))
-    if isinstance(error, FileNotFoundError) and Path(os.environ["TUNE_ORIG_WORKING_DIR"]) != Path.cwd():
+    if isinstance(error, FileNotFoundError) and Path(os.environ.get("TUNE_ORIG_WORKING_DIR", Path.cwd())) != Path.cwd():
         hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
         text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text
     return JobResult(JobStatus.OUT_OF_MEMORY if is_out_of_memory(error) else JobStatus.FAILED, text)

@@ -1,7 +1,6 @@
 """One call of a user's Optuna objective. Its `trial` is a real one, whose storage passes everything on to the sweep."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +12,8 @@ from optuna.storages import InMemoryStorage
 from hpo.core.job import JobResult, JobStatus, Progress
 from hpo.core.trial import Suggestions
 from hpo.function.call import FunctionCall
-from hpo.function.reports import BadMetricsError, plain_values, unwrapped_value
-from hpo.function.study import STEP, SweepStudy, fields_of
+from hpo.function.reports import BadMetricsError, label_of, plain_values, unwrapped_value
+from hpo.function.study import STEP, SharingStorage, SweepStudy, fields_of
 
 
 class ObjectiveCall(FunctionCall):
@@ -82,7 +81,7 @@ class ObjectiveCall(FunctionCall):
         return replace(super()._progress(done=done), suggestions=self._sent_suggestions)
 
 
-class _WatchedStorage(InMemoryStorage):
+class _WatchedStorage(SharingStorage):
     def __init__(self, on_value: Callable[[str, Any, BaseDistribution], None], on_report: Callable[[int, float], None]):
         super().__init__()
         self._on_value, self._on_report = on_value, on_report
@@ -108,7 +107,7 @@ class _AnyChoicesTrial(optuna.Trial):
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         choices = list(choices)
-        labels = list(map(_label, choices))
+        labels = list(map(label_of, choices))
         if len(set(map(repr, labels))) < len(set(map(repr, choices))):
             labels = [f"{index}: {label}" for index, label in enumerate(labels)]
         return choices[labels.index(super().suggest_categorical(name, labels))]
@@ -120,10 +119,3 @@ class _UnstoppableStudy(optuna.Study):
     def stop(self) -> None:
         """Optuna's own raises outside `optimize`, which would lose the trial's value."""
         self.was_told_to_stop = True
-
-
-def _label(choice: Any) -> Any:
-    plain = unwrapped_value(choice)
-    if plain is None or isinstance(plain, int | str) or (isinstance(plain, float) and math.isfinite(plain)):
-        return plain
-    return getattr(choice, "__name__", None) or re.sub(r" at 0x\w+", "", str(choice))

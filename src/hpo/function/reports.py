@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -16,6 +17,10 @@ _LONGEST_VALUE = 1000
 
 class BadMetricsError(Exception):
     """A report lacks one of the sweep's objectives, or has something else than a number for it."""
+
+
+class ProgramError(Exception):
+    """A command has failed. The message has the end of its log."""
 
 
 class NotFiniteError(Exception):
@@ -59,6 +64,14 @@ def read_metrics(reported: Any, objectives: Sequence[Metric], function: str) -> 
     metrics = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
     # Copied, since the function may go on changing a list that it has reported.
     return {name: copy.deepcopy(value) for name, value in metrics.items() if _is_short_json(value)}
+
+
+def label_of(choice: Any) -> Any:
+    """A parameter's value as a JSON scalar. A tuple, a class or any other object stands as its name or its text."""
+    plain = unwrapped_value(choice)
+    if plain is None or isinstance(plain, int | str) or (isinstance(plain, float) and math.isfinite(plain)):
+        return plain
+    return getattr(choice, "__name__", None) or re.sub(r" at 0x\w+", "", str(choice))[:_LONGEST_VALUE]
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import yaml
 
-from hpo.config.nesting import nested_config
+from hpo.config.nesting import DottedConfig, nested_config
 from hpo.core.errors import DeviceError, InputError
 from hpo.core.job import CheckpointIO, Job, JobResult, JobStatus
 from hpo.core.task import WorkerResources
@@ -22,6 +23,8 @@ from hpo.core.trial import full_length
 from hpo.engine.trainables import TuneSession, is_class_trainable
 from hpo.function.call import FunctionCall
 from hpo.function.task import WorkerSettings
+from hpo.tracking.own_runs import create_local_store_once
+from hpo.user_code.captured_state import CapturedState
 
 if TYPE_CHECKING:
     from hpo.function.study import SweepStudy
@@ -29,9 +32,10 @@ if TYPE_CHECKING:
 
 class FunctionRunner:
     def __init__(self, settings: WorkerSettings, changes_folder: bool, resources: WorkerResources) -> None:
-        """With `changes_folder`, each job works in a temporary folder of its own, as a Tune trial does."""
+        """With `changes_folder`, each trial works in a folder of its own, as a Tune trial does."""
         self._settings, self._changes_folder, self._resources = settings, changes_folder, resources
         self._function: Callable[..., Any] | None = None
+        self._state: CapturedState | None = None
         self._study: SweepStudy | None = None
         os.environ["TUNE_ORIG_WORKING_DIR"] = str(Path.cwd())
 
@@ -44,17 +48,21 @@ class FunctionRunner:
             arguments = job, checkpoints, should_continue, self._settings.source.name, Path(folder)
             with _mlflow_runs_ended(), _standard_streams_kept():
                 if self._study is None:
-                    result = self._run_trainable(self._function, FunctionCall(*arguments), job, Path(folder))
+                    with checkpoints.working_folder(Path(folder)) as trial_dir:
+                        result = self._run_trainable(self._function, FunctionCall(*arguments), job, trial_dir, folder)
                 else:
                     from hpo.function.objective import ObjectiveCall
 
                     _seed_global_generators(job.seed)
                     result = ObjectiveCall(self._study, *arguments).run_objective(self._function)
+        if self._state is not None and (self._state.update(thorough=True) or self._state.unreadable):
+            self._unload()
         _free_gpu_memory()
         return result
 
-    def _run_trainable(self, trainable: Callable[..., Any], call: FunctionCall, job: Job, folder: Path) -> JobResult:
-        (trial_dir := folder / "trial").mkdir()
+    def _run_trainable(
+        self, trainable: Callable[..., Any], call: FunctionCall, job: Job, trial_dir: Path, scratch: str
+    ) -> JobResult:
         sweep_name = self._settings.sweep_name
         session = TuneSession(
             call.report,
@@ -65,6 +73,7 @@ class FunctionRunner:
             trial_name=f"{sweep_name}-{job.trial:03d}",
             experiment_name=sweep_name,
             trial_dir=str(trial_dir),
+            scratch=scratch,
             resources={"CPU": self._resources.cpus, "GPU": self._resources.gpus},
         )
         config = nested_config(copy.deepcopy(dict(job.config)), self._settings.nested)
@@ -74,7 +83,7 @@ class FunctionRunner:
                 return call.run(
                     partial(session.run_class, trainable, config, call.epochs_done, full_length(job.config))
                 )
-            return call.run(partial(trainable, config))
+            return call.run(partial(trainable, _WatchedConfig.of(config, call) if "epochs" in config else config))
 
     def _load(self) -> Callable[..., Any]:
         source = self._settings.source
@@ -87,7 +96,42 @@ class FunctionRunner:
             from hpo.function.study import SweepStudy
 
             self._study = SweepStudy(self._settings.sweep_name, self._settings.study, source.code.digest)
+            create_local_store_once()
+        else:
+            self._state = CapturedState({source.name: function}, source.modules)
         return function
+
+    def _unload(self) -> None:
+        """Has the next job import the user's files again, since in Tune no trial sees what another has changed."""
+        own = self._settings.source.modules
+        for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+            del sys.modules[name]
+        self._function = self._state = None
+
+
+class _WatchedConfig(DottedConfig):
+    """A config that tells the call when the function reads `epochs`. A copy or a dump of it is a plain dict."""
+
+    _call: FunctionCall
+
+    @classmethod
+    def of(cls, config: dict[str, Any], call: FunctionCall) -> "_WatchedConfig":
+        for dumper in (yaml.SafeDumper, yaml.Dumper):
+            dumper.add_representer(cls, dumper.represent_dict)
+        watched = cls(config)
+        watched._call = call
+        return watched
+
+    def __getitem__(self, name: str) -> Any:
+        self._call.has_read_epochs |= name == "epochs"
+        return super().__getitem__(name)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self._call.has_read_epochs |= name == "epochs"
+        return super().pop(name, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 @contextmanager

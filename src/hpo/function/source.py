@@ -9,13 +9,15 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hpo.config.document import plain_parameters
 from hpo.core.errors import InputError, suggest
+from hpo.core.hashing import digest
 from hpo.user_code.loading import load_callable, load_module
-from hpo.user_code.source_code import SourceCode, path_of
+from hpo.user_code.source_code import SourceCode, path_of, top_level_module
 
 _CHECKING = "HPO_CHECKING_IMPORT"
 """Set in the process that tries the import."""
@@ -47,6 +49,19 @@ class FunctionSource:
         """The reference without its folders, which stays the same when the files move."""
         return f"{self.file.name}:{self.reference.rpartition(':')[2]}" if self.file else self.reference
 
+    @property
+    def modules(self) -> set[str]:
+        """The top-level names under which the user's files are imported."""
+        names = {top_level_module(file) for file in self.code.files if file != self.code.main}
+        return names | ({self._module_name} if self.file else set())
+
+    @cached_property
+    def _module_name(self) -> str:
+        """The file's own name, as with `import train`, so that its classes can be pickled. That may be taken."""
+        assert self.file is not None
+        is_taken = self.file.stem in sys.modules
+        return f"hpo_user_code_{digest(self.code.files[self.file.name])}" if is_taken else self.file.stem
+
     def load(self, scratch: Path) -> Callable[..., Any]:
         """Imports the function into this process."""
         return load_callable(self.reference, (), self.file, **self._importable(scratch))
@@ -71,10 +86,12 @@ class FunctionSource:
         if not all(map(self._is_in_place, self.code.files)):
             folders.insert(0, scratch)
             self.code.write_to(scratch)
-        sys.path[:0] = map(str, folders)  # First, as Python puts a script's folder.
-        # Under its own name, as `import train` would, so that its classes can be pickled.
-        name = self.file.stem if self.file and self.file.stem not in sys.modules else None
-        return {"source": self.code.files[self.file.name] if self.file else None, "module_name": name}
+        sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])  # First, as Python puts a script's folder.
+        return (
+            {"source": self.code.files[self.file.name], "module_name": self._module_name}
+            if self.file
+            else {"source": None}
+        )
 
     def _in_fresh_process(self, question: Callable[["FunctionSource", Path], Any]) -> Any:
         """That keeps the user's libraries, and whatever they do to a GPU, out of the driver, and sees every edit."""
@@ -131,7 +148,7 @@ def _read_space(source: FunctionSource, scratch: Path) -> dict[str, Any]:
     defined = vars(load_module(location, (), source.file, **source._importable(scratch)))
     if not isinstance(space := defined.get(name), Mapping):
         dicts = [key for key, value in defined.items() if isinstance(value, Mapping) and not key.startswith("_")]
-        advice = suggest(name, dicts) if dicts else "Move the search space there, or let `hpo init` write it out."
+        advice = suggest(name, dicts) if dicts else "Move the search space there, or run the script with `hpo run`."
         raise InputError(f"{location} has no dict '{name}' at its top level. {advice}")
     return plain_parameters(space, source.name, for_a_function=True)
 

@@ -1,22 +1,24 @@
 """The Optuna study from which an objective's trial draws. It is built in the worker, from the ledger's trials."""
 
 import math
+import random
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import GPSampler, RandomSampler, TPESampler
-from optuna.storages import BaseStorage
+from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, create_trial
 from optuna.trial import TrialState as OptunaState
 
 from hpo.config.domains import Choice, Range, domain_from
 from hpo.core.job import CheckpointIO, Job
 from hpo.core.metric import Metric
-from hpo.core.trial import RESUMABLE, Suggestions, Trial, TrialState
+from hpo.core.trial import BROKEN, RESUMABLE, Suggestions, Trial, TrialState
+from hpo.function.reports import label_of
 from hpo.function.task import StudySettings
 
 STEP = "step"
@@ -27,20 +29,24 @@ class SweepStudy:
     def __init__(self, name: str, settings: StudySettings, code_digest: str) -> None:
         self._name, self._settings, self._code_digest = name, settings, code_digest
         self._trials: dict[int, Trial] = {}
+        self._frozen: dict[int, FrozenTrial] = {}
+        """The trials of today's code, converted once."""
+        self._domains: dict[str, Any] = {}
         self._revision = 0
 
-    def ask(self, job: Job, checkpoints: CheckpointIO, storage: BaseStorage) -> optuna.Trial:
+    def ask(self, job: Job, checkpoints: CheckpointIO, storage: "SharingStorage") -> optuna.Trial:
         """The job's trial, in a study that has all the sweep's other trials under their own numbers."""
         self._revision, changed = checkpoints.trials_since(self._revision)
         self._trials |= {trial.number: trial for trial in changed}
         trials = [self._trials[number] for number in sorted(self._trials)]
+        for trial in changed:
+            self._frozen.pop(trial.number, None)
+            if trial.code_digest == self._code_digest:
+                self._frozen[trial.number] = _frozen(trial, job.objectives, None)
+                self._domains |= trial.suggestions.domains if trial.suggestions else {}
+        self._fill_in_failed(trials, job.objectives)
         # After an edit to the objective, an earlier value counts only where today's code is known to allow it.
-        todays = (t.suggestions for t in trials if t.suggestions and t.code_digest == self._code_digest)
-        domains = {name: domain for suggestions in todays for name, domain in suggestions.domains.items()}
-        frozen = [
-            _frozen(trial, job.objectives, None if trial.code_digest == self._code_digest else domains)
-            for trial in trials
-        ]
+        frozen = [self._frozen.get(trial.number) or _frozen(trial, job.objectives, self._domains) for trial in trials]
         sampler = {"gp": GPSampler, "random": RandomSampler}.get(self._settings.sampler, TPESampler)
         prunes = self._settings.prunes and not (job.is_replica or trials[job.trial].added)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -52,17 +58,45 @@ class SweepStudy:
                 pruner=optuna.pruners.MedianPruner() if prunes else optuna.pruners.NopPruner(),
                 directions=["maximize" if objective.maximize else "minimize" for objective in job.objectives],
             )
-        study.add_trials(frozen[: job.trial])
+        storage.share(frozen[: job.trial])
         study.enqueue_trial(dict(job.params))
         asked = study.ask()
-        study.add_trials(frozen[job.trial + 1 :])
+        storage.share(frozen[job.trial + 1 :])
         return asked
+
+    def _fill_in_failed(self, trials: Sequence[Trial], objectives: Sequence[Metric]) -> None:
+        """Gives a trial that failed early a random value for each parameter that it did not get to.
+
+        A sampler models together only the parameters that all complete trials have.
+        """
+        todays = [trial for trial in trials if trial.suggestions and trial.number in self._frozen]
+        drawn = [self._frozen[trial.number].params.keys() for trial in todays if trial.done]
+        common = set(drawn[0]).intersection(*drawn) if drawn else set()
+        for trial in (trial for trial in trials if trial.state in BROKEN and trial.number in self._frozen):
+            if missing := sorted(common - self._frozen[trial.number].params.keys()):
+                rng, own = random.Random(trial.number), trial.suggestions or Suggestions()
+                params = {**own.params, **{name: domain_from(self._domains[name]).sample(rng) for name in missing}}
+                filled = replace(trial, suggestions=replace(own, params=params))
+                self._frozen[trial.number] = _frozen(filled, objectives, {**self._domains, **own.domains})
+
+
+class SharingStorage(InMemoryStorage):
+    """The storage of one study. `study.add_trials` would check and copy every earlier trial for each new one."""
+
+    def share(self, trials: Sequence[FrozenTrial]) -> None:
+        """Appends the trials as they are. Optuna never changes a stored trial in place."""
+        ((study_id, study),) = self._studies.items()
+        for trial in trials:
+            self._max_trial_id = trial._trial_id = trial.number = len(study.trials)
+            self._trial_id_to_study_id_and_number[trial.number] = study_id, trial.number
+            study.trials.append(trial)
+            self._update_cache(trial.number, study_id)
 
 
 def fields_of(distribution: Any) -> dict[str, Any]:
     """An Optuna distribution as the ledger stores it."""
     if isinstance(distribution, CategoricalDistribution):
-        return {"values": list(distribution.choices)}
+        return {"values": list(map(label_of, distribution.choices))}
     is_whole = isinstance(distribution, IntDistribution)
     return asdict(Range(distribution.low, distribution.high, distribution.log, distribution.step, integer=is_whole))
 
@@ -92,14 +126,19 @@ def _frozen(trial: Trial, objectives: Sequence[Metric], domains: Mapping[str, An
         state = OptunaState.FAIL  # Samplers pass over it.
     elif trial.state in RESUMABLE and not trial.done:
         state = OptunaState.RUNNING
-    elif trial.done:
+    elif trial.done or trial.state in BROKEN:  # A sampler would pass over a failed trial, and draw its like again.
         state = OptunaState.COMPLETE
     else:
         state = OptunaState.PRUNED if trial.state is TrialState.STOPPED else OptunaState.FAIL
-    reports = (result.metrics for result in trial.history if result.intermediate)
+    reports = (result.metrics for result in trial.history if result.intermediate and trial.state not in BROKEN)
+    values = None
+    if state is OptunaState.COMPLETE and trial.state in BROKEN:
+        values = [each.loss(math.inf) for each in objectives]
+    elif state is OptunaState.COMPLETE:
+        values = [trial.history[-1].metrics[each.name] for each in objectives]
     return create_trial(
         state=state,
-        values=[trial.history[-1].metrics[each.name] for each in objectives] if state is OptunaState.COMPLETE else None,
+        values=values,
         params=params,
         distributions={name: _distribution(domains[name]) for name in params},
         intermediate_values={metrics[STEP]: metrics[objectives[0].name] for metrics in reports},

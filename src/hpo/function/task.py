@@ -42,15 +42,38 @@ def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetti
     """A function's metrics can have any name, so the sweep file must give each with its direction."""
     if not settings.metric:
         example = _METRIC_EXAMPLE % "loss"
-        raise document.error(
-            ("metric",), f"Name the metric that the function reports or returns. Add `metric:` with {example}."
-        )
+        raise document.error(("metric",), f"Name the metric that your code reports. Add `metric:` with {example}.")
     for metric in settings.metric:
         if metric.mode is None:
             raise document.error(("metric",), f"'{metric.name}' needs a mode. Write {_METRIC_EXAMPLE % metric.name}.")
     if len({metric.name for metric in settings.metric}) < len(settings.metric):
         raise document.error(("metric",), "A metric is listed twice. Remove one.")
     return settings.metric
+
+
+def read_parameters(
+    document: Document, settings: Settings, warn: Callable[[str], None]
+) -> tuple[dict[str, Hyperparameter], list[Parameter]]:
+    """The parameters of the user's own code, which may have any names, and their declarations."""
+    if settings.tracking.register_as:
+        raise document.error(
+            ("tracking", "register"),
+            "hpo does not load your code's checkpoints, so it has no model to register. Remove this. The best "
+            "checkpoints are logged as artifacts.",
+        )
+    if str(settings.parameters.get("epochs")).lower() == AUTO:
+        raise document.error(
+            ("parameters", "epochs"), "`auto` is for image sweeps, since your code sets its own length. Give a number."
+        )
+    declared = {name: Hyperparameter(name, None, UNSET, range_kind=float) for name in settings.parameters}
+    declared |= {"epochs": _EPOCHS} if "epochs" in declared else {}
+    parameters = [
+        ParameterReader(document, [declared[name]], None).read(name, entry)
+        for name, entry in settings.parameters.items()
+    ]
+    for warning in _ranges_that_look_whole(parameters, document):
+        warn(warning)
+    return declared, parameters
 
 
 class FunctionTask:
@@ -61,33 +84,17 @@ class FunctionTask:
     def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
         """Reads the function's source files, and checks that it can be imported."""
         assert settings.train is not None
-        if settings.tracking.register_as:
-            raise document.error(
-                ("tracking", "register"),
-                "hpo does not load a function's checkpoints, so it has no model to register. Remove this. The best "
-                "checkpoints are logged as artifacts.",
-            )
-        if str(settings.parameters.get("epochs")).lower() == AUTO:
-            raise document.error(
-                ("parameters", "epochs"),
-                "`auto` is for image sweeps, since a function sets its own length. Give the number of its reports.",
-            )
-        declared = {name: Hyperparameter(name, None, UNSET, range_kind=float) for name in settings.parameters}
-        declared |= {"epochs": _EPOCHS} if "epochs" in declared else {}
-        parameters = [
-            ParameterReader(document, [declared[name]], None).read(name, entry)
-            for name, entry in settings.parameters.items()
-        ]
+        declared, parameters = read_parameters(document, settings, warn)
         with document.blame("train"):
             source = FunctionSource.read(settings.train, document.folder)
             inspection = source.check()
         is_objective = _is_objective(document, settings, source, inspection)
         self.parameters = ParameterSchema(
-            declared, choices=dict(_listed_texts(parameters)), is_define_by_run=is_objective
+            declared, choices=dict(listed_texts(parameters)), is_define_by_run=is_objective
         )
         study = _study_settings(document, settings) if is_objective else None
         self.worker_settings = WorkerSettings(source, settings.name, document.nested, study)
-        for warning in (*inspection.warnings, *_ranges_that_look_whole(parameters, document)):
+        for warning in inspection.warnings:
             warn(warning)
         if inspection.is_class and "epochs" not in declared:
             warn(f"Without `epochs` among the parameters, a trial of {source.name} ends only if a step returns `done`.")
@@ -147,7 +154,7 @@ def _study_settings(document: Document, settings: Settings) -> StudySettings:
     return StudySettings(search.sampler, prunes=search.early_stopping != "none")
 
 
-def _listed_texts(parameters: list[Parameter]) -> Iterator[tuple[str, tuple[str, ...]]]:
+def listed_texts(parameters: list[Parameter]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The values of each parameter that is a choice among texts."""
     for parameter in parameters:
         if parameter.varies and all(isinstance(case.domain, Choice) for case in parameter.cases):

@@ -7,7 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hpo.core.errors import InputError, NoResultError
-from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep, is_held, output_folder
+from hpo.storage.folder import (
+    BACKBONES,
+    BUILDERS,
+    LEDGER,
+    SPLIT,
+    StrPath,
+    files_folder,
+    find_sweep,
+    is_held,
+    output_folder,
+)
 from hpo.storage.ledger import Ledger
 from hpo.user_code.source_code import CODE
 
@@ -57,7 +67,9 @@ def find_checkpoint(place: StrPath, number: int | None) -> tuple[str, Path]:
         advice = "Try again once one has." if is_held(ledger.folder) else "`hpo run` continues it."
         raise NoResultError(f"{place} has no model yet, since no trial has a score. {advice}")
     if chosen.history and ledger.sweep.metric.best_weights(chosen.history) is None:
-        raise NoResultError(f"Trial {chosen.number} saved no checkpoint. Pass one to tune.report to have it kept.")
+        files = files_folder(ledger.folder, chosen.number)
+        advice = f"The files that it wrote are in {files}." if files.exists() else "Pass one to tune.report to keep it."
+        raise NoResultError(f"Trial {chosen.number} saved no checkpoint. {advice}")
     if (found := ledger.checkpoints.best_weights(chosen)) is None:
         advice = (
             "`hpo run` trains the winner again." if number is None else "Only the best `keep_checkpoints` are kept."

@@ -15,6 +15,7 @@ from hpo.results.snapshot import Snapshot
 from hpo.storage.folder import (
     StrPath,
     embedded_uri,
+    files_folder,
     find_sweep,
 )
 
@@ -59,6 +60,8 @@ class Best(TrialResult):
     """True until some trial has been trained in full, or the time budget has ended."""
     checkpoint: str | None
     """The path of the best weights or, for a function, of the folder that it saved."""
+    files: str | None
+    """The folder in which a function or a command worked, if it left any files."""
     test_accuracy: float | None
     test_interval: tuple[float, float] | None
     """The 95% interval of that accuracy, for the chance in the choice of test images and their groups."""
@@ -139,11 +142,13 @@ class Sweep:
         """The winner or, until there is one, the leader."""
         if (trial := self.snapshot.ranking.leader) is None:
             return None
+        files = files_folder(self.folder, trial.number)
         return Best(
             **self._fields(trial),
             provisional=self.snapshot.ranking.winner is None
             or (trial.state is not TrialState.COMPLETED and self.state != "finished"),
             checkpoint=self._checkpoint(trial),
+            files=str(files) if any(files.glob("*")) else None,
             test_accuracy=_test_accuracy(trial),
             test_interval=score_intervals(trial.test)["accuracy"] if trial.test else None,
             test_intervals=score_intervals(trial.test) if trial.test else None,

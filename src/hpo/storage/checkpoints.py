@@ -23,7 +23,7 @@ from hpo.core.job import FileContent, Progress
 from hpo.core.metric import Metric
 from hpo.core.trial import RESUMABLE, Result, SavedFile, Trial, TrialState
 from hpo.storage.files import PARTIAL_SUFFIX, create_file, read_header, sha256_of, write_atomically
-from hpo.storage.folder import PARENTS
+from hpo.storage.folder import FILES, PARENTS
 from hpo.storage.records import Json, SweepRecord, decode_progress, encode
 
 PROGRESS = "progress.json"
@@ -37,8 +37,12 @@ def trial_folder(sweep_folder: Path, trial: int) -> Path:
 
 def set_trials_aside(sweep_folder: Path) -> Path | None:
     """Renames the trials of a sweep whose ledger is lost, so that new trials neither use nor delete their files."""
-    if not any(sweep_folder.glob("trials/*")):
+    has_files = any(sweep_folder.glob(f"{FILES}/*"))
+    if not (has_files or any(sweep_folder.glob("trials/*"))):
         return None
+    (sweep_folder / "trials").mkdir(exist_ok=True)
+    if has_files:
+        (sweep_folder / FILES).rename(sweep_folder / "trials" / FILES)
     names = (sweep_folder / f"earlier-trials-{number}" for number in itertools.count(1))
     return (sweep_folder / "trials").rename(next(name for name in names if not name.exists()))
 

@@ -18,6 +18,8 @@ BUILDERS = "builders"
 BACKBONES = "backbones"
 PARENTS = "parents"
 """Copies of the checkpoints from which trials of `hpo add --from` start."""
+FILES = "files"
+"""The working folders of the trials that run the user's own code."""
 SPLIT = "split.safetensors"
 """Which images a sweep trained, validated and tested on. An export has a copy."""
 STARTER = "sweep.yaml"
@@ -35,6 +37,10 @@ def output_folder(output: StrPath | None = None) -> Path:
 
 def sweep_folders(output: Path) -> list[Path]:
     return sorted(ledger.parent for ledger in output.glob(f"*/{LEDGER}"))
+
+
+def files_folder(sweep_folder: Path, trial: int) -> Path:
+    return sweep_folder / FILES / f"{trial:04d}"
 
 
 def find_sweep(folder: StrPath, output: StrPath | None = None) -> Path:
@@ -66,6 +72,7 @@ def hold(folder: Path) -> Iterator[None]:
         descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another --output.") from None
+    _held.add(descriptor)
     try:
         _lock(folder, descriptor)
         with suppress(OSError):  # A full disk is reported by the ledger.
@@ -73,7 +80,19 @@ def hold(folder: Path) -> Iterator[None]:
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield
     finally:
-        os.close(descriptor)
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)
+
+
+def _let_go_in_child() -> None:
+    """A process that a script has forked may outlive it, and would keep the lock."""
+    while _held:
+        os.close(_held.pop())
+
+
+_held: set[int] = set()
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def _lock(folder: Path, descriptor: int) -> None:

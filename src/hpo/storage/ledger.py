@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -28,6 +28,7 @@ _SCHEMA = (
     "CREATE INDEX trials_by_revision ON trials (revision)",
 )
 _ORDERS = "CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, record TEXT NOT NULL)"
+_ATTACHMENTS = "CREATE TABLE IF NOT EXISTS attachments (name TEXT PRIMARY KEY, content BLOB NOT NULL)"
 
 
 class Ledger:
@@ -112,14 +113,26 @@ class Ledger:
             rows = database.execute("SELECT id, record FROM orders ORDER BY id").fetchall() if exists else []
         return {number: decode_order(json.loads(record)) for number, record in rows}
 
+    def attachments(self) -> dict[str, bytes]:
+        """What a script needs in order to continue its search, by name. Only `hpo run` of that script reads them."""
+        with self._transaction("BEGIN") as database:
+            exists = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'attachments'").fetchone()
+            return dict(database.execute("SELECT name, content FROM attachments")) if exists else {}
+
     def add_order(self, order: Order) -> int:
         """Returns its id. It changes nothing else, so it needs no lock on the sweep."""
         with self._transaction("BEGIN IMMEDIATE") as database:
             database.execute(_ORDERS)
             return int(database.execute("INSERT INTO orders VALUES (NULL, ?)", (encode(order),)).lastrowid or 0)
 
-    def write(self, *trials: Trial, sweep: SweepRecord | None = None, order: tuple[int, Order] | None = None) -> None:
-        """Stores these trials, this record of the sweep, and the outcome of the order with this id: all or nothing."""
+    def write(
+        self,
+        *trials: Trial,
+        sweep: SweepRecord | None = None,
+        order: tuple[int, Order] | None = None,
+        attachments: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Stores all of these or none. `order` is the outcome of the order with that id."""
         if not trials and sweep is None:
             return
         if self.exists and self._format < FORMAT:
@@ -135,6 +148,9 @@ class Ledger:
                 database.execute("REPLACE INTO sweep VALUES (0, ?)", (encode(sweep),))
             if order is not None:
                 database.execute("REPLACE INTO orders VALUES (?, ?)", (order[0], encode(order[1])))
+            if attachments:
+                database.execute(_ATTACHMENTS)
+                database.executemany("REPLACE INTO attachments VALUES (?, ?)", attachments.items())
             database.executemany(
                 "REPLACE INTO trials VALUES (?, ?, ?)", [(t.number, revision, encode(t)) for t in trials]
             )

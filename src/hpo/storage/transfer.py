@@ -3,13 +3,14 @@
 Heartbeats and mid-epoch snapshots stay out of the ledger, so that it grows with results and not with time.
 """
 
+import os
 import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from hpo.core.job import FileContent, Heartbeat, Job, Phase, Progress
 from hpo.core.trial import Result, Trial
 from hpo.storage.checkpoints import Checkpoints
 from hpo.storage.files import create_file, is_executable, paths_in
+from hpo.storage.folder import LEDGER, files_folder
 from hpo.storage.ledger import Ledger
 
 CHUNK_BYTES = 32 * 2**20
@@ -43,6 +45,13 @@ def _entries(folder: Path) -> list[_Entry]:
         _Entry(path, (folder / path).is_dir(), (folder / path).stat().st_size, is_executable(folder / path))
         for path in paths_in(folder)
     ]
+
+
+def _chunks(folder: Path, entry: _Entry) -> Iterator[tuple[bytes, int]]:
+    """The parts of a file, each with its offset."""
+    with (folder / entry.path).open("rb") as file:
+        for offset in range(0, max(1, entry.size), CHUNK_BYTES):
+            yield file.read(CHUNK_BYTES), offset
 
 
 class CheckpointActor:
@@ -86,6 +95,17 @@ class CheckpointActor:
         with self._writing(trial, attempt):
             self._checkpoints.save_snapshot(trial, len(history), state)
         return history
+
+    def sweep_folder(self) -> Path:
+        return self._checkpoints.sweep_folder
+
+    def keep_file(self, trial: int, attempt: int, path: Path, content: bytes, offset: int) -> None:
+        """Writes a file, or its next part, into the trial's working folder."""
+        with self._writing(trial, attempt):
+            target = files_folder(self._checkpoints.sweep_folder, trial) / path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("ab" if offset else "wb") as file:
+                file.write(content)
 
     def read_snapshot(self, trial: int, results: int) -> bytes | None:
         return self._checkpoints.read_snapshot(trial, results)
@@ -193,10 +213,24 @@ class CheckpointClient:
             if entry.is_folder:
                 _result(self._submit("stage_folder", *place))
                 continue
-            with (source / entry.path).open("rb") as file:
-                for offset in range(0, max(1, entry.size), CHUNK_BYTES):
-                    _result(self._submit("stage", *place, file.read(CHUNK_BYTES), offset, entry.executable))
+            for content, offset in _chunks(source, entry):
+                _result(self._submit("stage", *place, content, offset, entry.executable))
         return bool(entries)
+
+    @contextmanager
+    def working_folder(self, scratch: Path) -> Iterator[Path]:
+        sweep_folder = _result(self._submit("sweep_folder"))
+        is_shared = os.access(sweep_folder / LEDGER, os.W_OK)
+        folder = files_folder(sweep_folder if is_shared else scratch, self._trial)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield folder
+        finally:
+            for entry in () if is_shared else (each for each in _entries(folder) if not each.is_folder):
+                for chunk in _chunks(folder, entry):
+                    _result(self._submit("keep_file", self._trial, self._attempt, entry.path, *chunk))
+            with suppress(OSError):  # Only an empty folder is removed.
+                folder.rmdir()
 
     def begin_saving(self, progress: Progress, files: Mapping[str, Callable[[], FileContent]]) -> None:
         self._begin_write("save", progress, lambda: {name: content() for name, content in files.items()})

@@ -60,7 +60,7 @@ def _advice(settings: Settings, space: Space, subject: str, seconds: float) -> s
     enough = f"Raise budget.time to {math.ceil(_TRAININGS_FOR_A_SEARCH * seconds / 60)}m"
     if space.has_auto_epochs:
         work, remedies = "for one epoch", f"{enough}, or {_CHEAPER}"
-    elif settings.train:
+    elif settings.data is None:
         work, remedies = "for its epochs", f"{enough}, or lower `epochs`"
     else:
         work, remedies = "for its epochs", f"{enough}, set `epochs: auto`, or {_CHEAPER}"

@@ -66,7 +66,7 @@ class CodeVersions:
                 else "Earlier scores then stand, and paused trials resume with the new code."
             )
             raise document.error(
-                ("train",) if before.settings.train else ("parameters", "model"),
+                ("parameters", "model") if before.settings.data else tuple(before.settings.subjects),
                 f"The code in {', '.join(files)} has changed since it produced the scores of sweep "
                 f"'{before.settings.name}', so new trials may not compare with those. Either restore it from {copy}, "
                 "or start a new sweep with --set name=NEW_NAME, or accept this edit with "

@@ -1,21 +1,19 @@
-"""`hpo init`: writes a first sweep file, for the user's images, script or Weights & Biases sweep."""
+"""`hpo init`: writes a first sweep file, for the user's images or Weights & Biases sweep."""
 
 import io
+import shlex
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
 
+from hpo.command.wandb import convert_wandb
 from hpo.config.document import Document
 from hpo.config.settings import parse_settings
 from hpo.core.errors import InputError
 from hpo.datasets.readers.table_formats import is_table
-from hpo.function.scripts.starter import starter_for_script
 from hpo.vision.starter.images import settings_for_images, starter_for_images
-from hpo.vision.starter.wandb import convert_wandb
 
 
 def starter_file(
@@ -25,17 +23,17 @@ def starter_file(
     seconds: float | None = None,
     overrides: Sequence[str] = (),
 ) -> str:
-    """The YAML text of a sweep file for `path`: a script, a W&B sweep, a folder of images, or a table of them."""
+    """The YAML text of a sweep file for `path`: a W&B sweep, a folder of images, or a table of them."""
     if path.suffix.lower() == ".py" and not path.is_dir():
-        return _with_overrides(
-            starter_for_script(path, warn), [*([f"budget.time={seconds}"] if seconds else []), *overrides]
+        raise InputError(
+            f"A Ray Tune or Optuna script needs no sweep file. Run it with: hpo run {shlex.quote(str(path))}\n"
+            f"For any other, write one with `command: python {path.name} ${{args}}`, `metric` and `parameters`."
         )
+    overrides = [*([f"budget.time={seconds}"] if seconds else []), *overrides]
     if path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir() and not is_table(path):
-        if seconds is not None:
-            raise InputError("--time fits a search to images. For a converted W&B sweep, give it to `hpo run`.")
         return _with_overrides(convert_wandb(path, warn), overrides)
-    settings = settings_for_images(path, [*([f"budget.time={seconds}"] if seconds else []), *overrides])
-    others = [each for each in overrides if not each.strip().startswith("data.")]
+    settings = settings_for_images(path, overrides)
+    others = [each for each in overrides[bool(seconds) :] if not each.strip().startswith("data.")]
     return _with_overrides(starter_for_images(settings, warn, note), others)
 
 
@@ -49,9 +47,6 @@ def _with_overrides(text: str, overrides: Sequence[str]) -> str:
     document = Document(yaml.load(text), "sweep", Path.cwd())
     for assignment in overrides:
         document.override(assignment)
-    if document.is_overridden(("data", "path")):
-        document.data["data"].pop("dataset", None)
-    named_space: dict[str, Any] = {"parameters": {}} if isinstance(document.data.get("parameters"), str) else {}
-    parse_settings(replace(document, data={**document.data, **named_space}))
+    parse_settings(document)
     yaml.dump(document.data, written)
     return written.getvalue()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpo.command.task import python_program
 from hpo.config.building import possible_values
 from hpo.config.document import Document, Key
 from hpo.config.settings import SAMPLERS, Settings
@@ -41,6 +42,9 @@ def _references(document: Document, settings: Settings) -> Iterator[tuple[Key, s
     """Each `file.py:name` or `module:name` in the sweep file, with its key."""
     if settings.train:
         yield ("train",), settings.train
+    elif settings.command:
+        if program := python_program(settings.command, document.folder):
+            yield ("command",), program
     else:
         models = possible_values(document, settings, TRAINING["model"])
         yield from ((("parameters", "model"), model) for model in models if is_builder(model))

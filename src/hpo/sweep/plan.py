@@ -48,7 +48,7 @@ class Plan:
     @property
     def tracking_uri(self) -> str | None:
         """The tracking server, with its credentials. None is the store in the output folder."""
-        return _tracking_uri(self.settings)
+        return tracking_uri_of(self.settings)
 
     def has_workers_for(self, edited: "Plan") -> bool:
         """Whether the workers and the mirror that were started for this plan can carry out the other."""
@@ -68,7 +68,7 @@ class Plan:
         return started_with(self) == started_with(edited)
 
     def describe_task(self) -> str:
-        return f"{'Function' if self.settings.train else 'Data'} {self.task.record.description}"
+        return f"{'Data' if self.settings.data else self.task.record.kind.capitalize()} {self.task.record.description}"
 
     def record(self) -> SweepRecord:
         """The record of a sweep that starts now."""
@@ -85,7 +85,7 @@ class Plan:
             },
             defaults=self.space.defaults,
             task=self.task.record,
-            versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+            versions=library_versions(),
             created_at=time.time(),
             warm_start_trials=self.warm_start_trials,
             unfinished_can_win=self.settings.budget.time is not None,
@@ -93,7 +93,11 @@ class Plan:
         )
 
 
-def _tracking_uri(settings: Settings) -> str | None:
+def library_versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+
+
+def tracking_uri_of(settings: Settings) -> str | None:
     return settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
@@ -107,7 +111,7 @@ def read_sweep(sweep: StrPath | Mapping[str, Any] | Document, overrides: Iterabl
             _import_parameters(document)
         document.override(assignment)
     _import_parameters(document)
-    if document.data.get("train"):
+    if document.data.get("train") or document.data.get("command"):
         flatten_parameters(document)
     if is_grid(document.data.get("parameters")) and isinstance(search := document.data.get("search") or {}, dict):
         document.data["search"] = {"sampler": "grid", **search}
@@ -133,7 +137,7 @@ def make_plan(
     track: Track | None = None,
 ) -> Plan:
     """`track` takes the place of the reporter's."""
-    databricks.require_usable(document, settings.tracking, _tracking_uri(settings) or "")
+    databricks.require_usable(document, settings.tracking, tracking_uri_of(settings) or "")
     own = Ledger(output_folder(output) / settings.name)
     earlier = own if any(trial.history for trial in own.trials) else None
     settings, data_defaults = _with_data_defaults(settings, earlier)

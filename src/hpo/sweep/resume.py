@@ -133,7 +133,9 @@ def require_compatible(
         return  # There is no score to protect, and the change may be what mends a failing sweep.
     old_settings, new_settings = before.settings.resolved(), after.settings.resolved()
     if before.task.fingerprint != after.task.fingerprint:
-        task_keys = [{key: each.get(key) for key in ("train", "data")} for each in (old_settings, new_settings)]
+        task_keys = [
+            {key: each.get(key) for key in ("train", "command", "data")} for each in (old_settings, new_settings)
+        ]
         offer = _warm_start_offer(before, after, space, folder)
         for key, old, new in _differences(*task_keys):
             raise refusal(key, f"This was {_show(old)} and is now {_show(new)}", offer)

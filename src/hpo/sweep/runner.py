@@ -52,7 +52,7 @@ def run_sweep(
     folder = output_folder(output) / settings.name
     require_free(folder)
     ledger = Ledger(folder)  # Refuses a newer format before anything is touched.
-    reporter.phase("Importing the function" if settings.train else "Reading the images")
+    reporter.phase("Reading the images" if settings.data else "Checking your code")
     # A sweep that has results always gets as far as naming its winner.
     deadline = None if any(t.history for t in ledger.trials) else Clock(settings.budget.time, 0, stopwatch).deadline()
     plan = make_plan(document, settings, reporter, output, track=_within(deadline, reporter.track))

@@ -15,7 +15,7 @@ from hpo.config.parameters import ParameterReader
 from hpo.core.errors import InputError, StorageError, suggest
 from hpo.core.formatting import show
 from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
-from hpo.core.task import VISION
+from hpo.core.task import SCRIPT, VISION
 from hpo.core.trial import RESUMABLE, Parent, SavedFile, Trial, full_length
 from hpo.results.snapshot import Snapshot
 from hpo.storage.files import copy_folder, sha256_of
@@ -53,6 +53,8 @@ def add(folder: Path, values: Config, parent: int | None, warn: Callable[[str], 
         _check_value(name, value, domains, warn, may_be_outside=name in snapshot.record.settings.parameters)
     if parent is None:
         return _give(folder, Order(OrderKind.ADD_TRIAL, params=params)).trial
+    if snapshot.record.task.kind == SCRIPT:
+        raise InputError("A script's own library starts its trials, so none can start from another. Remove --from.")
     original = _trial(snapshot, parent)
     if snapshot.record.task.kind == VISION:
         from hpo.vision.continuing import require_continuable

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hpo.config.document import Document
 from hpo.config.settings import Settings
-from hpo.core.task import FUNCTION, VISION, Task, TaskOutputs
+from hpo.core.task import VISION, Task, TaskOutputs
 from hpo.results.checkpoints import found_checkpoint, is_sweep
 from hpo.storage.ledger import Ledger
 from hpo.sweep.reporter import ProgressReporter, Track
@@ -12,7 +12,7 @@ from hpo.sweep.reporter import ProgressReporter, Track
 
 def check_metrics(document: Document, settings: Settings) -> Settings:
     """The settings with the task's default metric, and with a direction for every metric."""
-    if settings.train:
+    if settings.data is None:
         from hpo.function.task import resolve_metrics
     else:
         from hpo.vision.metrics import resolve_metrics
@@ -22,7 +22,7 @@ def check_metrics(document: Document, settings: Settings) -> Settings:
 def create_task(
     document: Document, settings: Settings, track: Track, reporter: ProgressReporter, earlier: Ledger | None
 ) -> Task:
-    """Reads and checks the task's inputs: the images and the models, or the user's function.
+    """Reads and checks the task's inputs: the images and the models, or the user's function or program.
 
     `earlier` is the ledger of the sweep that is continued, if that has scores.
     """
@@ -30,13 +30,17 @@ def create_task(
         from hpo.function.task import FunctionTask
 
         return FunctionTask(document, settings, reporter.warn)
+    if settings.command:
+        from hpo.command.task import CommandTask
+
+        return CommandTask(document, settings, reporter.warn)
     from hpo.vision.task import VisionTask
 
     return VisionTask(document, settings, track, reporter.warn, earlier, reporter.note)
 
 
 def outputs_of(kind: str) -> TaskOutputs:
-    if kind == FUNCTION:
+    if kind != VISION:
         from hpo.function.outputs import FunctionOutputs
 
         return FunctionOutputs()

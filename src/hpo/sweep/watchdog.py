@@ -1,5 +1,6 @@
 """Follows the heartbeats of running jobs, and finds those that have stalled or have outlasted the time budget."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ class _Watched:
 
 class Watchdog:
     def __init__(self, settings: Settings) -> None:
-        self.budget, self._is_function = settings.budget, settings.train is not None
+        self.budget, self._is_function = settings.budget, settings.data is None
+        self._is_command = settings.command is not None
         self._watched: dict[tuple[int, int], _Watched] = {}
         """The running jobs that a worker has begun. One that still waits for a worker cannot stall."""
         self._polled_at = time.monotonic()
@@ -74,7 +76,9 @@ class Watchdog:
             limit = min(limit, max(_SHORTEST_STALL_SECONDS, self.budget.time / 4))
         if not self._is_function:
             return limit
-        # A function shows progress only by reporting.
+        # The user's code shows progress only by reporting, and only a function's `epochs` promises any reports.
+        if self._is_command or "epochs" not in trial.config:
+            return math.inf
         longest = max((result.seconds for result in trial.history), default=None)
         return _FIRST_REPORT_SECONDS if longest is None else max(limit, _REPORTS_OVERDUE * longest)
 

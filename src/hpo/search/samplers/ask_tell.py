@@ -92,7 +92,7 @@ class AskTellStudy:
 
     def _values(self, trial: Trial, *, at_first_rung: bool) -> list[float] | None:
         first_rung = self._policy.first_rung_epoch(trial)
-        if trial.epochs_done < first_rung and trial.state not in (*BROKEN, TrialState.COMPLETED):
+        if trial.epochs_done < first_rung and trial.state not in (*BROKEN, TrialState.COMPLETED, TrialState.STOPPED):
             return None
         if at_first_rung and trial.epochs_done >= first_rung:
             trial = replace(trial, state=TrialState.PAUSED)  # A later failure must not change what a restart tells.

@@ -120,6 +120,11 @@ class BaseScheduler(ABC):
 
     def _rungs(self, trials: Sequence[Trial]) -> Rungs:
         searched = [trial for trial in trials if trial.in_space and trial.uses_budget]
+        if any(trial.sets_own_length for trial in searched):
+            length = next((trial.epochs_done for trial in searched if trial.sets_own_length and trial.done), math.inf)
+            if length != self.halving.measured_length:
+                self.halving = replace(self.halving, measured_length=length)
+                self._cache = RungCache(self.halving, self.settings.objectives)
         return Rungs(searched, self._cache, weigh_cost=self._weighs_cost())
 
     def _time_left(self, ranking: Ranking, seconds_left: float, workers: int) -> TimeLeft:

@@ -16,6 +16,10 @@ class FixedEpochsScheduler(BaseScheduler):
         if self.searcher.space.schema.is_define_by_run:
             prunes = self.settings.search.early_stopping != "none"
             return "`trial.should_prune` is true below the median of earlier trials" if prunes else "none"
+        if self.halving.measured_length is not None and self.halving.num_rungs > 1:
+            return "once one trial has ended, the worst are stopped after a part of its number of results"
+        if self.halving.measured_length is not None:
+            return "none"
         *early, full = sorted(set(self.halving.rung_epochs(epochs)))
         if full == math.inf:
             return "none: each trial runs until the function returns. Set `epochs` to stop the worst early."

@@ -8,7 +8,7 @@ The schedulers, the samplers, warm starts and the report all compare trials of d
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 from itertools import accumulate
@@ -39,10 +39,15 @@ class HalvingPolicy:
     """A rung above the first promotes as if it held this many more trials, and so promotes its leader sooner."""
     cost_exponent: float = 0
     """Under a time budget, a trial that is k times as slow as usual must rank k to this power times as high."""
+    measured_length: float | None = None
+    """Where trials set their own length, the results of the first that ended. It is infinite until one has."""
 
     def rung_epochs(self, epochs: float) -> tuple[float, ...]:
         """The epoch of each rung in a trial of this length. All are infinite for a trial with no fixed length."""
-        return _rung_epochs(self.fractions, epochs)
+        if self.measured_length is None:
+            return _rung_epochs(self.fractions, epochs)
+        rungs = _rung_epochs(self.fractions, self.measured_length)
+        return tuple(rung if rung < self.measured_length else math.inf for rung in rungs)
 
     @property
     def num_rungs(self) -> int:
@@ -100,7 +105,8 @@ _FIRST_RUNG_OF_BUDGET = 1 / 60
 
 def policy_for(settings: Settings, space: Space) -> HalvingPolicy:
     if not space.has_auto_epochs:
-        return HALVING_POLICIES[settings.search.early_stopping]
+        policy = HALVING_POLICIES[settings.search.early_stopping]
+        return replace(policy, measured_length=math.inf) if space.schema.sets_own_length else policy
     assert settings.budget.time is not None
     if settings.search.early_stopping == "none":
         return TimeHalvingPolicy()

@@ -1,0 +1,130 @@
+"""The `command` of a sweep file as the sweep's task."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from hpo.command.arguments import environment_used, parameters_passed
+from hpo.config.document import Document
+from hpo.config.parameters import ParameterReader
+from hpo.config.secrets import redact
+from hpo.config.settings import MetricSetting, Settings
+from hpo.core.hashing import digest
+from hpo.core.hyperparameter import Config
+from hpo.core.task import COMMAND, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
+from hpo.core.trial import Evaluation
+from hpo.function.task import listed_texts, read_parameters
+from hpo.user_code.loading import file_of
+from hpo.user_code.source_code import SourceCode
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    name: str
+    """The command as messages show it."""
+    command: Sequence[str]
+    folder: Path
+    """The sweep file's, from which the command's paths start."""
+    sources: Mapping[str, bytes]
+    """The program's Python files, by their paths from there."""
+    nested: Mapping[str, tuple[str, ...]]
+    variables: Mapping[str, str]
+    """The driver's values for each `${envvar:NAME}`."""
+    metrics: Sequence[MetricSetting]
+
+
+class CommandTask:
+    has_test_split = False
+    saves_every_result = False
+    trials_keep_their_code = False
+
+    def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
+        assert settings.command is not None
+        command, folder = settings.command, document.folder
+        declared, parameters = read_parameters(document, settings, warn)
+        with document.blame("command"):
+            passed = parameters_passed(command, list(declared))
+            _require_program(command, folder)
+            if unset := [name for name in environment_used(command) if name not in os.environ]:
+                raise ValueError(f"The environment has no {unset[0]}. Set it, or remove it here.")
+            program = python_program(command, folder)
+            self.code = {"code": SourceCode.read(program, folder)} if program else {}
+        for name, entry in settings.parameters.items():
+            passed |= ParameterReader(document, [declared[name]], declared).read(name, entry).needs
+        if unused := [name for name in declared if name not in passed]:
+            message = f"The command does not pass this on. Add ${{args}} to it, or ${{{unused[0]}}}."
+            raise document.error(("parameters", unused[0]), message)
+
+        self.parameters = ParameterSchema(declared, choices=dict(listed_texts(parameters)), sets_own_length=True)
+        code, name = (
+            self.code.get("code"),
+            redact(" ".join(word if "${" in word else shlex.quote(word) for word in command)),
+        )
+        self.record = TaskRecord(COMMAND, name, digest(list(map(redact, command))), code.digest if code else None)
+        place = (file_of(program) or Path()).parent if program else Path()
+        sources = {str(place / file): source for file, source in code.files.items()} if code else {}
+        sources = {} if place.is_absolute() or ".." in place.parts else sources
+        variables = {variable: os.environ[variable] for variable in environment_used(command)}
+        self.worker_settings = WorkerSettings(
+            f"`{name}`", command, folder, sources, document.nested, variables, settings.metric
+        )
+
+    def prepare(self, note: Callable[[str], None]) -> None:
+        """A program fetches what it needs itself."""
+
+    def files_to_keep(self) -> Mapping[str, bytes]:
+        return {}
+
+    def inputs_of(self, config: Config) -> list[str]:
+        return list(self.code)
+
+    def with_paths(self, test: Evaluation) -> Evaluation:
+        return test
+
+    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
+        """Only running a program tells how long it takes."""
+
+    def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
+        return partial(_create_runner, self.worker_settings)
+
+
+def _create_runner(settings: WorkerSettings, resources: WorkerResources) -> JobRunner:
+    from hpo.command.runner import CommandRunner
+
+    return CommandRunner(settings, resources)
+
+
+def search_path() -> str:
+    """The user's PATH and then hpo's own environment, which has a `python` even if it is not activated."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+
+
+def python_program(command: Sequence[str], folder: Path) -> str | None:
+    """The Python file or module that the command runs, if any, as the reference that `SourceCode.read` takes."""
+    for before, word in pairwise(["", *command]):
+        if word.endswith(".py") and (folder / word).is_file():
+            return f"{word}:main"
+        if before == "-m" and (folder / f"{word.replace('.', '/')}.py").is_file():
+            return f"{word}:main"
+    return None
+
+
+def _require_program(command: Sequence[str], folder: Path) -> None:
+    program, *arguments = command
+    if "${" in program:
+        return
+    if not shutil.which(str(folder / program) if "/" in program else program, path=search_path()):
+        if "=" in program:
+            raise ValueError(f"No shell runs this. To set a variable, put `env` before {program}.")
+        if (folder / program).is_file():
+            raise ValueError(f"{program} cannot be run by this name. Put its interpreter, such as `python`, before it.")
+        raise ValueError(f"There is no program {program}. Install it, or give its path from this file's folder.")
+    script = next(iter(arguments), "")
+    if script.endswith(".py") and "${" not in script and "=" not in script and not (folder / script).exists():
+        raise ValueError(f"There is no {folder / script}. Give its path from this file's folder.")

@@ -32,6 +32,7 @@ class SweepStudy:
         self._frozen: dict[int, FrozenTrial] = {}
         """The trials of today's code, converted once."""
         self._domains: dict[str, Any] = {}
+        self._always_drawn: set[str] | None = None
         self._revision = 0
 
     def ask(self, job: Job, checkpoints: CheckpointIO, storage: "SharingStorage") -> optuna.Trial:
@@ -43,6 +44,9 @@ class SweepStudy:
             self._frozen.pop(trial.number, None)
             if trial.code_digest == self._code_digest:
                 self._frozen[trial.number] = _frozen(trial, job.objectives, None)
+                if trial.done:
+                    drawn = set(self._frozen[trial.number].params)
+                    self._always_drawn = drawn if self._always_drawn is None else self._always_drawn & drawn
                 self._domains |= trial.suggestions.domains if trial.suggestions else {}
         self._fill_in_failed(trials, job.objectives)
         # After an edit to the objective, an earlier value counts only where today's code is known to allow it.
@@ -69,9 +73,7 @@ class SweepStudy:
 
         A sampler models together only the parameters that all complete trials have.
         """
-        todays = [trial for trial in trials if trial.suggestions and trial.number in self._frozen]
-        drawn = [self._frozen[trial.number].params.keys() for trial in todays if trial.done]
-        common = set(drawn[0]).intersection(*drawn) if drawn else set()
+        common = self._always_drawn or set()
         for trial in (trial for trial in trials if trial.state in BROKEN and trial.number in self._frozen):
             if missing := sorted(common - self._frozen[trial.number].params.keys()):
                 rng, own = random.Random(trial.number), trial.suggestions or Suggestions()
@@ -90,7 +92,9 @@ class SharingStorage(InMemoryStorage):
             self._max_trial_id = trial._trial_id = trial.number = len(study.trials)
             self._trial_id_to_study_id_and_number[trial.number] = study_id, trial.number
             study.trials.append(trial)
-            self._update_cache(trial.number, study_id)
+        complete = [trial for trial in trials if trial.state is OptunaState.COMPLETE]
+        for extreme in (min, max) if complete else ():  # The storage keeps track of the best trial.
+            self._update_cache(extreme(complete, key=lambda trial: trial.values).number, study_id)
 
 
 def fields_of(distribution: Any) -> dict[str, Any]:

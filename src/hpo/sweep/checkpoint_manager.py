@@ -49,7 +49,9 @@ class CheckpointManager:
     def trim(self, changed: Iterable[int]) -> None:
         """Deletes what the `changed` trials no longer need, and the weights of trials that they have overtaken."""
         sweep, trials, checkpoints = self.ledger.sweep, self.ledger.trials, self.ledger.checkpoints
-        wanted = _trials_that_keep_weights(sweep.rank(trials), sweep.settings.keep_checkpoints)
+        wanted: set[int] = set()
+        if any(result.weights for trial in trials for result in trial.history):  # Ranking a thousand trials is slow.
+            wanted = _trials_that_keep_weights(sweep.rank(trials), sweep.settings.keep_checkpoints)
         spared = wanted | set(sweep.failing)  # A failure that halts the sweep is resumed by the next run.
         for number in {*changed, *(self._spared - spared)}:
             if number < len(trials):

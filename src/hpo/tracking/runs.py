@@ -15,6 +15,7 @@ from hpo.tracking.content import KEY_TAG, PARENT, SWEEP_TAG, RunContent
 
 _SENT = "hpo.sent"
 _METRICS_PER_REQUEST = 800
+_BURST_SECONDS = 0.5
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Runs:
         self.known: dict[str, RemoteRun] = {}
         self.deleted: set[str] = set()
         self._has_experiment = experiment.lifecycle_stage == "active"
+        self._parent_seen_at = -math.inf
         self._take_in(self._search())
         self._counter_id, self._count_tag = counter.experiment_id, f"hpo.runs.{digest(sweep_id, experiment.name)}"
         self._count = int(counter.tags.get(self._count_tag, 0))
@@ -75,12 +77,21 @@ class Runs:
                 self.client.set_experiment_tag(self._counter_id, self._count_tag, str(count))
 
     def create(self, key: str, content: RunContent) -> RemoteRun | None:
-        """The run, which is created without any of its content if the server never had it. None if it is not wanted."""
+        """The run, which is created with its tags alone if the server never had it. None if it is not wanted."""
         is_new = key not in self.known and key not in self.deleted
-        if is_new and not self.is_sweep_deleted and (key == PARENT or self.is_alive(PARENT)):
-            tags = {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
+        if is_new and not self.is_sweep_deleted and (key == PARENT or self._has_parent()):
+            tags = {name: value for name, value in content.tags.items() if value is not None}
+            tags |= {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
             self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), tags))
         return self.known.get(key)
+
+    def _has_parent(self) -> bool:
+        """Asked once for a burst of new runs, since asking takes a fifth of the time that sending a run does."""
+        if time.monotonic() - self._parent_seen_at > _BURST_SECONDS:
+            if not self.is_alive(PARENT):
+                return False
+            self._parent_seen_at = time.monotonic()
+        return True
 
     def is_alive(self, key: str) -> bool:
         """Asks the server, since a run may have been deleted after it became known."""

@@ -104,6 +104,8 @@ _FIRST_RUNG_OF_BUDGET = 1 / 60
 
 
 def policy_for(settings: Settings, space: Space) -> HalvingPolicy:
+    if space.schema.is_define_by_run:  # Optuna's pruner stops such trials.
+        return HALVING_POLICIES["none"]
     if not space.has_auto_epochs:
         policy = HALVING_POLICIES[settings.search.early_stopping]
         return replace(policy, measured_length=math.inf) if space.schema.sets_own_length else policy

@@ -41,6 +41,11 @@ def test_other_numbers_go_with_the_next_result_but_for_the_parameters():
     assert read(text) == [{"train_loss": 2, "epoch": 1, "val_acc": 0.3}, {"epoch": 2, "val_acc": 0.4}]
 
 
+def test_names_of_two_words_stay_apart():
+    line = "Epoch #0 Train Loss: 2 Val Loss: 3 Val Accuracy: 0.5 took secs=4"
+    assert read(line, "Val Accuracy") == [{"Train Loss": 2, "Val Loss": 3, "secs": 4, "Val Accuracy": 0.5}]
+
+
 @pytest.mark.parametrize(
     ("name", "pattern", "line"),
     [

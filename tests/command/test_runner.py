@@ -74,7 +74,7 @@ def test_a_non_zero_exit_fails_the_trial_with_the_end_of_its_log(tmp_path):
 
 
 def test_a_program_that_never_prints_the_metric_ends_the_sweep_with_its_last_lines(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)never printed the metric 'loss'. Did you mean 'Loss'.*Loss: 3\nbye"):
+    with pytest.raises(InputError, match=r"(?s)never printed the metric 'loss'. It printed: Loss.*Loss: 3\nbye"):
         run_here(sweep_file(tmp_path, "print('Loss: 3'); print('bye')"), tmp_path)
 
 

@@ -140,6 +140,8 @@ def test_a_search_is_a_sweep_with_a_report_and_runs_in_mlflow_beside_the_scripts
         study = optuna.create_study(direction="maximize")
         study.optimize(objective, n_trials=5)
         print("RESULT", len(mlflow.search_runs()), study.best_trial.number, study.best_value)
+        for _ in range(2):
+            optuna.create_study().optimize(lambda trial: 1, n_trials=1)
         """,
     )
     script.kill_at(2)
@@ -147,7 +149,9 @@ def test_a_search_is_a_sweep_with_a_report_and_runs_in_mlflow_beside_the_scripts
     assert results(done.stdout) == [f"5 {sweep.best.number} {sweep.best.value}"]
     assert f"Winner      trial {sweep.best.number}" in done.stderr
     assert f"Trial {sweep.best.number} won" in (script.sweep / "report.html").read_text()
-    Mirrored(script.sweep).assert_matches_ledger(metrics=("value",))
+    for folder in (script.sweep, *(script.sweep.with_name(f"train-{number}") for number in (2, 3))):
+        Mirrored(folder).assert_matches_ledger(metrics=("value",))
+        assert (folder / "report.html").exists() and hpo.open_sweep(folder).best.mlflow_run_id
 
 
 def test_other_arguments_are_another_sweep_and_an_edit_has_to_be_accepted(tmp_path):

@@ -221,7 +221,7 @@ def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
 def _state(trial: Trial) -> str:
     if trial.replica_of is not None:
         return f"confirms {trial.replica_of}"
-    if trial.state is TrialState.COMPLETED and not trial.is_eligible:
+    if trial.state is TrialState.COMPLETED and trial.history and not trial.is_eligible:
         return "infeasible"
     return str(trial.state) if trial.in_space else f"{trial.state}, outside"
 

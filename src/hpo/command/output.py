@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 from hpo.config.settings import MetricSetting
-from hpo.core.errors import suggest
 from hpo.function.reports import BadMetricsError, flatten
 
 _NUMBER = (
@@ -18,7 +17,7 @@ _IS = r"""['"]?[ \t]*[=:][ \t]*['"]?(?:(?:tensor|array|np\.float\d+)\(\[?)?"""
 """What stands between a name and its number, also where Python prints a dict or a tensor."""
 _VALUE = rf"((?:{_NUMBER})(?:/(?:{_NUMBER}))?)"
 _START = r"(?<![\w/.@-])"
-_PAIR = re.compile(rf"{_START}([A-Za-z_][\w/.@-]{{0,100}}){_IS}({_NUMBER})(?![\w:])")
+_PAIR = re.compile(rf"{_START}(?:([A-Za-z]{{1,20}}) )?([A-Za-z_][\w/.@-]{{0,100}}){_IS}({_NUMBER})(?![\w:])")
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x08")
 _LONGEST_LINE, _LINES_KEPT, _MOST_VALUES = 10_000, 20, 50
 
@@ -54,9 +53,9 @@ class OutputReader:
         missing = next(metric for metric in self._metrics if metric.name not in self._values)
         if missing.pattern:
             return f"No line that it printed matches the pattern of '{missing.name}'."
-        nearest = f" {suggest(missing.name, self._names)}" if self._names else ""
+        found = f" It printed: {', '.join(sorted(self._names))}." if self._names else ""
         return (
-            f"It never printed the metric '{missing.name}'.{nearest} Have it print a line such as "
+            f"It never printed the metric '{missing.name}'.{found} Have it print a line such as "
             f"`{missing.name}=0.5`, or give `metric.pattern`."
         )
 
@@ -72,7 +71,7 @@ class OutputReader:
             return None
         self._last_lines.append(line[:500])
         record = _json_in(line)
-        numbers = record or {name: _number(text) for name, text in _PAIR.findall(line)}
+        numbers = record or self._pairs_in(line)
         for name, value in numbers.items():
             # Many programs print their arguments first.
             if name not in self._parameters and name not in self._patterns and len(self._values) < _MOST_VALUES:
@@ -88,6 +87,13 @@ class OutputReader:
             return None
         result, self._values = self._values, {}
         return result
+
+    def _pairs_in(self, line: str) -> dict[str, float]:
+        """The word before a name belongs to it where it tells two apart, as in `Train Loss: 1 Val Loss: 2`."""
+        pairs = _PAIR.findall(line)
+        uses = Counter(name for _, name, _ in pairs)
+        named = ((f"{word} {name}".strip(), name, _number(text)) for word, name, text in pairs)
+        return {both if uses[name] > 1 or both in self._patterns else name: value for both, name, value in named}
 
     def _find(self, name: str, line: str) -> float | None:
         found = list(self._patterns[name].finditer(line))

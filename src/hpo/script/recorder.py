@@ -227,10 +227,9 @@ class Recorder:
             history, divergence = self.trials[number].history, self._divergences.pop(number, None)
             if state is TrialState.COMPLETED and divergence:
                 self.update(number, state=TrialState.DIVERGED, error=divergence)
-            elif state is TrialState.COMPLETED and history:
+            elif state is TrialState.COMPLETED:
                 self.update(number, state=state, done=True, history=_ending_in_a_value(history))
             else:
-                state = TrialState.STOPPED if state is TrialState.COMPLETED else state
                 self.update(number, state=state, error=error and redact(abridged(error, 50_000)))
 
     def attach(self, name: str, content: bytes) -> None:

@@ -82,6 +82,8 @@ class _ImportHooks:
 
     def __init__(self, on_import: Callable[[str], None]) -> None:
         self._on_import, self._awaited = on_import, set(_TAKEOVERS)
+        for name in [name for name in _TAKEOVERS if name in sys.modules]:  # As by a `sitecustomize`.
+            on_import(name)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._awaited:

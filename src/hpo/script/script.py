@@ -67,6 +67,7 @@ class Script:
         """That of the first sweep."""
         self.recorders: list[Recorder] = []
         self.is_interrupted = False
+        self._unpublished: list[Recorder] = []
         self._tracking_uri = tracking_uri_of(self.settings)  # Before the script sets one for its own runs.
         self._environment, self._pid = dict(os.environ), os.getpid()
         self._searching = threading.Lock()
@@ -97,9 +98,8 @@ class Script:
         """False for a search inside or beside another, which is left to its library. Else call `end_search` later."""
         if self.is_own_process() and self._searching.acquire(blocking=False):
             return True
-        self.reporter.warn(
-            "A search that runs inside or beside another, or in another process, is left as it is, and is not recorded."
-        )
+        where = "inside or beside another" if self.is_own_process() else f"in the script's process {os.getpid()}"
+        self.reporter.warn(f"A search that runs {where} is left as it is, and is not recorded.")
         return False
 
     def end_search(self) -> None:
@@ -116,7 +116,8 @@ class Script:
             settings = self.settings.model_copy(update={"name": folder.name})
             recorder = Recorder(folder, settings, self.task, self.code, library, self._tracking_uri, self.reporter)
         self.recorders.append(recorder)
-        published = self._publisher.submit(publish, recorder, self._tracking_uri, lambda: self.is_interrupted)
+        self._unpublished.append(recorder)
+        published = self._publisher.submit(publish, self._unpublished, self._tracking_uri, lambda: self.is_interrupted)
         published.add_done_callback(lambda _: lock.close())
         return recorder
 

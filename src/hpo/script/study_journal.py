@@ -81,8 +81,8 @@ class StudyJournal:
 
     @property
     def seconds(self) -> float:
-        """The time that this call has taken, over all runs."""
-        return time.monotonic() - self._began_at
+        """The time that this call has searched for, over all runs. hpo's own start is not counted."""
+        return self.call.seconds if self._began_at is None else time.monotonic() - self._began_at
 
     def number_of(self, study_number: int) -> int | None:
         return self._numbers.get(study_number)
@@ -101,7 +101,7 @@ class StudyJournal:
             self.call.n_trials = max(0, total_trials - self._earlier_trials)
         elif self._is_in_memory or n_trials is None or n_trials > (self.call.n_trials or 0):
             self.call.n_trials = n_trials  # A script with a database may ask only for the trials that it still lacks.
-        self._began_at = time.monotonic() - self.call.seconds
+        self._began_at: float | None = None
         if self._index == 0:
             name = self._study.study_name
             inputs: dict[str, Any] = {"the study's name": None if name.startswith("no-name-") else name}
@@ -140,6 +140,7 @@ class StudyJournal:
     def start_trial(self, trial: optuna.Trial) -> int:
         """Returns the ledger's number for it."""
         with self._recorder.transaction():
+            self._began_at = self._began_at or time.monotonic() - self.call.seconds
             number = self._numbers.setdefault(trial.number, len(self._recorder.trials))
             self._recorder.start_trial(number)
             trial._cached_frozen_trial.intermediate_values = {}  # A database has those of an interrupted attempt.

@@ -229,7 +229,8 @@ class RecordingController(TuneController):
         if trial.status == TuneTrial.ERROR:
             recorder.end_trial(number, TrialState.FAILED, _without_colours(error_of(trial)) or "The trial failed.")
         elif trial.status == TuneTrial.TERMINATED:
-            recorder.end_trial(number, TrialState.STOPPED if number in own.stopped else TrialState.COMPLETED)
+            is_stopped = number in own.stopped or not trial.has_reported_at_least_once
+            recorder.end_trial(number, TrialState.STOPPED if is_stopped else TrialState.COMPLETED)
         else:
             recorder.update(
                 number, state=TrialState.RUNNING if trial.status == TuneTrial.RUNNING else TrialState.PAUSED

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from tests.support.servers import PATH
 from tests.support.sweeps import run_here, small_folder, write_sweep
 
 SPACES = Path(__file__).parents[2] / "search_spaces"
@@ -37,7 +38,8 @@ def test_the_example_objective_learns(tmp_path):
     assert run_here(sweep, tmp_path).best.value > 0.8
 
 
-def test_the_example_command_learns(tmp_path):
+def test_the_example_command_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", PATH)
     sweep = YAML(typ="safe").load(EXAMPLES / "command.yaml") | {"budget": {"trials": 2}}
     shutil.copy(EXAMPLES / "train_digits.py", tmp_path)
     done = run_here(write_sweep(tmp_path / "command.yaml", sweep), tmp_path / "runs")

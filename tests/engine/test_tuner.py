@@ -142,7 +142,8 @@ def test_a_running_sweep_takes_orders_and_edits_while_its_other_trial_goes_on(tm
         hpo.run(file, tmp_path)
     steering.result()
     assert [trial.state for trial in hpo.open_sweep(folder).trials] == ["paused", "stopped", "completed", "paused"]
-    assert journal(tmp_path)[0] == list(range(1, len(journal(tmp_path)[0]) + 1))
+    epochs = list(filter(None, journal(tmp_path)[0]))  # As the sweep stops, it may get to note its end, as 0.
+    assert epochs == list(range(1, len(epochs) + 1))
     assert 'id="written"' not in (folder / "report.html").read_text()
 
 

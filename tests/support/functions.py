@@ -15,8 +15,6 @@ import numpy as np
 import yaml
 from ray import tune
 
-LEAKED = []
-
 
 def loss(config, epoch):
     return (math.log10(config["lr"]) + 2) ** 2 + 1 / epoch
@@ -81,7 +79,7 @@ def logging_to_mlflow(config):
 def crashing_or_leaking(config):
     if config["lr"] <= 2:
         ctypes.string_at(0)
-    LEAKED.append(np.ones(300_000_000, np.uint8))
+    vars(sys).setdefault("leaked", []).append(np.ones(300_000_000, np.uint8))  # As a library would.
     return {"loss": 1.0, "pid": os.getpid()}
 
 

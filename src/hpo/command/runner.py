@@ -49,7 +49,7 @@ class CommandRunner:
     def _project_folder(self) -> Path:
         """The sweep file's folder. A node that lacks it gets one with the program's Python files."""
         settings = self._settings
-        if settings.folder.is_dir():
+        if settings.folder.is_dir() and all((settings.folder / name).exists() for name in settings.sources):
             return settings.folder
         copy = self._resources.scratch / "project" / "code"
         copy.mkdir(parents=True, exist_ok=True)

@@ -67,7 +67,7 @@ def _no_witness():
 
 def pytest_collection_modifyitems(items):
     """The tests that start Ray or MLflow take minutes. They go first, so that none is left to run alone at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "engine", "tracking"))
+    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "engine", "tracking", "script"))
 
 
 def pytest_runtest_setup(item):

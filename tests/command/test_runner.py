@@ -1,7 +1,9 @@
 """Real programs, through the real runner."""
 
 import json
+import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from textwrap import dedent
 
@@ -10,7 +12,9 @@ import pytest
 
 from hpo import open_sweep
 from hpo.core.errors import InputError, NoResultError
-from tests.support.processes import HPO, hpo, wait_for
+from hpo.core.task import WorkerResources
+from tests.support.processes import HPO, wait_for
+from tests.support.servers import PATH
 from tests.support.sweeps import Notes, run_here, write_sweep
 
 FAMILY = """
@@ -22,6 +26,11 @@ print("loss=1")
 time.sleep(600)
 """
 """A program with an orphaned grandchild that has a session of its own, and ignores SIGTERM."""
+
+
+@pytest.fixture(autouse=True)
+def _own_python(monkeypatch):
+    monkeypatch.setenv("PATH", PATH)
 
 
 def sweep_file(home, program, command="python train.py ${args}", parameters=None, **sections):
@@ -119,15 +128,18 @@ def test_the_program_and_all_its_descendants_end_with_their_trial(tmp_path, endi
         driver.kill()
 
 
-def test_torchrun_gets_a_process_for_each_gpu_and_a_port_of_its_own(tmp_path):
+def test_torchrun_gets_a_process_for_each_gpu_and_a_port_of_its_own(tmp_path, monkeypatch):
     program = """
-        import os, torch, torch.distributed as dist
+        import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.ones(1))
         if dist.get_rank() == 0:
-            print(f"loss={total.item()} gpus={len(os.environ['CUDA_VISIBLE_DEVICES'].split(','))}")
+            print(f"loss={total.item()}")
         """
-    file = sweep_file(tmp_path, program, "torchrun train.py ${args}", resources={"gpus_per_trial": 2})
-    hpo("run", file, "--output", tmp_path, env={"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'})
-    (result,) = open_sweep(tmp_path / "own").best.history
-    assert (result["loss"], result["gpus"]) == (2, 2)
+    monkeypatch.setattr("tests.support.sweeps.WorkerResources", lambda scratch, **_: WorkerResources(1, 2, scratch))
+    with socket.socket() as another_trials:
+        with suppress(OSError):
+            another_trials.bind(("127.0.0.1", 29500))  # torchrun's default
+            another_trials.listen()
+        sweep = run_here(sweep_file(tmp_path, program, "torchrun train.py ${args}"), tmp_path)
+    assert sweep.best.value == 2

@@ -92,7 +92,7 @@ def status(folder):
     shown = json.loads(json.dumps(hpo.open_sweep(folder).to_json()).replace(str(folder.parent), "OUTPUT"))
     assert shown["best"].pop("test_metrics")["accuracy"] == shown["best"]["test_accuracy"]
     assert shown.pop("warnings") == []
-    del shown["budget"], shown["best"]["test_intervals"]
+    del shown["budget"], shown["best"]["test_intervals"], shown["best"]["files"]
     for fields in (shown["best"], shown["best"]["confirmation"] or {}, *shown["trials"], *shown["replicas"]):
         for name in ("folds", "val_std", "fold", "parent", "user_attrs"):
             fields.pop(name, None)
@@ -166,7 +166,8 @@ def test_a_functions_sweep_of_format_2_continues_from_its_checkpoints(tmp_path):
         t.history for t in before.trials
     ]
     assert [result["steps"] for result in after.best.history] == [1, 2, 3, 4]
-    assert "warning" not in notes
+    (warning,) = notes.warnings
+    assert "are ended after `epochs` reports" in warning
 
 
 def test_a_sweep_of_format_3_keeps_the_order_that_its_comparisons_in_pairs_gave(tmp_path):

@@ -1,11 +1,14 @@
 """Warm starts, Pareto searches and targets, with real training and storage."""
 
 import shutil
+import signal
+from itertools import count
 
 import pytest
 
 from hpo.cli.tables import print_sweep
 from hpo.core.errors import InputError
+from hpo.sweep.controller import Controller
 from tests.support.sweeps import Notes, function_sweep, run_here, small_folder, small_sweep
 
 
@@ -57,3 +60,17 @@ def test_with_no_test_split_the_winner_has_no_test_score_and_the_summary_says_so
     assert "102 train, 18 val, 0 test" in sweep.snapshot.record.task.description
     assert "none, since data.test_fraction is 0" in capsys.readouterr().out
     assert (sweep.folder / "report.html").exists()
+
+
+@pytest.mark.parametrize("call", [1, 2], ids=["at the start", "in a poll"])
+def test_a_signal_that_arrives_while_the_orders_are_read_stops_the_sweep(tmp_path, monkeypatch, call):
+    carry_out, calls = Controller.carry_out_orders, count(1)
+
+    def interrupted(controller):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGTERM)
+        return carry_out(controller)
+
+    monkeypatch.setattr(Controller, "carry_out_orders", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_here(small_sweep(), tmp_path)

@@ -134,7 +134,8 @@ class Driver:
         self.report.write_if_due()
 
     def _follow_orders(self) -> None:
-        self.signals.received |= self.controller.carry_out_orders()
+        if self.controller.carry_out_orders():  # `|=` would overwrite a signal that arrives during the call.
+            self.signals.received = True
         self.signals.check()
 
     def _take_up_edit(self, *, is_last_chance: bool = False) -> None:

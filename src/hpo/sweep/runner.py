@@ -68,7 +68,8 @@ def run_sweep(
         while True:
             controller = Controller(Ledger(folder), plan, reporter, stopwatch)
             # At the command's start, an order to stop the sweep is one that was meant for an earlier run.
-            signals.received |= controller.carry_out_orders() and is_restart
+            if controller.carry_out_orders() and is_restart:
+                signals.received = True
             keep_copies(folder, plan.task.files_to_keep())
             mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
             driver = Driver(engine, controller, plan, mirror, reporter, signals, ReportWriter(folder, reporter), edits)

@@ -79,7 +79,7 @@ def test_each_kind_of_failure_ends_under_its_own_name(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("trusted_import")
 def test_a_crash_is_named_and_not_repeated_and_a_leaking_worker_is_replaced(tmp_path, capfd):
     parameters = {"epochs": 1, "lr": [1, 2, 3, 4, 5, 6]}
-    sections = {"search": {"sampler": "grid"}, "resources": {"max_concurrent": 1}}
+    sections = {"search": {"sampler": "grid"}, "resources": {"max_concurrent": 1, "gpus_per_trial": 0}}
     trials = hpo.run(function_sweep(tmp_path, "crashing_or_leaking", parameters, **sections), tmp_path).trials
     assert [trial.state for trial in trials] == ["failed"] * 2 + ["completed"] * 4
     assert trials[1].error.endswith("The worker crashed with SIGSEGV (Segmentation fault).")
@@ -87,6 +87,7 @@ def test_a_crash_is_named_and_not_repeated_and_a_leaking_worker_is_replaced(tmp_
     assert capfd.readouterr().err.count("died, and the trial starts again") == 1
     first, _, third, fourth = (trial.history[0]["pid"] for trial in trials[2:])
     assert first == third != fourth, "two leaks of 300 MB after a worker's first job are past the limit"
+    assert trials[2].history[0]["gpus"] == "", "a trial that has no GPU sees none"
 
 
 @pytest.mark.usefixtures("trusted_import")

@@ -189,6 +189,11 @@ def test_a_script_without_a_search_and_a_setting_that_is_the_scripts_own_are_exp
     assert "the script decides this" in script.run("--set", "search.sampler=gp", code=2).stderr
 
 
+def test_no_gpus_for_a_trial_hides_them_from_the_script(tmp_path):
+    script = ScriptAt(tmp_path, "print('RESULT', [_os.environ['CUDA_VISIBLE_DEVICES']])")
+    assert results(script.run("--set", "resources.gpus_per_trial=0", CUDA_VISIBLE_DEVICES="0,1").stdout) == ["['']"]
+
+
 def test_a_running_study_takes_orders(tmp_path):
     script = ScriptAt(
         tmp_path,

@@ -80,7 +80,7 @@ def crashing_or_leaking(config):
     if config["lr"] <= 2:
         ctypes.string_at(0)
     vars(sys).setdefault("leaked", []).append(np.ones(300_000_000, np.uint8))  # As a library would.
-    return {"loss": 1.0, "pid": os.getpid()}
+    return {"loss": 1.0, "pid": os.getpid(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
 
 
 def resuming(config):
@@ -133,7 +133,7 @@ def reporting_each_batch(config):
 
 def writing_a_file(config):
     Path("model.txt").write_text(str(config["lr"]))
-    return {"loss": loss(config, 1), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    return {"loss": loss(config, 1)}
 
 
 def returning_an_exit_code(config):

@@ -16,10 +16,8 @@ from hpo.config.parameters import ParameterReader
 from hpo.config.secrets import redact
 from hpo.config.settings import MetricSetting, Settings
 from hpo.core.hashing import digest
-from hpo.core.hyperparameter import Config
 from hpo.core.task import COMMAND, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
-from hpo.core.trial import Evaluation
-from hpo.function.task import listed_texts, read_parameters
+from hpo.function.task import OwnCodeTask, listed_texts, read_parameters
 from hpo.user_code.loading import file_of
 from hpo.user_code.source_code import SourceCode
 
@@ -39,11 +37,7 @@ class WorkerSettings:
     metrics: Sequence[MetricSetting]
 
 
-class CommandTask:
-    has_test_split = False
-    saves_every_result = False
-    trials_keep_their_code = False
-
+class CommandTask(OwnCodeTask):
     def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
         assert settings.command is not None
         command, folder = settings.command, document.folder
@@ -74,21 +68,6 @@ class CommandTask:
         self.worker_settings = WorkerSettings(
             f"`{name}`", command, folder, sources, document.nested, variables, settings.metric
         )
-
-    def prepare(self, note: Callable[[str], None]) -> None:
-        """A program fetches what it needs itself."""
-
-    def files_to_keep(self) -> Mapping[str, bytes]:
-        return {}
-
-    def inputs_of(self, config: Config) -> list[str]:
-        return list(self.code)
-
-    def with_paths(self, test: Evaluation) -> Evaluation:
-        return test
-
-    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
-        """Only running a program tells how long it takes."""
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
         return partial(_create_runner, self.worker_settings)

@@ -15,6 +15,7 @@ from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
 from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
 from hpo.core.trial import AUTO, Evaluation
 from hpo.function.source import FunctionSource, Inspection
+from hpo.user_code.source_code import SourceCode
 
 _EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
 _METRIC_EXAMPLE = "{name: %s, mode: min}, or `mode: max` if higher is better"
@@ -76,11 +77,31 @@ def read_parameters(
     return declared, parameters
 
 
-class FunctionTask:
+class OwnCodeTask:
+    """What a function and a command share: they fetch their own data, and save their own weights."""
+
     has_test_split = False
     saves_every_result = False
     trials_keep_their_code = False
+    code: dict[str, SourceCode]
 
+    def prepare(self, note: Callable[[str], None]) -> None:
+        """There is nothing to fetch."""
+
+    def files_to_keep(self) -> Mapping[str, bytes]:
+        return {}
+
+    def inputs_of(self, config: Config) -> list[str]:
+        return list(self.code)
+
+    def with_paths(self, test: Evaluation) -> Evaluation:
+        return test
+
+    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
+        """Only running the code tells how long it takes."""
+
+
+class FunctionTask(OwnCodeTask):
     def __init__(self, document: Document, settings: Settings, warn: Callable[[str], None]) -> None:
         """Reads the function's source files, and checks that it can be imported."""
         assert settings.train is not None
@@ -100,21 +121,6 @@ class FunctionTask:
             warn(f"Without `epochs` among the parameters, a trial of {source.name} ends only if a step returns `done`.")
         self.code = {"code": source.code}
         self.record = TaskRecord(FUNCTION, source.name, digest(source.name), source.code.digest)
-
-    def prepare(self, note: Callable[[str], None]) -> None:
-        """A function fetches what it needs itself."""
-
-    def files_to_keep(self) -> Mapping[str, bytes]:
-        return {}
-
-    def inputs_of(self, config: Config) -> list[str]:
-        return list(self.code)
-
-    def with_paths(self, test: Evaluation) -> Evaluation:
-        return test
-
-    def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> None:
-        """Only running a function tells how long it takes."""
 
     def runner_factory(self, cluster: Cluster | None) -> RunnerFactory:
         # The engine sets Tune's variable for itself, and keeps the user's value under the other name.

@@ -42,7 +42,7 @@ def test_a_sweep_that_cannot_compile_warns_once_and_trains_eagerly(budget, reaso
 
 @pytest.mark.parametrize("setting", [{"compile": True}, {"cuda_graphs": True}, {"checkpoint_interval": "1m"}])
 def test_a_function_sweep_refuses_the_settings_of_image_training(setting, tmp_path):
-    with pytest.raises(InputError, match=rf"{next(iter(setting))}.*This is for image sweeps.*in your function"):
+    with pytest.raises(InputError, match=rf"{next(iter(setting))}.*This is for image sweeps.*in your code"):
         read_sweep(function_sweep(tmp_path, "train", **setting), ())
 
 

@@ -78,6 +78,8 @@ class Runs:
 
     def create(self, key: str, content: RunContent) -> RemoteRun | None:
         """The run, which is created with its tags alone if the server never had it. None if it is not wanted."""
+        if key == PARENT:  # A pass begins with this one, and must not trust what the one before it saw.
+            self._parent_seen_at = -math.inf
         is_new = key not in self.known and key not in self.deleted
         if is_new and not self.is_sweep_deleted and (key == PARENT or self._has_parent()):
             tags = {name: value for name, value in content.tags.items() if value is not None}

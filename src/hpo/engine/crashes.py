@@ -50,9 +50,13 @@ def explain_death(scratch: Path, job: Job, ray_error: str, *, system_killed_a_pr
             JobStatus.KILLED_FOR_MEMORY, f"The machine ran out of memory, and the worker was killed. {advice}"
         )
     if "Traceback (most recent call last)" in ray_error or "ray::" in ray_error:
-        return JobResult(JobStatus.WORKER_DIED, re.sub(r"\x1b\[\d+m", "", ray_error).strip())
+        return JobResult(JobStatus.WORKER_DIED, without_colours(ray_error).strip())
     causes = "It was killed, as by SIGKILL, or it called os._exit" if is_local else "It crashed, or lost its node"
     return JobResult(JobStatus.WORKER_DIED, f"The worker ended with no exception. {causes}. ray.log has its output.")
+
+
+def without_colours(ray_error: str) -> str:
+    return re.sub(r"\x1b\[\d+m", "", ray_error)
 
 
 def _record(scratch: Path, job: Job) -> Path:

@@ -13,6 +13,8 @@ from hpo.storage.transfer import Heartbeats
 LONGEST_WAIT_SECONDS = 1800
 """For a cluster's first usable node."""
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
+OWN_PRIORITY = {"RAY_worker_niceness": "0"}
+"""Ray adds this to a worker's niceness. With its default of 15, a busy machine gives a worker almost no time."""
 
 
 class Dispatcher(Protocol):

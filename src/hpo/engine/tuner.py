@@ -19,7 +19,7 @@ from hpo.core.job import WORKER_DEATHS, Job, JobResult, JobStatus
 from hpo.core.task import RunnerFactory
 from hpo.engine.compat import actor_killer, actor_of, actors_kept_off, actors_started_with, error_of
 from hpo.engine.crashes import explain_death
-from hpo.engine.interface import Dispatcher
+from hpo.engine.interface import OWN_PRIORITY, Dispatcher
 from hpo.engine.nodes import RayCluster
 from hpo.engine.worker import JOB, JOB_RESULT, Worker, WorkerContext
 from hpo.host.cores import short_spin
@@ -29,8 +29,6 @@ from hpo.storage.transfer import CheckpointActor, Heartbeats
 
 _HEARTBEAT_POLL_SECONDS = 0.25
 _WORKER_MAY_LINGER = (*WORKER_DEATHS, JobStatus.STALLED, JobStatus.OUT_OF_TIME, JobStatus.STOPPED)
-_OWN_PRIORITY = {"RAY_worker_niceness": "0"}
-"""Ray adds this to a worker's niceness. With its default of 15, a busy machine gives a worker almost no time."""
 
 
 def run_jobs(
@@ -64,7 +62,7 @@ def run_jobs(
         ),
     )
     try:
-        with actors_kept_off(cluster.excluded), actors_started_with(_OWN_PRIORITY | short_spin()):
+        with actors_kept_off(cluster.excluded), actors_started_with(OWN_PRIORITY | short_spin()):
             tuner.fit()
     except NoMoreJobs:
         pass
@@ -77,7 +75,7 @@ def _start_checkpoint_actor(checkpoints: Checkpoints) -> Any:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     options = {"num_cpus": 0, "max_concurrency": 8, "max_restarts": -1, "max_task_retries": 3}
     placed = ray.remote(CheckpointActor).options(
-        scheduling_strategy=here, runtime_env={"env_vars": _OWN_PRIORITY}, **options
+        scheduling_strategy=here, runtime_env={"env_vars": OWN_PRIORITY}, **options
     )
     return placed.remote(checkpoints)
 

@@ -17,7 +17,7 @@ from hpo.core.errors import StorageError
 from hpo.core.formatting import abridged
 from hpo.core.job import CheckpointIO, Heartbeat, Job, JobResult, JobStatus, Phase, Progress
 from hpo.core.trial import Result, SavedFile, Timings, full_length
-from hpo.function.reports import BadMetricsError, NotFiniteError, ProgramError, flatten, read_metrics
+from hpo.function.reports import LONGEST_ERROR, BadMetricsError, NotFiniteError, ProgramError, flatten, read_metrics
 from hpo.host.memory import is_out_of_memory
 
 _SEND_EVERY_SECONDS = 0.2
@@ -29,7 +29,6 @@ _OWN_ERRORS: dict[type, JobStatus] = {
     StorageError: JobStatus.NOT_SAVED,
 }
 _HPO_FOLDER = str(Path(__file__).parents[1])
-_LONGEST_ERROR = 50_000
 
 
 class _JobEnded(SystemExit):
@@ -246,7 +245,7 @@ def _failure(error: BaseException) -> JobResult:
         return JobResult(_OWN_ERRORS[type(error)], str(error))
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(_HPO_FOLDER + os.sep)]
-    text = redact(abridged("".join(described.format()), _LONGEST_ERROR))
+    text = redact(abridged("".join(described.format()), LONGEST_ERROR))
     if isinstance(error, FileNotFoundError) and Path(os.environ.get("TUNE_ORIG_WORKING_DIR", Path.cwd())) != Path.cwd():
         hint = "Each trial works in a folder of its own, as in Tune, so give input files by absolute paths."
         text = text.replace("\n", f"\n({hint})\n", 1) if "directory: '/" not in text else text

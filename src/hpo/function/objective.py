@@ -13,7 +13,7 @@ from hpo.core.job import JobResult, JobStatus, Progress
 from hpo.core.trial import Suggestions
 from hpo.function.call import FunctionCall
 from hpo.function.reports import BadMetricsError, label_of, plain_values, unwrapped_value
-from hpo.function.study import STEP, SharingStorage, SweepStudy, fields_of
+from hpo.function.study import STEP, SharingStorage, SweepStudy, constraints_of, fields_of
 
 
 class ObjectiveCall(FunctionCall):
@@ -70,7 +70,7 @@ class ObjectiveCall(FunctionCall):
             self.report({STEP: step, self._job.objectives[0].name: value}, None)
 
     def _suggestions(self) -> Suggestions:
-        constraints = {name: min(max(value, -1e300), 1e300) for name, value in self._trial.constraints.items()}
+        constraints = constraints_of(self._trial)
         return replace(self._drawn, user_attrs=plain_values(self._trial.user_attrs), constraints=constraints)
 
     def _has_unsent(self) -> bool:

@@ -13,6 +13,8 @@ from hpo.core.metric import Metric
 
 _LONGEST_VALUE = 1000
 """A value that is not a number is kept only if its JSON has at most this many characters."""
+LONGEST_ERROR = 50_000
+"""The characters that a trial keeps of its error."""
 
 
 class BadMetricsError(Exception):

@@ -97,6 +97,11 @@ class SharingStorage(InMemoryStorage):
             self._update_cache(extreme(complete, key=lambda trial: trial.values).number, study_id)
 
 
+def constraints_of(trial: optuna.Trial | FrozenTrial) -> dict[str, float]:
+    """With a huge number in place of an infinite one, as the ledger stores them."""
+    return {name: min(max(value, -1e300), 1e300) for name, value in trial.constraints.items()}
+
+
 def fields_of(distribution: Any) -> dict[str, Any]:
     """An Optuna distribution as the ledger stores it."""
     if isinstance(distribution, CategoricalDistribution):

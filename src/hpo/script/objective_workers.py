@@ -21,15 +21,16 @@ from ray.cloudpickle import CloudPickler
 
 from hpo.config.settings import Resources
 from hpo.engine.autoscaling import wait_for_room
+from hpo.engine.interface import OWN_PRIORITY
 from hpo.engine.resources import TrialResources, cluster_nodes, has_default_gpu, resolve_resources, this_machine
 from hpo.script.generators import generator_states, restore_generators
+from hpo.sweep.failures import WORKER_RETRIES
 from hpo.tracking.own_runs import create_local_store_once
 from hpo.user_code.captured_state import CapturedState
 
 if TYPE_CHECKING:
     from hpo.script.script import Script
 
-_RETRIES = 3
 _WAIT_SECONDS = 0.25
 
 
@@ -81,10 +82,7 @@ class Workers:
                 "--set resources.max_concurrent=1 keeps them in order."
             )
         cores = min(resources.cores_on(node) for node in nodes if resources.fits(node))
-        variables = {
-            "OMP_NUM_THREADS": f"{max(1, cores):.0f}",
-            "RAY_worker_niceness": "0",
-        } | script.variables_for_workers()
+        variables = {"OMP_NUM_THREADS": f"{max(1, cores):.0f}"} | OWN_PRIORITY | script.variables_for_workers()
         variables |= {} if resources.gpus else {"CUDA_VISIBLE_DEVICES": ""}
         options = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "runtime_env": {"env_vars": variables}}
         arguments = objective, os.fspath(Path.cwd()), script.modules, generator_states()
@@ -93,7 +91,7 @@ class Workers:
 
     def run(self, trial: optuna.Trial) -> Any:
         """The objective's value. Any number of threads up to `count` may call this at once."""
-        for retries_left in reversed(range(_RETRIES + 1)):
+        for retries_left in reversed(range(WORKER_RETRIES + 1)):
             worker = self._idle.pop(0) if self._idle else self._start()
             try:
                 outcome, value, changed = self._serve(worker, trial)

@@ -16,7 +16,15 @@ from hpo.core.errors import InputError
 from hpo.core.formatting import abridged
 from hpo.core.task import TaskRecord
 from hpo.core.trial import BROKEN, RESUMABLE, Result, SavedFile, Suggestions, Trial, TrialState
-from hpo.function.reports import BadMetricsError, NotFiniteError, flatten, label_of, read_metrics, unwrapped_value
+from hpo.function.reports import (
+    LONGEST_ERROR,
+    BadMetricsError,
+    NotFiniteError,
+    flatten,
+    label_of,
+    read_metrics,
+    unwrapped_value,
+)
 from hpo.storage.checkpoints import set_trials_aside
 from hpo.storage.folder import LEDGER, keep_copies
 from hpo.storage.ledger import Ledger
@@ -230,7 +238,7 @@ class Recorder:
             elif state is TrialState.COMPLETED:
                 self.update(number, state=state, done=True, history=_ending_in_a_value(history))
             else:
-                self.update(number, state=state, error=error and redact(abridged(error, 50_000)))
+                self.update(number, state=state, error=error and redact(abridged(error, LONGEST_ERROR)))
 
     def attach(self, name: str, content: bytes) -> None:
         with self.lock:

@@ -22,7 +22,7 @@ from hpo.config.settings import MetricSetting
 from hpo.core.errors import InputError, Interrupted
 from hpo.core.trial import TrialState
 from hpo.function.reports import label_of, plain_values
-from hpo.function.study import STEP, fields_of
+from hpo.function.study import STEP, constraints_of, fields_of
 from hpo.script.recorder import POLL_SECONDS, Recorder
 from hpo.script.script import Script, refusing
 from hpo.script.study_journal import StudyJournal
@@ -213,7 +213,7 @@ class StudySweep:
         recorder, number = self.recorder, self.journal.number_of(trial.number)
         assert number is not None
         with recorder.transaction():
-            constraints = {name: min(max(value, -1e300), 1e300) for name, value in trial.constraints.items()}
+            constraints = constraints_of(trial)
             self._note_values(number, trial, user_attrs=plain_values(trial.user_attrs), constraints=constraints)
             if trial.state is OptunaState.COMPLETE:
                 names = [objective.name for objective in recorder.sweep.objectives]

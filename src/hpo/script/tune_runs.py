@@ -1,6 +1,5 @@
 """Takes over Tune. `Tuner.fit` and `tune.run` both end in a controller, in whose place a recording one runs."""
 
-import re
 import sys
 from contextlib import ExitStack, suppress
 from functools import cache, wraps
@@ -24,6 +23,7 @@ from hpo.core.errors import InputError, Interrupted
 from hpo.core.hashing import digest
 from hpo.core.trial import TrialState
 from hpo.engine.compat import actors_started_with, autoscaler_status, error_of
+from hpo.engine.crashes import without_colours
 from hpo.engine.trainables import RESUMES, as_script_trainable, store_logs, work_in
 from hpo.function.reports import flatten
 from hpo.script import tune_journal
@@ -227,7 +227,7 @@ class RecordingController(TuneController):
         params = dict(flatten(trial.config))
         recorder.note_values(number, params, own.domains.of(params))
         if trial.status == TuneTrial.ERROR:
-            recorder.end_trial(number, TrialState.FAILED, _without_colours(error_of(trial)) or "The trial failed.")
+            recorder.end_trial(number, TrialState.FAILED, without_colours(error_of(trial)) or "The trial failed.")
         elif trial.status == TuneTrial.TERMINATED:
             is_stopped = number in own.stopped or not trial.has_reported_at_least_once
             recorder.end_trial(number, TrialState.STOPPED if is_stopped else TrialState.COMPLETED)
@@ -307,7 +307,3 @@ def _require_resources(trial: Any) -> None:
             remedy = f"Lower it in the script{f', or with --set resources.{key}_per_trial=N' if key else ''}."
             message = f"Each trial asks for {amount:g} {kind}, and there is only {available.get(kind, 0):g}. {remedy}"
             raise Refused(InputError(message))
-
-
-def _without_colours(text: str) -> str:
-    return re.sub(r"\x1b\[\d+m", "", text)

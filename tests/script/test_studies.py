@@ -9,7 +9,7 @@ import hpo
 from hpo.storage.ledger import Ledger
 from tests.support.processes import wait_for
 from tests.support.scripts import ScriptAt, results
-from tests.support.tracking import Mirrored
+from tests.support.tracking import Mirrored, send
 
 OBJECTIVE = """
 import random, sys
@@ -152,6 +152,22 @@ def test_a_search_is_a_sweep_with_a_report_and_runs_in_mlflow_beside_the_scripts
     for folder in (script.sweep, *(script.sweep.with_name(f"train-{number}") for number in (2, 3))):
         Mirrored(folder).assert_matches_ledger(metrics=("value",))
         assert (folder / "report.html").exists() and hpo.open_sweep(folder).best.mlflow_run_id
+
+
+def test_the_mirrors_warning_about_a_sweep_that_has_already_ended_is_shown(tmp_path):
+    script = ScriptAt(
+        tmp_path,
+        """
+        import optuna
+        for _ in range(2):
+            optuna.create_study().optimize(lambda trial: 1, n_trials=1)
+        """,
+    )
+    script.run()
+    send(second := script.sweep.with_name("train-2"))
+    mirrored = Mirrored(second)
+    mirrored.client.delete_run(mirrored.parent.info.run_id)
+    assert script.run(publishes=True).stderr.count("this sweep's run in it was deleted") == 1
 
 
 def test_other_arguments_are_another_sweep_and_an_edit_has_to_be_accepted(tmp_path):

@@ -1,14 +1,15 @@
 """Keeps the reports and MLflow up to date with a script's sweeps.
 
 That is done in other processes, since it would change the script's logging, its libraries and its random numbers.
-`python -m hpo.script.publishing FOLDER...` is the one for sweeps that have ended.
+`python -m hpo.script.publishing FOLDER...` is the one for sweeps that have ended. It prints its warnings as JSON.
 """
 
+import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,9 @@ def publish(waiting: list[Recorder], tracking_uri: str | None, is_hurried: Calla
         _follow(waiting.pop(0), tracking_uri, is_hurried)
     elif not is_hurried():  # The next run catches up.
         variables = {**QUIET, "MLFLOW_TRACKING_URI": tracking_uri or ""}
-        _run(ended[0], ["-m", __name__, *(str(recorder.folder) for recorder in ended)], variables)
+        output = _run(ended[0], ["-m", __name__, *(str(recorder.folder) for recorder in ended)], variables)
+        for warning in output.splitlines():
+            ended[0].reporter.warn(json.loads(warning))
 
 
 def _follow(recorder: Recorder, tracking_uri: str | None, is_hurried: Callable[[], bool]) -> None:
@@ -63,7 +66,8 @@ def _follow(recorder: Recorder, tracking_uri: str | None, is_hurried: Callable[[
         mirror.close(hurry=lambda: True)
 
 
-def _run(recorder: Recorder, arguments: list[str], variables: dict[str, str]) -> None:
+def _run(recorder: Recorder, arguments: list[str], variables: dict[str, str]) -> str:
+    """Returns the standard output."""
     done = subprocess.run(
         [sys.executable, "-P", *arguments],
         env={**os.environ, **variables},
@@ -75,9 +79,11 @@ def _run(recorder: Recorder, arguments: list[str], variables: dict[str, str]) ->
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         recorder.reporter.warn(f"The report or MLflow is not up to date. The next `hpo run` tries again. {cause}")
+    return done.stdout
 
 
-def _publish_ended(folders: Sequence[Path], uri: str) -> None:
+def _publish_ended(folders: Sequence[Path], uri: str) -> Iterator[str]:
+    """Yields the mirror's warnings."""
     for folder in folders:
         write_sweep_report(Sweep(folder))
     from hpo.tracking.mirror import Mirror
@@ -92,11 +98,15 @@ def _publish_ended(folders: Sequence[Path], uri: str) -> None:
         run_ids = {message["trial"]: message["run_id"] for message in messages if "run_id" in message}
         sweep = replace(ledger.sweep, mlflow_run_id=run_ids.pop(None, ledger.sweep.mlflow_run_id))
         ledger.write(*(replace(ledger.trials[n], mlflow_run_id=run_id) for n, run_id in run_ids.items()), sweep=sweep)
+        yield from dict.fromkeys(message["warning"] for message in messages if "warning" in message)
 
 
 if __name__ == "__main__":
     given_uri = os.environ.pop("MLFLOW_TRACKING_URI")
+    to_driver = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a library prints is no warning of ours.
     try:
-        _publish_ended(list(map(Path, sys.argv[1:])), given_uri)
+        for text in _publish_ended(list(map(Path, sys.argv[1:])), given_uri):
+            os.write(to_driver, f"{json.dumps(text)}\n".encode())
     except Exception as error:
         sys.exit(summary(error, given_uri))

@@ -17,6 +17,7 @@ from pathlib import Path
 
 BEGAN = time.monotonic()
 SIZES, THUMBNAIL_SIZE = (84, 112, 168, 224), 64
+SIZES_IN_16S = (96, 128, 160, 224)
 SCRIPT_SIZES = (84, 112, 140, 168, 224)
 FEWEST_EPOCHS = 1.5
 """The largest size at which this many epochs fit is used."""
@@ -120,7 +121,8 @@ def learner(folder: Path, backbone: str, size: int, seed: int):
         num_workers=0,
     )
     if backbone.startswith("timm/"):
-        return accelerated(fv.vision_learner(loaders, backbone.removeprefix("timm/")))
+        options = {"img_size": size} if "vit" in backbone else {}
+        return accelerated(fv.vision_learner(loaders, backbone.removeprefix("timm/"), **options))
 
     from transformers import AutoModel
 
@@ -178,7 +180,7 @@ def seconds_per_image(learn) -> tuple[float, float]:
 def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
     """The image size, the time to keep for the test, and the learning rate. This is not charged to fastai."""
     files, tested = training_images(folder), len(images_in(folder / "test"))
-    sizes, plan = (THUMBNAIL_SIZE,) if is_small(files) else SIZES, {}
+    sizes, plan = (THUMBNAIL_SIZE,) if is_small(files) else SIZES_IN_16S if "patch16" in backbone else SIZES, {}
     for size in sizes:
         training, testing = seconds_per_image(learner(folder, backbone, size, seed))
         epochs = (seconds - testing * tested) / (training * len(files))
@@ -186,7 +188,7 @@ def fastai_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:
             plan = {"size": size, "test_seconds": round(testing * tested, 1)}
         if epochs < 1.5 * FEWEST_EPOCHS:  # The next size costs at least that much more.
             break
-    return plan | {"lr": 1e-2 if backbone.startswith("timm/") else 2e-3}
+    return plan | {"lr": 1e-2 if backbone.startswith("timm/") and "vit" not in backbone else 2e-3}
 
 
 def fastai_lr_find_plan(folder: Path, backbone: str, seconds: float, seed: int) -> dict:

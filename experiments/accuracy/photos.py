@@ -24,6 +24,7 @@ from statistics import fmean
 
 import hpo
 from experiments.accuracy.sets import SETS
+from hpo.models.backbones.catalogue import MOBILENET_LARGE, VIT_TINY
 
 RESNET, DINOV2 = "timm/resnet18.a1_in1k", "hf/facebook/dinov2-small"
 PEERS = {
@@ -31,9 +32,12 @@ PEERS = {
     "fastai-resnet": ("fastai", RESNET),
     "fastai-dinov2": ("fastai", DINOV2),
     "fastai-dinov2-lr-find": ("fastai-lr-find", DINOV2),
+    "fastai-vit-tiny": ("fastai", VIT_TINY),
+    "fastai-mobilenet": ("fastai", MOBILENET_LARGE),
     "autogluon": ("autogluon", RESNET),
 }
-ARMS = ("hpo", *PEERS)
+ARMS = ("hpo", "hpo-limited", *PEERS)
+LIMITS = ("--max-size", "15MB", "--max-latency", "20ms")
 
 
 def processor() -> str:
@@ -65,13 +69,23 @@ def measure(arm: str, images: Path, minutes: float, seed: int, python: str, home
         return {"seconds": round(seconds), **json.loads(output.splitlines()[-1])}
 
     seeds = ["--set", f"search.seed={seed}", "--set", f"data.seed={seed}"]
-    output, seconds = timed([sys.executable, "-m", "hpo", "run", images, "--time", f"{minutes}m", *seeds], home)
+    options = ["--time", f"{minutes}m", *seeds, *(LIMITS if arm == "hpo-limited" else ())]
+    output, seconds = timed([sys.executable, "-m", "hpo", "run", images, *options], home)
     print(output, file=sys.stderr)
     sweep = hpo.open_sweep(home / images.name)
     winner = {name: sweep.best.params.get(name) for name in ("model", "image_size", "freeze")}
     test = sweep.snapshot.trials[sweep.best.number].test
     scores = {f"test_{name}": test.metrics[name] for name in ("accuracy", "balanced_accuracy")}
     about = {"test_is_whole": not test.cut_short, "metric": sweep.metric, "trials": len(sweep.trials)}
+    if arm == "hpo-limited":  # The file that is shipped counts. Writing and testing it comes after the budget.
+        output, export_seconds = timed([sys.executable, "-m", "hpo", "export", images.name, home / "model"], home)
+        print(output, file=sys.stderr)
+        described = json.loads((home / "model/model.json").read_text())
+        about |= described["footprint"] | {
+            "export_seconds": round(export_seconds),
+            "fp32_accuracy": scores["test_accuracy"],
+        }
+        scores = {name: described["training"]["test"]["metrics"][name.removeprefix("test_")] for name in scores}
     return {"seconds": round(seconds), **scores, **about, **winner}
 
 
@@ -108,8 +122,8 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as home:
             run = measure(arm, images.absolute(), minutes, seed, options.python, Path(home))
-            if options.keep and arm == "hpo":
-                shutil.move(Path(home, images.name), options.keep / f"{images.name}-{minutes:g}m-{seed}")
+            if options.keep and arm not in PEERS:
+                shutil.move(Path(home, images.name), options.keep / f"{images.name}-{arm}-{minutes:g}m-{seed}")
         runs.append(key | run | {"stolen_seconds": round(stolen_core_seconds() - stolen)})
         with options.results.open("a") as file:
             print(json.dumps(runs[-1]), file=file)

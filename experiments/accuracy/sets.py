@@ -72,6 +72,7 @@ def caltech(clone: Path) -> Iterable[Row]:
 
 
 SETS = {
+    "flowers": ImageSet("Oldpel/flower_photos", 6, by_folder("dataset/*/*/*", train="train", test="val")),
     "trash": ImageSet("congduytran12/Trash-Classification-", 4, by_folder("dataset-resized/*/*")),
     "tiles": ImageSet("abin24/Magnetic-tile-defect-datasets.", 4, by_folder("MT_*/Imgs/*.jpg", label_at=-3)),
     "solar": ImageSet("zae-bayern/elpv-dataset", 4, solar_cells),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpo import models
-    from hpo.api.models import audit, evaluate, export
+    from hpo.api.models import audit, compare, evaluate, export
     from hpo.api.sweeps import add, refit, run, stop
     from hpo.core.errors import HpoError
     from hpo.inference.classifier import load_model
@@ -15,6 +15,7 @@ __all__ = [
     "HpoError",
     "add",
     "audit",
+    "compare",
     "evaluate",
     "export",
     "load_model",
@@ -31,7 +32,7 @@ _MODULES = {
     "load_model": "hpo.inference.classifier",
     "open_sweep": "hpo.results.sweep",
     **dict.fromkeys(("run", "refit", "stop", "add"), "hpo.api.sweeps"),
-    **dict.fromkeys(("audit", "evaluate", "export"), "hpo.api.models"),
+    **dict.fromkeys(("audit", "compare", "evaluate", "export"), "hpo.api.models"),
 }
 
 

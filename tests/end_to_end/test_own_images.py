@@ -58,23 +58,14 @@ print(json.dumps({
 """
 
 
-def served(tracking_uri, files, log):
+def served(model, files, log):
     """The predictions of `mlflow models serve`, asked for as docs/tutorial.md shows."""
     address = f"http://127.0.0.1:{(port := free_port())}"
-    command = [
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        "models:/garments@best",
-        "--env-manager",
-        "local",
-        "--port",
-        str(port),
-    ]
-    body = {"dataframe_records": [{"image": base64.encodebytes(file.read_bytes()).decode()} for file in files]}
+    command = ["mlflow", "models", "serve", "-m", str(model), "--env-manager", "local", "--port", str(port)]
+    records = [{"image": base64.encodebytes(file.read_bytes()).decode()} for file in files]
+    body = {"dataframe_records": records, "params": {"top": 2}}
     request = Request(f"{address}/invocations", json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with Server(command, log, {"MLFLOW_TRACKING_URI": tracking_uri}) as server:
+    with Server(command, log) as server:
         server.wait_until(lambda: status_of(f"{address}/ping") == 200)
         with build_opener(ProxyHandler({})).open(request) as response:
             return json.load(response)["predictions"]
@@ -106,7 +97,9 @@ def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
 
     command = [sys.executable, "-c", IN_A_FRESH_PROCESS, sweep.tracking_uri, *files]
     fresh = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
-    for rows in (fresh["mlflow"], fresh["sweep"], served(sweep.tracking_uri, files, tmp_path / "log")):
+    corrupt, *replies = served(tmp_path / "model", [tmp_path / "model/README.md", *files], tmp_path / "log")
+    assert corrupt["label"] is None and "is not a JPEG" in corrupt["error"] and len(replies[0]["top"]) == 2
+    for rows in (fresh["mlflow"], fresh["sweep"], replies):
         assert [row["label"] for row in rows] == [row["label"] for row in predicted]
         assert [row["probability"] for row in rows] == pytest.approx([row["probability"] for row in predicted])
     assert (fresh["inputs"], fresh["run"]) == (["image"], sweep.best.mlflow_run_id)

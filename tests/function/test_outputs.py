@@ -6,11 +6,10 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from hpo import load_model
+from hpo import export, load_model
 from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError, NoResultError
 from hpo.storage.files import sha256_of
-from hpo.sweep.tasks import export
 from hpo.tracking import embedded
 from tests.support.functions import assert_has_tree
 from tests.support.sweeps import function_sweep, run_here
@@ -23,12 +22,12 @@ def test_the_export_is_the_folder_that_the_winner_saved(tmp_path, capsys):
     sweep = run_here(function_sweep(tmp_path, "resuming", {"tree": True}, budget={"trials": 3}), tmp_path)
     print_summary(sweep)
     assert f"Score       loss {sweep.best.value:.4f}" in capsys.readouterr().out
-    _, names = export(str(sweep.folder), tmp_path / "out", trial=None)
+    names = sorted(path.name for path in export(sweep, tmp_path / "out").iterdir())
     assert names == ["epoch-9", "logs", "serve.sh", "state.json", "tokenizer"]
     assert_has_tree(tmp_path / "out")
     assert sha256_of(tmp_path / "out") == sha256_of(Path(sweep.best.checkpoint))
     with pytest.raises(InputError, match="is not empty"):
-        export(str(sweep.folder), tmp_path / "out", trial=None)
+        export(str(sweep.folder), tmp_path / "out")
     with pytest.raises(InputError, match="load it with your own code"):
         load_model(sweep.folder)
 
@@ -37,7 +36,7 @@ def test_without_a_checkpoint_no_export_is_offered(tmp_path, capsys):
     print_summary(sweep := run_here(function_sweep(tmp_path, "yielding", budget={"trials": 1}), tmp_path))
     assert "hpo export" not in capsys.readouterr().out
     with pytest.raises(NoResultError, match="saved no checkpoint"):
-        export(str(sweep.folder), tmp_path / "out", trial=None)
+        export(str(sweep.folder), tmp_path / "out")
 
 
 def test_mlflow_gets_any_metrics_and_just_the_best_checkpoints(tmp_path, monkeypatch):
@@ -49,7 +48,7 @@ def test_mlflow_gets_any_metrics_and_just_the_best_checkpoints(tmp_path, monkeyp
     assert mirrored.with_checkpoints() == sorted(trial.number for trial in sweep.snapshot.ranking.best_to_keep(2))
     assert mirrored.parent.data.metrics["best_loss"] == sweep.best.value
     monkeypatch.setenv("HPO_OUTPUT", str(tmp_path))
-    export(f"runs:/{mirrored.parent.info.run_id}", tmp_path / "out", trial=None)
+    export(f"runs:/{mirrored.parent.info.run_id}", tmp_path / "out")
     assert sha256_of(tmp_path / "out") == sha256_of(Path(sweep.best.checkpoint))
     assert_has_tree(tmp_path / "out")
 

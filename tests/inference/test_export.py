@@ -18,6 +18,7 @@ from tests.support.builders import NETS, NO_VIT, builder_sweep
 from tests.support.sweeps import find_model, run_here, small_folder, small_sweep
 
 ONCE = {"lr": 0.01, "epochs": 1}
+FILES = ("README.md", "model.json", "model.safetensors", "split.safetensors", "MLmodel", "python_env.yaml", "hpo.zip")
 TWO_FACED = """
 class TwoFaced(nn.Linear):
     def forward(self, images):
@@ -43,7 +44,7 @@ def test_an_export_outlives_its_sweep_and_the_users_file(pictures, tmp_path):
     sweep = run_here(builder_sweep(work, parameters=ONCE), work)
     expected = hpo.load_model(sweep.folder).predict(pictures)
     files = export(find_model(sweep.folder), tmp_path / "new/model")
-    assert files == ["README.md", "model.json", "model.safetensors", "nets.py", "split.safetensors"]
+    assert set(files) == {*FILES, "nets.py"}
     shutil.rmtree(work)
     assert hpo.load_model((tmp_path / "new/model").rename(tmp_path / "moved")).predict(pictures) == expected
 
@@ -54,13 +55,7 @@ def test_an_earlier_export_is_replaced_with_its_onnx(damaged, model, tmp_path):
     for name in (*damaged, "model.onnx", "notes.txt"):
         (tmp_path / name).write_text("earlier")
     export(model, tmp_path)
-    assert sorted(file.name for file in tmp_path.iterdir()) == [
-        "README.md",
-        "model.json",
-        "model.safetensors",
-        "notes.txt",
-        "split.safetensors",
-    ]
+    assert {file.name for file in tmp_path.iterdir()} == {*FILES, "notes.txt"}
     assert find_model(tmp_path).card == model.card
 
 
@@ -103,12 +98,6 @@ def test_onnx_that_disagrees_is_not_written(tmp_path):
     with pytest.raises(HpoError, match="logits differ from torch's by"):
         export(find_model(sweep.folder), tmp_path / "out/model", format="onnx")
     assert not list((tmp_path / "out").iterdir())
-
-
-def test_without_onnxruntime_the_extra_is_named(model, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
-        export(model, tmp_path / "model", format="onnx")
 
 
 def test_the_model_cards_lines_load_the_pt2_without_hpo_and_it_is_calibrated(pictures, tmp_path):

@@ -13,14 +13,14 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 import hpo
-from hpo.cli.evaluate import classify_at
 from hpo.config.datasets import SAMPLE
 from hpo.datasets.decoding import from_array
 from hpo.datasets.loading import load
-from hpo.datasets.source import Source
+from hpo.datasets.source import Source, no_progress
 from hpo.storage.files import sha256_of
 from hpo.storage.ledger import FORMAT, Ledger
 from hpo.sweep.report_writer import write_sweep_report
+from hpo.vision.evaluating import classify_at
 from tests.support.sweeps import Notes, as_format_2, run_here, small_folder, small_sweep
 
 FORMATS = Path(__file__).with_name("formats")
@@ -150,7 +150,7 @@ def test_an_export_of_format_3_knows_its_training_images_even_as_copies(tmp_path
         (tmp_path / path.parent.name).mkdir(exist_ok=True)
         Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / path.parent.name / path.name)
     for images in (small_folder(), tmp_path):
-        found = classify_at(str(FORMATS / "3/garments-model"), images, None, [], Notes())
+        found = classify_at(str(FORMATS / "3/garments-model"), images, None, [], no_progress, print)
         assert (found.seen_images, len(found.labels)) == (84, 36)
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import hpo
+from hpo import export
 from hpo.core.errors import InputError, NoResultError
 from hpo.storage.ledger import Ledger
-from hpo.sweep.tasks import export
 from tests.support.builders import NO_VIT
 from tests.support.sweeps import Notes, run_here, small_sweep
 
@@ -71,8 +71,8 @@ def activation_of(model):
 def test_an_edit_is_refused_and_the_export_is_still_the_trained_model(run, tmp_path, edit):
     sweep = run()
     version_to_accept(run, **edit)
-    _, files = export(str(sweep.folder), tmp_path / "elsewhere/model", trial=None)
-    assert {"nets.py", "hpo_test_parts/activations.py"} < set(files)
+    model = export(sweep, tmp_path / "elsewhere/model")
+    assert (model / "nets.py").is_file() and (model / "hpo_test_parts/activations.py").is_file()
     assert activation_of(tmp_path / "elsewhere/model") is activation_of(sweep.folder) is nn.ReLU
 
     (tmp_path / "elsewhere/model/hpo_test_parts/activations.py").write_text(SIGMOID)

@@ -7,8 +7,9 @@ import pytest
 
 from hpo.storage.folder import embedded_uri
 from hpo.storage.ledger import Ledger
+from hpo.sweep.refit import refit
 from tests.support.builders import NETS, builder_sweep
-from tests.support.sweeps import run_here, small_sweep
+from tests.support.sweeps import InProcessEngine, Notes, run_here, small_sweep
 from tests.support.tracking import send
 
 
@@ -56,6 +57,11 @@ def test_the_alias_moves_only_to_a_better_score_on_the_same_data_and_metric(tmp_
     client = mlflow.MlflowClient(embedded_uri(tmp_path))
     client.set_registered_model_alias("garments", "best", client.create_model_version("garments", "elsewhere").version)
     assert re.match("6: .*finds no sweep of that version", register("third", [1e-2]))
+
+    refit(str(tmp_path / "third"), tmp_path / "final", engine=InProcessEngine(), reporter=Notes(), mirrored=False)
+    (warning,) = send(next(tmp_path.glob("third-refit-*")))
+    assert "registered as models:/garments/8" in warning
+    assert client.get_model_version_by_alias("garments", "best").version == 6
 
 
 def test_the_model_has_a_name_its_scores_and_parameters_and_the_sweeps_run_links_to_it(publish):

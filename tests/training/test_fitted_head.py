@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 import hpo
+from hpo import export
 from hpo.cli.commands import evaluate
 from hpo.core.errors import InputError
 from hpo.models.backbones.dinov2 import Embeddings
 from hpo.storage.folder import hold
-from hpo.sweep.tasks import export
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.fitted_head import stratified_order
 from hpo.training.learner import create_learner
@@ -80,11 +80,7 @@ def test_heads_are_ordinary_trials_that_survive_a_kill_and_export_as_one_model(t
     shutil.rmtree(backbone)
     files = sorted(photos.glob("test/*/*"))
     from_sweep = hpo.load_model(sweep.folder).probabilities(files)
-    assert export(str(sweep.folder), tmp_path / "model", trial=None, format="onnx")[1][2:] == [
-        "model.onnx",
-        "model.safetensors",
-        "split.safetensors",
-    ]
+    assert (export(sweep, tmp_path / "model", format="onnx") / "model.onnx").is_file()
     shutil.rmtree(sweep.folder / "backbones")
     with pytest.raises(InputError, match="holds only the trained layers"):
         hpo.load_model(sweep.folder)
@@ -128,7 +124,7 @@ def test_a_refitted_head_has_learnt_the_validation_images_and_no_score_is_measur
         return capsys.readouterr().out
 
     assert rows(plain, "val") == rows(refitted, "val") and rows(plain, "test") != rows(refitted, "test")
-    export(str(refitted.folder), tmp_path / "model", trial=None)
+    export(str(refitted.folder), tmp_path / "model")
     evaluate(str(tmp_path / "model"), tmp_path / "photos", as_json=True, split="all")
     found = json.loads(capsys.readouterr().out)
     assert (found["images"], found["accuracy"]) == (20, refitted.best.test_accuracy)

@@ -13,7 +13,7 @@ from hpo.config.settings import Data, parse_settings
 from hpo.core.errors import InputError, StorageError
 from hpo.datasets.containers.in_memory import is_by_split, records_of
 from hpo.datasets.containers.records import TABLE, write_records
-from hpo.datasets.detection.detection import find_layout
+from hpo.datasets.sources import detect_and_list
 from hpo.storage.files import write_atomically
 from hpo.storage.folder import STARTER, StrPath, hold, output_folder
 from hpo.storage.ledger import Ledger
@@ -73,6 +73,11 @@ def _require_no_scores(folder: Path) -> None:
         )
 
 
+def _names_paths(value: Any) -> bool:
+    """Whether `data.path` is a path or a list of them, and not the images themselves."""
+    return isinstance(value[0] if isinstance(value, list) and value else value, str | os.PathLike)
+
+
 def plain_sweep(sweep: Mapping[str, Any], folder: Path, reporter: ProgressReporter) -> dict[str, Any]:
     """A sweep's dict, with its notebook's functions and its data in memory written into the sweep's `folder`."""
 
@@ -91,7 +96,7 @@ def plain_sweep(sweep: Mapping[str, Any], folder: Path, reporter: ProgressReport
     plain = {key: value if key == "data" else with_files(value) for key, value in sweep.items()}
     data = plain.get("data")
     keys = dict(data) if isinstance(data, Mapping) and not is_by_split(data) else {"path": data}
-    if keys.get("path") is None or (isinstance(data, Mapping) and isinstance(keys["path"], str | os.PathLike)):
+    if keys.get("path") is None or (isinstance(data, Mapping) and _names_paths(keys["path"])):
         return plain
     given = keys["path"]
     keys["path"] = (
@@ -101,4 +106,4 @@ def plain_sweep(sweep: Mapping[str, Any], folder: Path, reporter: ProgressReport
     )
     section: Data | None = parse_settings(document_of({"data": keys, "parameters": {}})).data
     assert section is not None
-    return plain | {"data": find_layout(section, reporter.warn)[0].model_dump(exclude_unset=True)}
+    return plain | {"data": detect_and_list(section, reporter.warn)[0].model_dump(exclude_unset=True)}

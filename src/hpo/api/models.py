@@ -1,12 +1,12 @@
-"""`hpo.audit`, `hpo.evaluate` and `hpo.export`."""
+"""`hpo.audit`, `hpo.evaluate`, `hpo.compare` and `hpo.export`."""
 
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas
 
@@ -14,12 +14,15 @@ from hpo.api.inputs import as_path, assignments
 from hpo.api.progress import python_reporter
 from hpo.core.errors import InputError, suggest
 from hpo.core.intervals import score_intervals
+from hpo.core.task import ExportOptions
 from hpo.datasets.containers.in_memory import records_of
 from hpo.datasets.containers.records import TABLE, write_records
 from hpo.inference.scores import class_scores
 from hpo.storage.folder import StrPath
 
-_FORMATS = ("safetensors", "onnx", "pt2")
+if TYPE_CHECKING:
+    from hpo.inference.comparison import Comparison
+
 _SPLITS = ("train", "val", "test", "all")
 
 
@@ -86,20 +89,20 @@ def evaluate(
         >>> scores = hpo.evaluate(sweep)
         >>> scores.metrics["accuracy"], scores.predictions.query("label != predicted")
     """
-    from hpo.cli.evaluate import classify_at, classify_own
+    from hpo.vision.evaluating import classify_at, classify_own
 
     if split not in (None, *_SPLITS):
         raise InputError(f"There is no split {split!r}. {suggest(split, _SPLITS)}")
     if settings and data is None:
         raise InputError("`settings` describes the images in `data`. Give those, or leave it out.")
-    place = model if isinstance(model, str) else str(as_path(model, "The model"))
+    place = _place(model, "The model")
     with python_reporter() as reporter:
         if data is None:
-            classified = classify_own(place, split, "table", reporter)
+            classified = classify_own(place, split, reporter.track, reporter.warn)
             predictions = pandas.DataFrame(classified.rows())
         else:
             with _on_disk(data) as path:
-                classified = classify_at(place, path, split, assignments(settings), reporter)
+                classified = classify_at(place, path, split, assignments(settings), reporter.track, reporter.warn)
             predictions = _with_positions(pandas.DataFrame(classified.rows()), data, path)
     found = classified.score()
     by_class = pandas.DataFrame(map(vars, class_scores(found, classified.classes)))
@@ -113,26 +116,73 @@ def evaluate(
     )
 
 
-def export(sweep: StrPath, destination: StrPath, *, format: str = "safetensors", trial: int | None = None) -> Path:
+def compare(
+    old: StrPath, new: StrPath, data: Any = None, *, split: str | None = None, settings: Mapping[str, Any] | None = None
+) -> "Comparison":
+    """Scores two models on the same images that neither has seen.
+
+    Args:
+        old, new: Each an export, a `Sweep` or its folder, a checkpoint or an MLflow URI.
+        data: Any images that `run` takes. The default is the test split of the one that is a sweep, `new` first.
+        split, settings: As for `evaluate`.
+
+    Example:
+        >>> found = hpo.compare("model/", "candidate/", "this-week/")
+        >>> found.difference, found.interval, found.verdict
+    """
+    from hpo.vision.evaluating import compare_models
+
+    places = _place(old, "The old model"), _place(new, "The new model")
+    with python_reporter() as reporter, nullcontext() if data is None else _on_disk(data) as path:
+        found = compare_models(*places, path, split, assignments(settings), reporter.track, reporter.warn)
+    if path is None:
+        return found
+    return replace(
+        found, disagreements=_with_positions(pandas.DataFrame(found.disagreements), data, path).to_dict("records")
+    )
+
+
+def export(
+    sweep: StrPath,
+    destination: StrPath,
+    *,
+    format: str | None = None,
+    trial: int | None = None,
+    int8: bool | None = None,
+    recall: tuple[str | list[str], float] | None = None,
+    accuracy: float | None = None,
+) -> Path:
     """Writes a sweep's winner as a self-contained folder, and returns that folder.
 
     Args:
         sweep: A `Sweep`, its folder or name, or an MLflow URI.
         destination: A new or empty folder, or an earlier export.
-        format: `onnx` and `pt2` each add a file that loads without hpo.
+        format: `onnx` and `pt2` each add a file that loads without hpo. A sweep with limits gets `onnx` by default.
         trial: Another trial than the winner.
+        int8: Quantises the ONNX file, and tests it. By default, that is done if the sweep's limits need it.
+        recall: One or more classes, and the share of their images that the model is to catch.
+        accuracy: The model marks as `unsure` as many images as it must to be this accurate on the rest.
 
     Example:
-        >>> hpo.export(sweep, "model/", format="pt2")
+        >>> hpo.export(sweep, "model/", format="onnx", recall=(["Crack", "Break"], 0.98))
     """
     from hpo.sweep.tasks import export as write
 
-    if format not in _FORMATS:
-        raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
+    if recall is not None and not (isinstance(recall, tuple | list) and len(recall) == 2 and recall[0]):
+        raise InputError("`recall` is a pair of the classes and their share, such as (['Crack', 'Break'], 0.98).")
+    classes, rate = recall or ([], None)
+    options = ExportOptions(format, int8, rate, (classes,) if isinstance(classes, str) else tuple(classes), accuracy)
     folder = as_path(destination, "The destination")
-    place = sweep if isinstance(sweep, str) else str(as_path(sweep, "The sweep"))
-    write(place, folder.absolute(), trial=trial, format=format)
+    with python_reporter() as reporter:
+        summary = write(_place(sweep, "The sweep"), folder, trial=trial, options=options, reporter=reporter)
+        for line in summary[1:-1]:  # The first and the last are for the command line.
+            reporter.note(line)
     return folder
+
+
+def _place(model: StrPath, what: str) -> str:
+    """An MLflow URI stays as it is."""
+    return model if isinstance(model, str) else str(as_path(model, what))
 
 
 @contextmanager

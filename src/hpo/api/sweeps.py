@@ -26,6 +26,8 @@ def run(
     output: StrPath | None = None,
     *,
     time: str | float | None = None,
+    max_size: str | None = None,
+    max_latency: str | None = None,
     name: str | None = None,
     settings: Mapping[str, Any] | None = None,
     address: str | None = None,
@@ -41,6 +43,7 @@ def run(
             `parameters` may hold Tune's distributions.
         output: The folder that holds sweeps. The default is `HPO_OUTPUT`, else `experiments/runs`.
         time: The time budget, such as `"5m"`, or in seconds. For images, the default is 10 minutes.
+        max_size, max_latency: The most that the exported ONNX file may take, such as `"15MB"` and `"20ms"`.
         name: The sweep's name. The default is that of the folder or the file, and else `sweep`.
         settings: Changes by their dotted keys, as `--set` takes them: `{"data.columns.label": "dx"}`.
         address: A Ray cluster to join, as `HOST:PORT` or `auto`. Without it, a Ray that this process has already
@@ -53,7 +56,8 @@ def run(
         >>> sweep = hpo.run("photos/", time="5m")
         >>> sweep.best.params, sweep.best.test_accuracy
     """
-    began, changes = monotonic(), [*assignments({"name": name, "budget.time": time}), *assignments(settings)]
+    named = {"name": name, "budget.time": time, "limits.size": max_size, "limits.latency": max_latency}
+    began, changes = monotonic(), [*assignments(named), *assignments(settings)]
     with python_reporter() as reporter:
         if isinstance(sweep, Mapping) and not is_by_split(sweep):
             sweep = plain_sweep(sweep, sweep_folder(name or sweep.get("name", "sweep"), output), reporter)

@@ -40,4 +40,4 @@ def _print_summary(audit: Audit) -> None:
     for suspect in audit.suspects[:_ROWS]:
         worst.add_row(f"{suspect['score']:.2f}", *(printable(suspect[name]) for name in names))
     out.print(worst)
-    out.print("\n--csv lists them all. To train without some, keep their rows, and name that file as data.leave_out.")
+    out.print("\n--csv lists them all. Correct its labels for data.relabel, or keep some rows for data.leave_out.")

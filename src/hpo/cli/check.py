@@ -48,6 +48,8 @@ def print_preview(plan: Plan, preview: Preview) -> None:
         "Stopping": preview.early_stopping,
         "Trials": preview.resources,
     }
+    if settings.limits:
+        lines["Limits"] = f"{settings.limits}, as an ONNX file"
     if confirm := settings.confirmation:
         kind = "folds" if settings.folds else "fresh seeds"
         lines["Confirm"] = f"the best {confirm.top}, on {confirm.seeds} {kind} each"

@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,10 @@ Time = Annotated[
     str | None,
     typer.Option("--time", metavar="TIME", help="The time budget, such as 90s, 10m or 2h. [for images: 10m]"),
 ]
+MaxSize = Annotated[str | None, typer.Option(metavar="SIZE", help="The most for the ONNX file, such as 15MB.")]
+MaxLatency = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The most for one image on one core here, such as 20ms.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 DataKeys = Annotated[
@@ -63,6 +67,9 @@ class Split(StrEnum):
     VAL = "val"
     TEST = "test"
     ALL = "all"
+
+
+SplitOption = Annotated[Split | None, typer.Option(case_sensitive=False, help="[default: test, else val, else all]")]
 
 
 class Format(StrEnum):
@@ -95,6 +102,21 @@ def _parse_time(text: str | None) -> float | None:
 
 def _with_time(budget: str | None, overrides: list[str] | None) -> list[str]:
     return [*([f"budget.time={_parse_time(budget)}"] if budget is not None else []), *(overrides or ())]
+
+
+def _with_limits(size: str | None, latency: str | None, overrides: list[str] | None) -> list[str]:
+    limits = {"size": size, "latency": latency}
+    return [*(f"limits.{name}={value}" for name, value in limits.items() if value is not None), *(overrides or ())]
+
+
+def _parse_recall(given: list[str] | None) -> tuple[float | None, tuple[str, ...]]:
+    if not given:
+        return None, ()
+    classes, _, rate = given[0].rpartition("=")
+    with suppress(ValueError):
+        if classes and len(given) == 1:
+            return float(rate), tuple(classes.split(","))
+    raise InputError("Give --recall once, with the classes to catch and their share, such as Crack,Break=0.98.")
 
 
 def _form(as_json: bool, as_csv: bool) -> str:
@@ -132,14 +154,17 @@ def _options(
 def init(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="Images, or a W&B sweep file.")],
     budget: Time = None,
+    max_size: MaxSize = None,
+    max_latency: MaxLatency = None,
     overrides: DataKeys = None,
 ) -> None:
     """Print a starter sweep file for your images or a W&B sweep."""
     from hpo.cli.live import progress_reporter
     from hpo.sweep.init import starter_file
 
+    overrides = _with_limits(max_size, max_latency, overrides)
     with progress_reporter() as reporter:
-        text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget), overrides or ())
+        text = starter_file(path, reporter.warn, reporter.note, _parse_time(budget), overrides)
     print(text, end="")
 
 
@@ -194,21 +219,24 @@ def check(
 @app.command()
 def run(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A sweep file, images, or a Tune or Optuna script.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARG...]", help="The script's own.")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATH... | -- ARG...]", help="More images, or the script's own.")
+    ] = None,
     budget: Time = None,
+    max_size: MaxSize = None,
+    max_latency: MaxLatency = None,
     output: Output = None,
     overrides: Overrides = None,
     address: RayAddress = None,
 ) -> None:
     """Start a sweep, or continue it. Given a script, run it with each of its searches as a sweep."""
     began, submitted = time.monotonic(), SUBMITTED_TO in os.environ
+    overrides = _with_limits(max_size, max_latency, overrides)
     if path.suffix.lower() == ".py" and not path.is_dir():
         from hpo.cli.script import run_and_summarise
 
         with _resumable():
             raise typer.Exit(run_and_summarise(path, arguments or [], output, _with_time(budget, overrides), address))
-    if arguments:
-        raise InputError(f"Only a script takes further arguments. Remove {shlex.join(arguments)}, or use --set.")
     with _resumable():
         from hpo.cli.live import progress_reporter
         from hpo.cli.tables import print_summary
@@ -216,10 +244,15 @@ def run(
         from hpo.sweep.runner import run_sweep
         from hpo.sweep.starter import is_image_path, sweep_file_for
 
-        changes = _with_time(budget, overrides)
+        changes, more = _with_time(budget, overrides), list(map(Path, arguments or ()))
+        if arguments and not all(map(is_image_path, (path, *more))):
+            raise InputError(
+                f"Only a script takes further arguments, and images further images. Remove {shlex.join(arguments)}, "
+                "or use --set."
+            )
         with progress_reporter() as reporter:
             if is_image_path(path):
-                path, downloading = sweep_file_for(path, output, changes, reporter, address)
+                path, downloading = sweep_file_for(path, output, changes, reporter, address, more)
                 began += downloading
             sweep = run_sweep(
                 path, output, engine=RayEngine(address), reporter=reporter, overrides=changes, began=began
@@ -310,21 +343,31 @@ def export(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A sweep's folder or name, or an MLflow URI.")],
     dest: Dest,
     format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="onnx and pt2 each add a file that loads without hpo.")
-    ] = Format.SAFETENSORS,
+        Format | None,
+        typer.Option(
+            case_sensitive=False, help="onnx and pt2 each add a file that loads without hpo. [with limits: onnx]"
+        ),
+    ] = None,
     trial: Annotated[int | None, typer.Option(help="Another trial than the winner.")] = None,
+    int8: Annotated[
+        bool | None, typer.Option(help="Quantise the ONNX file, and test it. [default: if the limits need it]")
+    ] = None,
+    recall: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS[,CLASS...]=0.98", help="Catch that share of those classes.")
+    ] = None,
+    accuracy: Annotated[
+        float | None, typer.Option(metavar="0.99", help="Mark images as unsure, to be that accurate on the rest.")
+    ] = None,
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
-    from hpo.core.task import VISION
-    from hpo.inference.model_folder import warnings_in_export
+    from hpo.cli.live import progress_reporter
+    from hpo.core.task import ExportOptions
     from hpo.sweep.tasks import export as write
 
-    task, files = write(folder, dest.absolute(), trial=trial, format=format)
-    echo(f"Wrote {', '.join(files)} to {dest}")
-    if task == VISION:
-        for warning in warnings_in_export(dest):
-            echo(f"warning: {warning}", file=sys.stderr)
-        echo(f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
+    options = ExportOptions(format, int8, *_parse_recall(recall), accuracy)
+    with progress_reporter() as reporter:
+        summary = write(folder, dest, trial=trial, options=options, reporter=reporter)
+    echo(*summary)
 
 
 @app.command()
@@ -357,24 +400,45 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print each image's label and prediction.")] = False,
-    split: Annotated[
-        Split | None, typer.Option(case_sensitive=False, help="[default: test, else val, else all]")
-    ] = None,
+    split: SplitOption = None,
     overrides: DataKeys = None,
 ) -> None:
     """Score a trained model on labelled images."""
-    from hpo.cli.evaluate import classify_at, classify_own, print_classified
+    from hpo.cli.evaluate import print_classified
     from hpo.cli.live import progress_reporter
+    from hpo.vision.evaluating import classify_at, classify_own
 
     form = _form(as_json, as_csv)
     if overrides and path is None:
         raise InputError("--set describes the images at PATH. Name them, or leave it out.")
     with progress_reporter() as reporter:
         if path is None:
-            classified = classify_own(model, split, form, reporter)
+            classified = classify_own(model, split, reporter.track, reporter.warn, is_for_a_list=as_csv)
         else:
-            classified = classify_at(model, path, split, overrides or (), reporter)
+            classified = classify_at(model, path, split, overrides or (), reporter.track, reporter.warn)
     print_classified(classified, form, reporter.warnings)
+
+
+@app.command()
+def compare(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="An export, a sweep, a checkpoint or an MLflow URI.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The model that may replace it.")],
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[PATH]", help="Labelled images. [default: a sweep's test split]")
+    ] = None,
+    as_json: AsJson = False,
+    split: SplitOption = None,
+    overrides: DataKeys = None,
+) -> None:
+    """Score two models on the same images that neither has seen, and say whether they differ."""
+    from hpo.cli.live import progress_reporter
+    from hpo.vision.evaluating import compare_models
+
+    with progress_reporter() as reporter:
+        found = compare_models(old, new, path, split, overrides or (), reporter.track, reporter.warn)
+    from hpo.cli.compare import print_comparison
+
+    print_comparison(found, as_json=as_json)
 
 
 @app.command()
@@ -395,14 +459,14 @@ def refit(
         with progress_reporter() as reporter:
             summary = run_refit(
                 folder,
-                dest.absolute(),
+                dest,
                 epochs=epochs,
                 images=data and data.absolute(),
                 overrides=overrides or (),
                 engine=RayEngine(address),
                 reporter=reporter,
             )
-    echo(*summary, f"Next: hpo predict {shlex.quote(str(dest))} IMAGE")
+    echo(*summary)
 
 
 @app.command()

@@ -4,7 +4,6 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +12,15 @@ from hpo.core.errors import InputError
 from hpo.core.formatting import printable
 from hpo.datasets.readers.listing import list_files
 from hpo.datasets.source import no_progress
-from hpo.inference.model_folder import StoredModel, model_at
+from hpo.inference.model_folder import model_at
 from hpo.sweep.reporter import ProgressReporter
+from hpo.vision.evaluating import classifier_on_best_device
 
 if TYPE_CHECKING:
     from hpo.inference.classifier import Classifier
 
 Row = dict[str, Any]
 _FEWEST_IMAGES_FOR_PROGRESS = 100
-
-
-def classifier_on_best_device(stored: StoredModel, *, as_validated: bool = False) -> "Classifier":
-    from hpo.devices.setup import best_device
-    from hpo.inference.classifier import Classifier  # Only now, so that a wrong path is refused at once.
-
-    classifier = Classifier(stored, as_validated=as_validated)
-    classifier.module.to(best_device())
-    return classifier
 
 
 def predict_rows(
@@ -43,25 +34,14 @@ def predict_rows(
     with model_at(model) as stored:
         classifier, named = classifier_on_best_device(stored), set(paths)
     progress = reporter.track if len(files) >= _FEWEST_IMAGES_FOR_PROGRESS else no_progress
-    outputs, unreadable = classifier._outputs_of_files(files, progress)
-    logits = outputs.logits
-    faults = [reason for position, reason in unreadable.items() if files[position] in named or not len(logits)]
-    for position, reason in unreadable.items():
-        if files[position] not in named and len(logits):
-            reporter.warn(f"{reason} It is left out.")
-    probabilities = classifier._probabilities(logits)
-    read = (file for position, file in enumerate(files) if position not in unreadable)
-    rows = [
-        {"path": "", **vars(replace(each, path=file))}
-        for file, each in zip(read, classifier._predictions(outputs), strict=True)
-    ]
-    if top is not None:
-        values, indices = (each.tolist() for each in probabilities.topk(min(top, len(classifier.classes))))
-        for row, own_values, own_indices in zip(rows, values, indices, strict=True):
-            pairs = zip(own_indices, own_values, strict=True)
-            row["top"] = [{"label": classifier.classes[index], "probability": value} for index, value in pairs]
-    for row in rows:
-        row["unfamiliar"] = row.pop("unfamiliar")  # After the columns that scripts may read by their position.
+    records = classifier.records(files, top=top or 0, progress=progress)
+    rows = [{"path": file, **record} for file, record in zip(files, records, strict=True) if "error" not in record]
+    faults = []
+    for file, record in zip(files, records, strict=True):
+        if "error" in record and (file in named or not rows):
+            faults.append(record["error"])
+        elif "error" in record:
+            reporter.warn(f"{record['error']} It is left out.")
     if heat_maps is not None:
         _write_heat_maps(classifier, progress(rows, len(rows), "Drawing heat maps"), heat_maps)
     return rows, faults
@@ -98,24 +78,31 @@ def print_predictions(rows: list[Row], form: str) -> None:
     if form == "json":
         print(json.dumps(rows, indent=2))
     elif form == "csv":
-        print_csv(map(_flat, rows))
+        print_csv(map(flat, rows))
     else:
         sys.stdout.writelines(f"{_line(row)}\n" for row in rows)
 
 
-def _flat(row: Row) -> Row:
-    flat: Row = {}
+def flat(row: Row) -> Row:
+    """A row's cells for CSV."""
+    cells: Row = {}
     for name, value in row.items():
         if name == "top":
-            for place, each in enumerate(value[1:], start=2):
-                flat |= {f"{key}_{place}": cell for key, cell in each.items()}
+            for place, each in enumerate(_ranked(row)[1:], start=2):
+                cells |= {f"{key}_{place}": cell for key, cell in each.items()}
         else:
-            flat[name] = "|".join(value) if name == "labels" else json.dumps(value) if type(value) is bool else value
-    return flat
+            cells[name] = "|".join(value) if name == "labels" else json.dumps(value) if type(value) is bool else value
+    return cells
+
+
+def _ranked(row: Row) -> list[Row]:
+    """The row's own label, which under a decision rule need not be the most probable one, and the rest of its `top`."""
+    others = [each for each in row.get("top", ()) if each["label"] != row["label"]]
+    return [row, *others][: len(row.get("top", [row]))]
 
 
 def _line(row: Row) -> str:
     cells = [row["path"], *([", ".join(row["labels"]) or "(no label)"] if "labels" in row else [])]
-    for each in row.get("top", [] if "labels" in row else [row]):
+    for each in () if "labels" in row and "top" not in row else _ranked(row):
         cells += [each["label"], f"{each['probability']:.1%}"]
-    return "\t".join(map(printable, cells + ["unfamiliar"] * bool(row["unfamiliar"])))
+    return "\t".join(map(printable, cells + [mark for mark in ("unfamiliar", "unsure") if row.get(mark)]))

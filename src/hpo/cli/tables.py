@@ -163,6 +163,8 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Test"] = f"none of its own, since it trained on every image. That of '{refit.of}' is the best estimate."
     elif (data := sweep.snapshot.record.settings.data) and not data.test_fraction and sweep.state == "finished":
         lines["Test"] = "none, since data.test_fraction is 0. The validation score chose the winner, and flatters it."
+    if sweep.snapshot.record.settings.limits:
+        lines |= _about_limits(sweep, sweep.snapshot.trials[best.number])
     if confirmed := best.confirmation:
         kind = "folds" if confirmed["folds"] else "fresh seed(s)"
         text = f"on {confirmed['seeds']} {kind}: mean {sweep.metric} {show_score(confirmed['val_mean'])}"
@@ -194,6 +196,18 @@ def _about(best: Best, sweep: Sweep) -> list[str]:
         lines["Report"] = _short(sweep.folder / REPORT)
     warnings = (("Warning", text) for text in sweep.snapshot.warnings_of())
     return [f"{label:11} {printable(text)}" for label, text in (*lines.items(), *warnings)]
+
+
+def _about_limits(sweep: Sweep, trial: Trial) -> dict[str, str]:
+    from hpo.vision.limits import cost_of_limits, footprint_of
+
+    lines, footprint = {"Limits": str(sweep.snapshot.record.settings.limits)}, footprint_of(trial)
+    if footprint:
+        lines["Limits"] += f". Its ONNX file takes {footprint}."
+        lines["Limits"] += " The scores here are from before that, and `hpo export` scores it again." * footprint.int8
+    if cost := cost_of_limits(sweep):
+        lines["They cost"] = cost
+    return lines
 
 
 def _describe_test(test: Evaluation, metric: str) -> str:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from itertools import islice
 from typing import Any
 
 from hpo.config.document import Document
@@ -23,7 +24,7 @@ ENUMERABLE = 50_000
 """A space up to this size is searched point by point where random draws find nothing."""
 DRAWS, DRAWS_IN_A_LARGER_SPACE = 2_000, 50_000
 _SECONDS_TO_FIND_A_VALID_POINT = 8
-_DRAWS_FOR_A_LISTED_POINT = 20
+_DRAWS_FOR_A_LISTED_POINT, _DRAWS_FOR_THE_SMALLEST = 20, 200
 
 
 def possible_values(document: Document, settings: Settings, declared: Hyperparameter) -> list[Any]:
@@ -173,12 +174,32 @@ def _require_searchable(space: Space, settings: Settings) -> None:
     _require_valid(space, candidates(space, random.Random(0)), "The space has no valid point")
     if space.has_start:
         _require_valid(space, start_candidates(space, random.Random(0)), "The `start` values are not valid together")
+    if settings.limits:
+        _require_within_limits(space, settings)
+
+
+def _require_within_limits(space: Space, settings: Settings) -> None:
+    """Refuses limits that no listed point meets, nor the smallest or the cheapest of some random ones."""
+    if any(listed_points(space, settings)):
+        return
+    valid = (point.config for point in candidates(space, random.Random(0)) if space.fault(point.config) is None)
+    configs = list(islice(valid, _DRAWS_FOR_THE_SMALLEST))
+    smallest = (min(configs, key=space.schema.measures[quantity]) for quantity in ("num_parameters", "flops"))
+    reasons = []
+    for config in smallest:
+        if (reason := space.schema.broken_limit(config)) is None:
+            return
+        reasons.append(reason)
+    message = (
+        f"Even the smallest of {len(configs)} points is over them: {reasons[0]}. Raise them, or add smaller models."
+    )
+    raise space.document.error(("limits",), message)
 
 
 def _require_valid(space: Space, points: Iterator[Point], complaint: str) -> None:
     first, give_up_at = None, math.inf
     for tried, point in enumerate(points, start=1):
-        reason = space.rejection(point.config)
+        reason = space.fault(point.config)
         if reason is None:
             return
         if first is None:  # The clock starts after this point, which may have had to import torch.

@@ -86,7 +86,7 @@ class Document:
             if not isinstance(section := section[parent], dict):
                 raise InputError(f"{place}: '{parent}' has no keys to set. Set the whole of it.")
         section[last] = _parse(text, place)[0]
-        if key == ("data", "leave_out") and isinstance(section[last], str):
+        if key in (("data", "leave_out"), ("data", "relabel")) and isinstance(section[last], str):
             # With `hpo run photos/`, the user does not know the sweep file's folder, from which other paths start.
             section[last] = str(Path(section[last]).expanduser().absolute())
         self.overrides.append(assignment)

@@ -35,6 +35,7 @@ _LAYOUT_KEYS = (
     "splits",
     "exclude",
     "leave_out",
+    "relabel",
     "images",
     "groups",
     "split_values",
@@ -46,6 +47,7 @@ _LAYOUT_KEYS = (
     "join",
     "sheet",
 )
+_KEYS_OF_A_SOURCE = {*_LAYOUT_KEYS, "columns", "skip_unlabelled"} - {"leave_out", "relabel", "levels", "bands"}
 _SUBJECTS = ("data", "train", "command")
 _MODES = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -68,6 +70,26 @@ def parse_seconds(value: Any) -> Any:
     if _SPAN.sub("", text := value.strip().lower()) or not text:
         raise ValueError(f"'{value}' is not a duration. Write one such as 90s, 10m or 1h30m.")
     return sum(float(amount) * _UNIT_SECONDS[unit[0]] for amount, unit in _SPAN.findall(text))
+
+
+def _megabytes(value: Any) -> float:
+    return _in_units(value, {"kb": 1e-3, "mb": 1, "gb": 1e3, "kib": 2**10 / 1e6, "mib": 2**20 / 1e6}, "15MB")
+
+
+def _milliseconds(value: Any) -> float:
+    return _in_units(value, {"ms": 1, "s": 1e3}, "20ms")
+
+
+def _in_units(value: Any, units: dict[str, float], example: str) -> float:
+    """A bare number is refused, since a size in bytes would be as likely as one in megabytes."""
+    found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?) *([a-z]+)", str(value).strip().lower())
+    if not found or found[2] not in units:
+        raise ValueError(f"'{value}' is not a number with a unit. Write one such as {example}.")
+    return float(found[1]) * units[found[2]]
+
+
+def _with_unit(unit: str) -> PlainSerializer:
+    return PlainSerializer(lambda amount: f"{amount:.12g}{unit}", return_type=str)
 
 
 def _folder_name(name: str) -> str:
@@ -240,10 +262,12 @@ class BySplit(Section):
 class Data(Section):
     dataset: Annotated[str, _one_of(*DATASETS)] | None = None
     root: str | None = None
-    path: str | None = None
+    path: str | list[Any] | None = None
+    """The other keys describe the first of a list. Each further one is a path, or a mapping with keys of its own."""
     splits: BySplit = BySplit()
     exclude: Texts = []
     leave_out: str | None = None
+    relabel: str | None = None
     images: Texts = []
     groups: Texts = []
     join: Texts = []
@@ -271,6 +295,9 @@ class Data(Section):
     def _has_one_source(self) -> Self:
         if (self.dataset is None) == (self.path is None):
             raise ValueError(f"Give either `path`, to your own images, or `dataset`: {', '.join(DATASETS)}.")
+        if isinstance(self.path, list) and not (self.path and isinstance(self.path[0], str)):
+            raise ValueError("A list in `path` starts with a folder or a table, which the other keys describe.")
+        self.further_sources()
         if self.root and self.dataset in (None, SAMPLE):
             raise ValueError("`root` names a copy of a data set that would be downloaded. Remove it.")
         if self.dataset and (keys := self.model_dump(exclude_defaults=True, include=set(_LAYOUT_KEYS))):
@@ -285,6 +312,25 @@ class Data(Section):
         return self
 
     @property
+    def first_path(self) -> str | None:
+        return self.path[0] if isinstance(self.path, list) else self.path
+
+    def further_sources(self) -> list["Data"]:
+        """A section for each path after the first. It shares the class names and, if it is a table, the columns."""
+        sources = []
+        for entry in self.path[1:] if isinstance(self.path, list) else ():
+            keys = entry if isinstance(entry, dict) else {"path": entry}
+            if not isinstance(keys.get("path"), str):
+                raise ValueError("Each further entry of `path` is a path, or a mapping with `path` and its own keys.")
+            if unknown := sorted(keys.keys() - {"path", *_KEYS_OF_A_SOURCE}):
+                raise ValueError(f"A further path has no key '{unknown[0]}'. {suggest(unknown[0], _KEYS_OF_A_SOURCE)}")
+            shared = {"class_names", "multi_label"}
+            if Path(keys["path"]).suffix.lower() == Path(str(self.first_path)).suffix.lower() != "":
+                shared |= {"columns", "split_values", "label_separator", "skip_unlabelled", "sheet"}
+            sources.append(Data.model_validate(self.model_dump(include=shared, exclude_defaults=True) | keys))
+        return sources
+
+    @property
     def is_multi_label(self) -> bool:
         return bool(self.multi_label or self.label_separator)
 
@@ -296,6 +342,19 @@ class Budget(Section):
     """The score that is good enough."""
     stall_timeout: Seconds | None = None
     """How long a trial may go without progress. `hpo.sweep.watchdog` has the defaults."""
+
+
+class Limits(Section):
+    """The most that the exported ONNX file may take: megabytes, and milliseconds for one image on one core."""
+
+    size: Annotated[float, BeforeValidator(_megabytes), Field(gt=0), _with_unit("MB")] | None = None
+    latency: Annotated[float, BeforeValidator(_milliseconds), Field(gt=0), _with_unit("ms")] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.size or self.latency)
+
+    def __str__(self) -> str:
+        return " and ".join(self.model_dump(exclude_none=True).values())
 
 
 class Resources(Section):
@@ -345,6 +404,7 @@ class Settings(Section):
     command: Annotated[list[str], BeforeValidator(_command)] | None = None
     metric: Annotated[tuple[MetricSetting, ...], BeforeValidator(_metrics), PlainSerializer(_dump_metrics)] = ()
     budget: Budget = Budget()
+    limits: Limits = Limits()
     resources: Resources = Resources()
     search: Search = Search()
     confirm: Confirm | None = None
@@ -460,6 +520,7 @@ def _require_consistent(document: Document, settings: Settings) -> None:
         "compile": "Call torch.compile",
         "cuda_graphs": "Use torch.cuda.graph",
         "checkpoint_interval": "Report a checkpoint less often",
+        "limits": "Measure the model",
     }
     for key, own_way in own_ways.items():
         if settings.data is None and getattr(settings, key):

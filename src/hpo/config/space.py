@@ -119,6 +119,10 @@ class Space:
 
     def rejection(self, config: Config) -> str | None:
         """Why this configuration is not to be trained, or None if it is valid."""
+        return self.fault(config) or self.schema.broken_limit(config)
+
+    def fault(self, config: Config) -> str | None:
+        """Why this configuration is invalid, whatever the sweep's `limits`."""
         if rule := self.schema.broken_rule(config):
             return rule
         measures = self.schema.measures

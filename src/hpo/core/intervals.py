@@ -1,6 +1,7 @@
 """The 95% intervals of scores."""
 
 import math
+from typing import Any
 
 from hpo.core.trial import Evaluation
 
@@ -17,3 +18,9 @@ def score_intervals(test: Evaluation) -> dict[str, tuple[float, float]]:
     """By metric. A test that hpo 0.2 ran has only that of its accuracy, which takes the images as independent."""
     found = test.details.get("intervals") or {"accuracy": wilson_interval(test.metrics["accuracy"], test.samples)}
     return {name: (found[name][0], found[name][1]) for name in test.metrics if name in found}
+
+
+def describe_test(test: Evaluation) -> dict[str, Any]:
+    """A test's scores as plain JSON, for a model card."""
+    scores = {"images": test.samples, "metrics": dict(test.metrics), "intervals": score_intervals(test)}
+    return scores | {"calibration_error": test.details.get("calibration", {}).get("error")}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from hpo.core.errors import InputError, suggest
 from hpo.core.hyperparameter import Config, Declarations
 from hpo.core.job import CheckpointIO, Job, JobResult
 from hpo.core.trial import Evaluation, Trial
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 VISION, FUNCTION, COMMAND, SCRIPT = "vision", "function", "command", "script"
 """The kinds of task, as the ledger names them. A script runs its own trials, and hpo only records them."""
+_FORMATS = ("safetensors", "onnx", "pt2")
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,14 @@ class ParameterSchema:
     """The values that a free-text parameter takes in this sweep. A condition that names another is a typo."""
     constants: Mapping[str, int] = field(default_factory=dict)
     """Further names that conditions and constraints may use. A trial's own value goes before the one here."""
-    measures: Mapping[str, Callable[[Config], int]] = field(default_factory=dict)
+    measures: Mapping[str, Callable[[Config], float]] = field(default_factory=dict)
     """Quantities that constraints may use and that take work to find, such as `flops`."""
     replaces: Mapping[str, str] = field(default_factory=dict)
     """Parameters that take the place of another, so that a sweep file may not give both."""
     broken_rule: Callable[[Config], str | None] = lambda config: None
     """Says why a configuration cannot be trained, starting with the name of the parameter at fault."""
+    broken_limit: Callable[[Config], str | None] = lambda config: None
+    """Says why a valid configuration is over the sweep's `limits`. Finding that out may take seconds."""
     explain_unknown: Callable[[str], str | None] = lambda name: None
     """A better message than a spelling suggestion for an undeclared parameter, where there is one."""
     is_define_by_run: bool = False
@@ -120,6 +124,9 @@ class Task(Protocol):
     def inputs_of(self, config: Config) -> list[str]:
         """The names of the inputs, in `code` and `record.inputs`, on which a trial's score depends."""
 
+    def measurements_of(self, config: Config) -> Mapping[str, float]:
+        """Those of a trial's measurements that are taken in the driver, since a busy worker's would be off."""
+
     def prepare(self, note: Callable[[str], None]) -> None:
         """Does what `run` needs and `check` does not, such as downloading pretrained weights. `note` tells the user."""
 
@@ -144,8 +151,34 @@ class PyfuncModel:
     inputs: Mapping[str, str]
     """MLflow's type for each column, by name."""
     outputs: Mapping[str, str]
-    libraries: list[str]
-    """The distributions that loading needs."""
+    params: Mapping[str, int]
+    """The default of each parameter that a request may set."""
+    requirements: list[str]
+    """The distributions that loading needs, with their versions."""
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """What `hpo export` is asked for. A `format` or `int8` of None follows the sweep's limits."""
+
+    format: str | None = None
+    int8: bool | None = None
+    recall: float | None = None
+    recall_of: Sequence[str] = ()
+    accuracy: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *_FORMATS):
+            raise InputError(f"There is no format {self.format!r}. {suggest(self.format, _FORMATS)}")
+        if self.recall is not None and self.accuracy is not None:
+            raise InputError("A model keeps one promise. Give a recall or an accuracy, not both.")
+        for name, rate in {"recall": self.recall, "accuracy": self.accuracy}.items():
+            if rate is not None and not (isinstance(rate, float) and 0 < rate < 1):
+                raise InputError(f"The {name} is {rate}. Give one above 0 and under 1, such as 0.98 for 98%.")
+
+    @property
+    def has_promise(self) -> bool:
+        return self.recall is not None or self.accuracy is not None
 
 
 class TaskOutputs(Protocol):
@@ -153,9 +186,6 @@ class TaskOutputs(Protocol):
 
     def copy_checkpoint(self, checkpoint: Path, folder: Path) -> None:
         """Fills the empty `folder` with a checkpoint and all that it needs to stand alone."""
-
-    def export(self, checkpoint: Path, destination: Path, *, format: str) -> list[str]:
-        """Carries out `hpo export`, and returns the names of the files."""
 
     def pyfunc_model(self, checkpoint: Path) -> PyfuncModel | None:
         """None if the task cannot load its checkpoints as models."""

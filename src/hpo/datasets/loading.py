@@ -13,7 +13,7 @@ from hpo.datasets.levels import STANDARD_LEVELS
 from hpo.datasets.manifest import Manifest
 from hpo.datasets.own_images import DECODER_VERSION, read_own_images
 from hpo.datasets.readers.builtin import read_builtin
-from hpo.datasets.readers.files import group_patterns, list_images
+from hpo.datasets.readers.files import group_patterns
 from hpo.datasets.readers.path_lists import listed_rows
 from hpo.datasets.source import (
     DecodedImages,
@@ -23,10 +23,12 @@ from hpo.datasets.source import (
     Source,
     no_progress,
 )
+from hpo.datasets.sources import list_sources
 from hpo.datasets.split_record import SplitRecord
 from hpo.datasets.splitting import complete_splits
 
 _PIXELS_FOR_STATISTICS = 2_000_000
+_RELABELLED = "data.relabel applies to every split. If only labels that a model doubted were checked, scores rise."
 
 
 def load(
@@ -44,7 +46,7 @@ def load(
         find_shots: Searches the user's own images for other shots. Without it, only copies are found.
     """
     if source.path is not None:
-        manifest = manifest or list_images(source.path, source)
+        manifest = manifest or list_sources(source)
         name, decoded = source.path.name, read_own_images(source.path, manifest, source, progress)
     else:
         assert source.dataset is not None
@@ -66,7 +68,9 @@ def load(
     mean, std = _mean_and_std(decoded, splits["train"])
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
     fingerprint = digest(*preprocessing, classes, numbers.tolist(), [splits[split].tolist() for split in SPLITS])
-    about_images = inventory.warnings(labels) if decoded.manifest else ()
+    about_images = list(inventory.warnings(labels)) if decoded.manifest else []
+    if source.relabel:
+        about_images.append(_RELABELLED)
     about_scores = (*about_images, *_missing_class_warnings(labels, classes, splits))
     return ImageSet(
         name,

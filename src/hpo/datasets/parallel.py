@@ -9,21 +9,23 @@ from hpo.datasets.decoding import UnreadableImageError
 from hpo.host.cores import usable_cores
 
 T = TypeVar("T")
+File = TypeVar("File", bound=str | bytes)
 _FILES_IN_FLIGHT = 256
 _SMALL_FILE_BYTES = 8_000
 """Reading such a file is mostly Python's work, and threads that contend for the GIL make it slower."""
 
 
-def read_in_parallel(read: Callable[[str], T], files: Sequence[str]) -> Iterator[T | UnreadableImageError]:
+def read_in_parallel(read: Callable[[File], T], files: Sequence[File]) -> Iterator[T | UnreadableImageError]:
     """Yields `read(file)` for each file in order, or the error for a file that is unreadable."""
 
-    def attempt(file: str) -> T | UnreadableImageError:
+    def attempt(file: File) -> T | UnreadableImageError:
         try:
             return read(file)
         except UnreadableImageError as error:
             return error
 
-    sampled = filter(None, map(size_and_times, files[:: 1 + len(files) // _FILES_IN_FLIGHT]))
+    paths = [file for file in files[:: 1 + len(files) // _FILES_IN_FLIGHT] if isinstance(file, str)]
+    sampled = filter(None, map(size_and_times, paths))
     if all(size < _SMALL_FILE_BYTES for size, *_ in sampled):
         yield from map(attempt, files)
         return

@@ -37,9 +37,12 @@ class Source:
     dataset: str | None = None
     root: Path | None = None
     path: Path | None = None
+    further: Sequence["Data"] = ()
+    """The paths after the first, each as a section of its own."""
     splits: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exclude: Sequence[str] = ()
     leave_out: Path | None = None
+    relabel: Path | None = None
     images: Sequence[str] = ()
     groups: Sequence[str] = ()
     join: Sequence[str] = ()
@@ -85,6 +88,11 @@ class Source:
 
         keys: dict[str, Any] = data.model_dump(exclude={"folds"})
         keys |= {
+            "path": data.first_path,
+            "further": [
+                each.model_copy(update={"path": os.path.normpath(folder / Path(str(each.path)).expanduser())})
+                for each in data.further_sources()
+            ],
             "splits": data.splits.model_dump(exclude_defaults=True),
             "split_values": data.split_values.model_dump(exclude_defaults=True),
             "images": list(map(os.path.normpath, data.images)),
@@ -95,7 +103,8 @@ class Source:
             "resize": data.resize or cls.resize,
             "duplicates": data.duplicates or cls.duplicates,
         }
-        keys |= {key: folder / Path(text).expanduser() for key in ("root", "path", "leave_out") if (text := keys[key])}
+        for key in ("root", "path", "leave_out", "relabel"):
+            keys[key] = folder / Path(keys[key]).expanduser() if keys[key] else None
         given, keys["path"] = keys["path"], keys["path"] and unpacked(keys["path"])
         if keys["path"] != given and not keys["splits"] and not is_archive(given):
             keys |= {"splits": {"train": [TABLE]}, "skip_unlabelled": True}  # The table that unpacking has written.

@@ -94,6 +94,9 @@ class OwnCodeTask:
     def inputs_of(self, config: Config) -> list[str]:
         return list(self.code)
 
+    def measurements_of(self, config: Config) -> dict[str, float]:
+        return {}
+
     def with_paths(self, test: Evaluation) -> Evaluation:
         return test
 

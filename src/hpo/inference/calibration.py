@@ -16,7 +16,7 @@ _COARSE_STEPS, _FINE_STEPS = 2 ** np.linspace(-3, 3, 13), 2 ** np.linspace(-0.4,
 _LEAST_GAIN = 1.92
 """In log-likelihood, over all images. One more parameter gains this much by chance one time in twenty."""
 _MOST_CELLS = 500_000
-_BINS = 10
+_BINS, _CLASSES_WITH_A_CURVE = 10, 8
 _PASSED_OVER = (0.1, 0.25, 0.5)
 
 
@@ -80,3 +80,23 @@ def reliability(probabilities: Probabilities, labels: Labels) -> dict[str, Any]:
             for fraction, rest in kept.items()
         ],
     }
+
+
+def trade_offs(probabilities: Probabilities, labels: Labels) -> dict[str, Any]:
+    """The curves along which a single-label model's decision rule can move, each as its x and its y values.
+
+    Returns:
+        `unsure`, the accuracy on the rest against the share of the least sure images that is passed over. `recall`,
+        with each `label` of the classes that are missed most often: its false alarms against its recall.
+    """
+    predicted, shares = probabilities.argmax(axis=1), np.linspace(0, 0.9, 19)
+    is_right = (predicted == labels)[probabilities.max(axis=1).argsort(kind="stable")]
+    accuracies = [float(is_right[int(share * len(labels)) :].mean()) for share in shares]
+    classes = sorted(np.unique(labels).tolist(), key=lambda label: (predicted[labels == label] == label).mean())
+    curves = []
+    for label in classes[:_CLASSES_WITH_A_CURVE] if len(classes) > 1 else ():
+        own, others = probabilities[labels == label, label], probabilities[labels != label, label]
+        thresholds = np.unique(np.quantile(own, [0, 0.01, 0.02, 0.035, *shares[1:11]], method="lower"))[:, None]
+        recall, false_alarms = ((each >= thresholds).mean(axis=1).round(4).tolist() for each in (own, others))
+        curves.append({"label": label, "x": recall, "y": false_alarms})
+    return {"unsure": {"x": shares.round(2).tolist(), "y": np.round(accuracies, 4).tolist()}, "recall": curves}

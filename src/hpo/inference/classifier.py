@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from io import BytesIO
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,19 @@ from hpo.datasets.duplicates import PixelKeys
 from hpo.datasets.image_set import Pixels
 from hpo.datasets.parallel import read_in_parallel
 from hpo.datasets.signatures import thumbnail
-from hpo.datasets.source import ProgressCallback
+from hpo.datasets.source import ProgressCallback, no_progress
 from hpo.devices.backend_flags import true_fp32
 from hpo.inference.calibration import Temperature
+from hpo.inference.decision import Decide
 from hpo.inference.familiarity import Familiarity
 from hpo.inference.heat_maps import heat_map, overlay
 from hpo.inference.model_folder import StoredModel, found_model
+from hpo.inference.onnx_file import open_session
 from hpo.inference.pictures import Picture, Pictures, each_picture, square_of
 from hpo.inference.resizing import resized
 from hpo.inference.scores import predictions_of
 from hpo.models.backbones.layers import heads
-from hpo.models.card import FAMILIARITY, VALIDATED, network_tensors, with_prefix
+from hpo.models.card import FAMILIARITY, ModelCard, network_tensors, with_prefix
 from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
 from hpo.storage.folder import StrPath
@@ -43,12 +46,14 @@ _SMALLEST_HEAT_MAP = 224
 
 @dataclass(frozen=True)
 class Prediction:
-    """The most probable class of one image, and its probability."""
+    """The class of one image, and its probability. It is the most probable one, unless the model has a rule."""
 
     label: str
     probability: float
     unfamiliar: bool | None = field(default=None, kw_only=True)
     """Whether the image is unlike the training images, so that its label is a guess. None for a model of hpo 0.2."""
+    unsure: bool | None = field(default=None, kw_only=True)
+    """Whether a person should look at the image. None unless the model was exported with a promised accuracy."""
     path: str | None = field(default=None, kw_only=True, compare=False, repr=False)
     """The image's file, if it was given as one or found in a folder."""
 
@@ -74,14 +79,15 @@ class Classifier:
 
     Args:
         stored: The model's weights file and card.
-        as_validated: For a checkpoint with `refit_head`, takes the head that has not seen the validation images.
 
     Attributes:
         classes: The class names, in the order of the logits.
         image_size: The side, in pixels, of the square to which images are scaled.
         channels: 1 for grey input, 3 for colour.
         thresholds: For a multi-label model, the probability from which an image has each class. Else None.
-        module: The network in eval mode, with input normalisation and calibration.
+        decision: The rule of `export --recall` or `--accuracy`, which `predict` follows. Else None.
+        module: The network in eval mode, with input normalisation and calibration. An int8 export predicts with its
+            ONNX file instead.
 
     Example:
         >>> classifier = hpo.load_model("model/")
@@ -89,25 +95,24 @@ class Classifier:
         >>> classifier.predict(["a.jpg", "b.jpg"])
     """
 
-    def __init__(self, stored: StoredModel, *, as_validated: bool = False) -> None:
+    def __init__(self, stored: StoredModel) -> None:
         card = stored.card
         network = build_network(card, stored.assets())
-        weights = safetensors.torch.load_file(stored.weights)
+        weights = stored.tensors(safetensors.torch.load_file)
         if any(tensor.isnan().any() for tensor in weights.values()):  # A file of format 1 has no checksum to show that.
             raise InputError(f"{stored.weights} is damaged: some weights are NaN. Export or copy it again.")
         self._familiarity = Familiarity.from_tensors(with_prefix(weights, FAMILIARITY))
-        weights = network_tensors(weights) | (with_prefix(weights, VALIDATED) if as_validated else {})
         try:
-            network.load_state_dict(weights, strict=stored.base_weights is None)
+            network.load_state_dict(network_tensors(weights), strict=stored.base_weights is None)
         except RuntimeError as error:
             raise InputError(
                 f"{stored.weights} does not fit the network that {card.config['model']} builds here. Use the code and "
                 f"the library versions that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
-        self._card, self.thresholds = card, card.thresholds
+        self._card, self.thresholds, self.decision = card, card.thresholds, card.decision
         self.classes, self.image_size, self.channels = card.classes, card.image_size, card.channels
-        self.module: nn.Module = nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
-        """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
+        self.module = calibrated_module(network, card)
+        self._int8 = open_session(stored.int8_file) if stored.int8_file else None
 
     def probabilities(self, images: Pictures) -> Tensor:
         """Computes the probability of every class for each image.
@@ -143,7 +148,7 @@ class Classifier:
 
         Example:
             >>> classifier.predict(["a.jpg", "b.jpg"])
-            [Prediction(label='cat', probability=0.75, unfamiliar=False), Prediction(label='dog', ...)]
+            [Prediction(label='cat', probability=0.75, unfamiliar=False, unsure=None), Prediction(label='dog', ...)]
         """
         paths: list[str | None] = []
 
@@ -153,6 +158,39 @@ class Classifier:
 
         predictions = self._predictions(self._outputs(map(decode, each_picture(images, self._card))))
         return [replace(each, path=path) for each, path in zip(predictions, paths, strict=True)]
+
+    def records(
+        self, files: Sequence[str | bytes], *, top: int = 0, progress: ProgressCallback = no_progress
+    ) -> list[dict[str, Any]]:
+        """Classifies files as `hpo predict` and the served model do. One that cannot be read costs only its own record.
+
+        Args:
+            files: The paths or the contents of image files.
+            top: Adds `top`, a list of that many of the most probable classes, each with its `label` and `probability`.
+            progress: Takes the images, their number and a title, and yields the images.
+
+        Returns:
+            For each file, the fields of its `Prediction` that apply to this model, or else only an `error`.
+
+        Example:
+            >>> classifier.records(["a.jpg", "notes.txt"])
+            [{'label': 'cat', 'probability': 0.75, 'unfamiliar': False}, {'error': 'notes.txt is not a JPEG, ...'}]
+        """
+        outputs, unreadable = self._outputs_of_files(files, progress)
+        best = self._probabilities(outputs.logits).topk(min(top, len(self.classes)))
+        records = []
+        for prediction, probabilities, numbers in zip(self._predictions(outputs), *best, strict=True):
+            record: dict[str, Any] = {"label": prediction.label, "probability": prediction.probability}
+            if isinstance(prediction, MultiLabelPrediction):
+                record["labels"] = prediction.labels
+            if top:
+                pairs = zip(numbers.tolist(), probabilities.tolist(), strict=True)
+                record["top"] = [{"label": self.classes[number], "probability": each} for number, each in pairs]
+            record["unfamiliar"] = prediction.unfamiliar
+            records.append(record | ({"unsure": prediction.unsure} if self._card.can_be_unsure else {}))
+        for position, reason in sorted(unreadable.items()):
+            records.insert(position, {"error": reason})
+        return records
 
     def explain(self, image: Picture, label: str | None = None) -> Image.Image:
         """Draws a heat map over an image, which is brightest where the image speaks most for a class.
@@ -191,12 +229,21 @@ class Classifier:
                 if self._familiarity.by_features:
                     (head,) = heads(self.module[1])  # type: ignore[index]
                     hooks.enter_context(head.register_forward_pre_hook(partial(_keep_input, features)))
-                rows.append(self.module(self._input(pixels)).cpu())
+                inputs = self._input(pixels)
+                if self._int8 is None or self._familiarity.by_features:
+                    logits = self.module(inputs).cpu()
+            rows.append(logits if self._int8 is None else self._int8_logits(inputs))
             unfamiliar += self._familiarity.is_unfamiliar(pixels, features[0] if features else None)
         return Outputs(torch.cat(rows), unfamiliar)
 
+    def _int8_logits(self, inputs: Tensor) -> Tensor:
+        """One image at a time, since the file scales its integers to the whole batch."""
+        assert self._int8 is not None
+        images = inputs.float().cpu().contiguous().numpy()
+        return torch.from_numpy(np.concatenate([self._int8.run(["logits"], {"pixels": [each]})[0] for each in images]))
+
     def _outputs_of_files(
-        self, files: Sequence[str], progress: ProgressCallback, keys: PixelKeys | None = None
+        self, files: Sequence[str | bytes], progress: ProgressCallback, keys: PixelKeys | None = None
     ) -> tuple[Outputs, dict[int, str]]:
         """The outputs for the readable files, and the fault of each other file by its position.
 
@@ -205,9 +252,9 @@ class Classifier:
         unreadable, card = {}, self._card
         size = card.decoded_size or card.image_size
 
-        def pixels_or_fault(file: str) -> tuple[Pixels, Pixels]:
+        def pixels_or_fault(file: str | bytes) -> tuple[Pixels, Pixels]:
             try:
-                with opened(Path(file)) as encoded:
+                with opened(Path(file)) if isinstance(file, str) else opened("The content", BytesIO(file)) as encoded:
                     image = upright(encoded, size, card.channels, card.levels, card.bands)
                     return to_square(image, size, card.resize), thumbnail(image)
             except InputError as error:  # An image past the size limit does not cost the others either.
@@ -231,15 +278,22 @@ class Classifier:
 
     def _predictions(self, outputs: Outputs) -> list[Prediction]:
         probabilities = self._probabilities(outputs.logits)
-        highest, labels = (column.tolist() for column in probabilities.max(dim=1))
-        best = [(self.classes[label], probability) for label, probability in zip(labels, highest, strict=True)]
-        if self.thresholds is None:
-            return [Prediction(*each, unfamiliar=mark) for each, mark in zip(best, outputs.unfamiliar, strict=True)]
-        given = predictions_of(probabilities.numpy(), self.thresholds)
-        return [
-            MultiLabelPrediction(*each, list(compress(self.classes, row)), unfamiliar=mark)
-            for each, row, mark in zip(best, given, outputs.unfamiliar, strict=True)
+        _, labels, is_unsure = Decide(self.decision, self.classes)(outputs.logits)
+        predictions = [
+            Prediction(self.classes[label], float(row[label]), unfamiliar=is_unfamiliar)
+            for label, row, is_unfamiliar in zip(labels.tolist(), probabilities, outputs.unfamiliar, strict=True)
         ]
+        if self._card.can_be_unsure:
+            return [replace(each, unsure=mark) for each, mark in zip(predictions, is_unsure.tolist(), strict=True)]
+        if self.thresholds is None:
+            return predictions
+        given = (list(compress(self.classes, row)) for row in predictions_of(probabilities.numpy(), self.thresholds))
+        return [MultiLabelPrediction(labels=own, **vars(each)) for each, own in zip(predictions, given, strict=True)]
+
+
+def calibrated_module(network: nn.Module, card: ModelCard) -> nn.Module:
+    """Maps (batch, channels, image_size, image_size) pixels in 0..255 to logits."""
+    return nn.Sequential(Normalise(card), network, Temperature(card.temperature)).eval()
 
 
 def _keep_input(kept: list[Tensor], layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -264,7 +318,7 @@ def load_model(place: StrPath) -> Classifier:
 
     Example:
         >>> hpo.load_model("model/").predict("new.jpg")
-        [Prediction(label='cat', probability=0.75, unfamiliar=False)]
+        [Prediction(label='cat', probability=0.75, unfamiliar=False, unsure=None)]
     """
     if not isinstance(place, str | os.PathLike):
         raise InputError(f"A {type(place).__name__} names no model. Give the path of an export, or a sweep.")

@@ -1,21 +1,22 @@
 """Exports a trained model as a self-contained folder, optionally with an ONNX or a torch.export file."""
 
-import contextlib
-import io
 import json
-import logging
-import os
+import shutil
 import warnings
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hpo.core.errors import HpoError, InputError, missing_extra
+from hpo.core.errors import HpoError, InputError
+from hpo.inference.footprint import Footprint
 from hpo.inference.model_folder import CARD, ONNX, PT2, WEIGHTS, StoredModel
+from hpo.inference.onnx_file import open_session, quantise, write_onnx
 from hpo.inference.readme import FIRST_LINE, README
+from hpo.inference.serving import write_mlflow_files
 from hpo.models.card import CARD_KEY, ModelCard
 from hpo.storage.exporting import is_vacant, write_export
-from hpo.storage.files import read_header
+from hpo.storage.files import read_header, sha256_of
 from hpo.storage.folder import SPLIT
 
 if TYPE_CHECKING:
@@ -35,14 +36,25 @@ def export(model: StoredModel, destination: Path, *, format: str = "safetensors"
     require_replaceable(destination)
 
     def write(folder: Path) -> None:
-        if format != "safetensors":
+        if model.int8_file:
+            shutil.copyfile(model.int8_file, folder / ONNX)
+        elif format != "safetensors":
             {"onnx": _write_onnx, "pt2": _write_pt2}[format](model, folder)
-        model.copy_to(folder)
+        write_mlflow_files(model, folder)
+        has_onnx = (folder / ONNX).exists()
+        model.copy_to(folder, asdict(Footprint.of(folder / ONNX, int8=bool(model.int8_file))) if has_onnx else None)
         if _has_users_readme(destination):
             (folder / README).rename(folder / _CARD_BESIDE_USERS_README)
 
     paths = write_export(destination, write, stale=OPTIONAL_FILES)
     return [str(path) for path in paths if (destination / path).is_file()]
+
+
+def quantised(model: StoredModel, folder: Path) -> StoredModel:
+    """The model as an int8 ONNX file, which is written into `folder`."""
+    _write_onnx(model, folder)
+    quantise(folder / ONNX, file := folder / "int8.onnx")
+    return replace(model, card=replace(model.card, int8_digest=sha256_of(file)), int8_file=file)
 
 
 def require_replaceable(destination: Path) -> None:
@@ -68,30 +80,15 @@ def _has_users_readme(folder: Path) -> bool:
 
 
 def _write_onnx(model: StoredModel, folder: Path) -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime's official builds send usage data to Microsoft.
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401  torch's exporter needs it.
-    except ImportError:
-        raise missing_extra("--format onnx", "onnx") from None
     import torch
 
-    module, pixels = _module_and_example(model)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        try:
-            program = torch.onnx.export(
-                module, (pixels[:2],), input_names=["pixels"], output_names=["logits"], dynamic_shapes=({0: "batch"},)
-            )
-        except torch.onnx.OnnxExporterError as error:
-            raise HpoError(f"torch cannot export this model to ONNX: {error.__cause__ or error}") from None
-    assert program is not None
-    program.model.metadata_props.update(_metadata(model.card))
-    program.save(folder / ONNX)
-    session = onnxruntime.InferenceSession(folder / ONNX, providers=["CPUExecutionProvider"])
+    module, pixels = _module_of(model), example_pixels(model.card)
+    outputs = ["logits", "label", "unsure"] if model.card.decision else ["logits"]
+    write_onnx(module, pixels[:2], folder / ONNX, outputs, metadata_of(model.card))
+    session = open_session(folder / ONNX)
 
     def run(batch: "Tensor") -> "Tensor":
-        return torch.from_numpy(session.run(None, {"pixels": batch.numpy()})[0])
+        return torch.from_numpy(session.run(["logits"], {"pixels": batch.numpy()})[0])
 
     _require_same_logits(run, module, pixels, "onnxruntime")
 
@@ -99,7 +96,7 @@ def _write_onnx(model: StoredModel, folder: Path) -> None:
 def _write_pt2(model: StoredModel, folder: Path) -> None:
     import torch
 
-    module, pixels = _module_and_example(model)
+    module, pixels = _module_of(model), example_pixels(model.card)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         try:
             program = torch.export.export(
@@ -107,31 +104,39 @@ def _write_pt2(model: StoredModel, folder: Path) -> None:
             )
         except Exception as error:  # Tracing runs the model's own code, which may fail in any way.
             raise HpoError(f"torch cannot export this model to pt2: {error}") from None
-        torch.export.save(program, folder / PT2, extra_files=_metadata(model.card))
+        torch.export.save(program, folder / PT2, extra_files=metadata_of(model.card))
         _require_same_logits(torch.export.load(folder / PT2).module(), module, pixels, PT2)
 
 
-def _module_and_example(model: StoredModel) -> tuple["nn.Module", "Tensor"]:
-    """The model from pixels to calibrated logits, and a batch of three random images."""
-    import torch
+def _module_of(model: StoredModel) -> "nn.Module":
+    """The model from pixels to calibrated logits or, if it has a decision rule, to the outputs of `Decide`."""
+    from torch import nn
 
     from hpo.inference.classifier import Classifier
+    from hpo.inference.decision import Decide
 
-    shape = 3, model.card.channels, model.card.image_size, model.card.image_size
-    pixels = 255 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    return Classifier(model).module.requires_grad_(False), pixels
+    module, card = Classifier(model).module.requires_grad_(False), model.card
+    return nn.Sequential(module, Decide(card.decision, card.classes)).eval() if card.decision else module
 
 
-def _metadata(card: ModelCard) -> dict[str, str]:
-    lists = {"classes": card.classes, "thresholds": card.thresholds}
-    return {name: json.dumps(values) for name, values in lists.items() if values}
+def example_pixels(card: ModelCard) -> "Tensor":
+    """A batch of three random images."""
+    import torch
+
+    shape = 3, card.channels, card.image_size, card.image_size
+    return 255 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+def metadata_of(card: ModelCard) -> dict[str, str]:
+    values = {"classes": card.classes, "thresholds": card.thresholds, "decision": card.decision and vars(card.decision)}
+    return {name: json.dumps(value) for name, value in values.items() if value}
 
 
 def _require_same_logits(
-    exported: Callable[["Tensor"], "Tensor"], module: "nn.Module", pixels: "Tensor", runtime: str
+    exported: Callable[["Tensor"], Any], module: "nn.Module", pixels: "Tensor", runtime: str
 ) -> None:
     for batch in (pixels[:1], pixels):  # Batch sizes 1 and 3, since the export traced size 2.
-        expected, found = module(batch), exported(batch)
+        expected, found = (each[0] if isinstance(each, tuple) else each for each in (module(batch), exported(batch)))
         if not found.allclose(expected, rtol=1e-3, atol=1e-3 * max(1.0, float(expected.abs().max()))):
             difference = float((found - expected).abs().max())
             raise HpoError(f"In {runtime} the logits differ from torch's by {difference:.2g}, so nothing was written.")

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.numpy
 
@@ -16,11 +16,22 @@ from hpo.core.task import VISION
 from hpo.datasets.split_record import SplitRecord
 from hpo.models.architectures import is_builder, weights_key
 from hpo.models.backbones.digests import has_digest
-from hpo.models.card import CARD_KEY, VALIDATED, ModelAssets, ModelCard, PretrainedWeights, builder_file
+from hpo.models.card import (
+    CARD_KEY,
+    CROSS_VALIDATED,
+    VALIDATED,
+    ModelAssets,
+    ModelCard,
+    PretrainedWeights,
+    builder_file,
+    with_prefix,
+)
 from hpo.storage.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
-from hpo.storage.files import read_header
+from hpo.storage.files import read_header, sha256_of
 from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep
 from hpo.user_code.source_code import CODE, SourceCode
+
+T = TypeVar("T")
 
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
@@ -37,6 +48,14 @@ _SOFTMAX = "The softmax of the logits gives the probabilities of `classes`."
 _THRESHOLDS = (
     "An image has each class for which the sigmoid of the logit is at least that class's entry in `thresholds`."
 )
+_RECALL = (
+    " If those of the `classes` in `decision` add up to its `threshold`, the label is the most probable of them. "
+    "model.onnx and model.pt2 give that as their output `label`."
+)
+_ACCURACY = (
+    " An image is unsure if none of them reaches the `threshold` in `decision`. model.onnx and model.pt2 give that as "
+    "their output `unsure`."
+)
 _RESIZING = {
     "crop": "scale the shorter side to `{}` (bicubic) and crop the centre",
     "squash": "scale both sides to `{}` (bicubic)",
@@ -52,6 +71,10 @@ class StoredModel:
     """That of the user's builder, as it was when the weights were trained."""
     base_weights: Path | None = None
     """The sweep's copy of the pretrained weights, if `weights` holds only the tensors that differ from them."""
+    int8_file: Path | None = None
+    """The quantised ONNX file that gives the model's logits, if it has one."""
+    changed_history: dict[str, Any] | None = None
+    """Takes the place of the recorded `history`, once an export has scored the model again."""
 
     @classmethod
     def at(cls, weights: Path) -> "StoredModel":
@@ -72,7 +95,23 @@ class StoredModel:
                     "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
                 )
             return cls(weights, card, None, base)
-        return cls(weights, card, _code_of(weights, card) if is_builder(card.config["model"]) else None)
+        int8_file = weights.with_name(ONNX) if card.int8_digest else None
+        if int8_file and sha256_of(int8_file) != card.int8_digest:
+            raise InputError(f"{int8_file} is this model's network, and is missing or damaged. Export it again.")
+        code = _code_of(weights, card) if is_builder(card.config["model"]) else None
+        return cls(weights, card, code, int8_file=int8_file)
+
+    def as_validated(self) -> "StoredModel":
+        """A trial's model with the head that has not seen the validation images, if `refit_head` has replaced that."""
+        if not self.has_seen_val:
+            return self
+        return replace(self, card=replace(self.card, config={**self.card.config, "refit_head": False}))
+
+    def tensors(self, load: Callable[[Path], dict[str, T]]) -> dict[str, T]:
+        """The network's tensors in the weights file, and those that tell unfamiliar images."""
+        stored = load(self.weights)
+        tensors = {name: each for name, each in stored.items() if not name.startswith((VALIDATED, CROSS_VALIDATED))}
+        return tensors if self.has_seen_val else tensors | with_prefix(stored, VALIDATED)
 
     def assets(self) -> ModelAssets:
         if self.base_weights and (key := weights_key(self.card.config)):
@@ -90,7 +129,7 @@ class StoredModel:
             return []
         from hpo.storage.ledger import Ledger  # Serving an exported model needs none of its libraries.
 
-        test = Ledger(self.sweep_folder).trials[int(self.weights.parent.name)].test
+        test = Ledger(self.sweep_folder).trials[self.trial_number].test
         shots = test.details.get("other_shots") if test else None
         return list(shots["rows"]) if shots and shots["left_out"] else []
 
@@ -102,7 +141,7 @@ class StoredModel:
     @property
     def warnings(self) -> list[str]:
         """What a reader of the model's scores should know, as its sweep or its export says."""
-        return list(self._history()["warnings"])
+        return list(self.history()["warnings"])
 
     @property
     def sweep_folder(self) -> Path | None:
@@ -111,27 +150,35 @@ class StoredModel:
         ledger = trials.parent / LEDGER
         return ledger.resolve().parent if is_in_a_sweep and ledger.is_file() else None
 
-    def _history(self) -> dict[str, Any]:
-        """The `warnings` and the `training` of model.json."""
+    @property
+    def trial_number(self) -> int:
+        """Only a model that has a `sweep_folder` has one."""
+        return int(self.weights.parent.name)
+
+    def history(self) -> dict[str, Any]:
+        """The `warnings` and the `training` of model.json, and the `outcomes` of a decision rule."""
+        if self.changed_history is not None:
+            return self.changed_history
         if self.sweep_folder is None:
-            described = _description_in(self.weights.parent)
-            return {"training": described.get("training"), "warnings": described.get("warnings", [])}
+            described = description_in(self.weights.parent)
+            outcomes = {"outcomes": described["outcomes"]} if "outcomes" in described else {}
+            return {"training": described.get("training"), "warnings": described.get("warnings", []), **outcomes}
         from hpo.results.snapshot import Snapshot  # Serving an exported model needs none of its libraries.
 
-        snapshot, number = Snapshot(self.sweep_folder), int(self.weights.parent.name)
+        snapshot, number = Snapshot(self.sweep_folder), self.trial_number
         return {"training": snapshot.describe_training(number), "warnings": snapshot.warnings_of(number)}
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: Path, footprint: Mapping[str, Any] | None = None) -> None:
         """Writes the model's files. The README.md also tells how to load any others that the folder has by then."""
         from hpo.inference.readme import README, render_readme
 
         card = replace(self.card, base_weights=None)
-        if self.base_weights is None and not self.has_seen_val:
+        is_unchanged = card == ModelCard.from_json((read_header(self.weights) or {})[CARD_KEY])
+        if is_unchanged and not self.has_seen_val:
             shutil.copyfile(self.weights, folder / WEIGHTS)
         else:
             tensors = safetensors.numpy.load_file(self.base_weights) if self.base_weights else {}
-            tensors |= safetensors.numpy.load_file(self.weights)
-            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(VALIDATED)}
+            tensors |= self.tensors(safetensors.numpy.load_file)
             content = safetensors.numpy.save(tensors, {CARD_KEY: card.to_json(), **BLANK_CHECKSUM})
             (folder / WEIGHTS).write_bytes(with_checksum(content))
         resizing = _RESIZING[card.resize].format("decoded_size" if card.decoded_size else "image_size")
@@ -140,8 +187,12 @@ class StoredModel:
             **json.loads(card.to_json()),
             "preprocessing": _BANDS * bool(card.bands) + _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
             "postprocessing": _TEMPERATURE * (card.temperature != 1) + (_THRESHOLDS if card.thresholds else _SOFTMAX),
-            **self._history(),
+            **({"footprint": footprint} if footprint else {}),
+            **self.history(),
         }
+        if card.decision:
+            description["postprocessing"] += _RECALL if card.decision.classes else _ACCURACY
+            description["decision"]["promise"] = str(card.decision)
         texts = {
             CARD: json.dumps(description, indent=2, ensure_ascii=False) + "\n",
             README: render_readme(description, [file.name for file in folder.iterdir()]),
@@ -154,11 +205,7 @@ class StoredModel:
             self.code.write_to(folder)
 
 
-def warnings_in_export(folder: Path) -> list[str]:
-    return list(_description_in(folder).get("warnings", ()))
-
-
-def _description_in(folder: Path) -> dict[str, Any]:
+def description_in(folder: Path) -> dict[str, Any]:
     """Empty if the folder has no readable model.json. The model itself does without that file."""
     try:
         return dict(json.loads((folder / CARD).read_bytes()))

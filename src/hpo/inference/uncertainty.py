@@ -27,9 +27,13 @@ Weights = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 
-def with_uncertainty(evaluation: Evaluation, probabilities: Probabilities, labels: Labels, groups: Rows) -> Evaluation:
+def with_uncertainty(
+    evaluation: Evaluation, probabilities: Probabilities, labels: Labels, groups: Rows, predicted: Labels | None = None
+) -> Evaluation:
     """Adds the `intervals` of the scores, and the `calibration` of the probabilities, to an evaluation's details."""
-    found = intervals(evaluation.metrics, probabilities, labels, evaluation.details.get("thresholds"), groups)
+    found = intervals(
+        evaluation.metrics, probabilities, labels, evaluation.details.get("thresholds"), groups, predicted
+    )
     details = {**evaluation.details, "intervals": found, "calibration": reliability(probabilities, labels)}
     return replace(evaluation, details=details)
 
@@ -40,9 +44,11 @@ def intervals(
     labels: Labels,
     thresholds: Sequence[float] | None,
     groups: Rows,
+    predicted: Labels | None = None,
 ) -> dict[str, Any]:
     """[low, high] for the headline `metrics` by name, and under `recall` for each class, or None if it has no image."""
-    has, is_given = class_masks(labels, predictions_of(probabilities, thresholds), probabilities.shape[1])
+    predicted = predictions_of(probabilities, thresholds) if predicted is None else predicted
+    has, is_given = class_masks(labels, predicted, probabilities.shape[1])
     distinct, groups = np.unique(groups, return_inverse=True)
     draws = np.random.RandomState(0).multinomial(len(distinct), [1 / len(distinct)] * len(distinct), _RESAMPLES)
     weights = draws[:, groups].astype(np.float32)

@@ -154,6 +154,11 @@ def is_plain_dinov2(architecture: Config) -> bool:
     return architecture.get("model_type") == "dinov2" and is_usual
 
 
+def leaves_the_network_as_it_is(name: str) -> bool:
+    """Whether this parameter of a model changes only how it is trained, and not what its weights mean."""
+    return name in ("backbone_lr", "layer_decay", "freeze", "fit_head", "drop_path") or name.endswith("dropout")
+
+
 def weights_key(config: Config) -> tuple[str, str | None] | None:
     """The `model` and `weights` that identify a trial's pretrained weights. None if it starts from scratch."""
     if is_backbone(config["model"]) and (config["pretrained"] or config.get("weights")):

@@ -19,9 +19,28 @@ CARD_KEY = "hpo.card"
 FORMAT = 4
 """The version of a model card's JSON. Format 1 had only the fields that have no default."""
 DEFAULT_THRESHOLD = 0.5
-FAMILIARITY, VALIDATED = "hpo.familiarity/", "hpo.validated/"
-"""The prefixes of the tensors in a weights file that are not the network's: those that tell unfamiliar images, and the
-head as it was validated, before `refit_head` replaced it."""
+FAMILIARITY, VALIDATED, CROSS_VALIDATED = "hpo.familiarity/", "hpo.validated/", "hpo.cross_validated/"
+"""The prefixes of the tensors in a weights file that are not the network's: those that tell unfamiliar images, the
+head as it was validated, before `refit_head` replaced it, and the new head's cross-validated `rows` and `logits`."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A rule that takes the place of "the most probable class", in order to keep a promise.
+
+    With `classes`, an image gets the most probable of those if their probabilities add up to `threshold`. Without, an
+    image is unsure if no probability reaches it.
+    """
+
+    threshold: float
+    rate: float
+    """The promised recall of `classes`, or else the promised accuracy on the images that are not unsure."""
+    classes: list[str]
+
+    def __str__(self) -> str:
+        if self.classes:
+            return f"catches at least {100 * self.rate:g}% of {' and '.join(self.classes)}"
+        return f"is right on at least {100 * self.rate:g}% of the images that it does not mark as unsure"
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,13 @@ class ModelCard:
     """The network's logits are divided by this, which calibrates its probabilities."""
     kernel_centres: int | None = None
     """With `head: kernel`, the number of images whose features the head holds."""
+    decision: Decision | None = None
+    int8_digest: str | None = None
+    """The SHA-256 of the quantised model.onnx beside the weights, if that file is the model."""
+
+    @property
+    def can_be_unsure(self) -> bool:
+        return self.decision is not None and not self.decision.classes
 
     def to_json(self) -> str:
         defaults = {each.name: each.default for each in fields(self)}
@@ -80,7 +106,11 @@ class ModelCard:
         written = json.loads(text)
         if (found := written.pop("format")) > FORMAT:
             raise InputError(f"This model has format {found}, and this hpo reads up to {FORMAT}. Upgrade hpo.")
-        return cls(**written | ({"levels": tuple(written["levels"])} if "levels" in written else {}))
+        if "levels" in written:
+            written["levels"] = tuple(written["levels"])
+        if "decision" in written:
+            written["decision"] = Decision(**written["decision"])
+        return cls(**written)
 
 
 @dataclass(frozen=True)
@@ -114,7 +144,8 @@ def with_prefix(tensors: Mapping[str, T], prefix: str) -> dict[str, T]:
 
 def network_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
     """Those of a weights file's tensors that belong to its network."""
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith((FAMILIARITY, VALIDATED))}
+    others = FAMILIARITY, VALIDATED, CROSS_VALIDATED
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(others)}
 
 
 def builder_file(model: str) -> PurePath | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpo.core.auto_epochs import solved_accuracy
 from hpo.core.formatting import duration, show_epochs
-from hpo.core.intervals import score_intervals
+from hpo.core.intervals import describe_test
 from hpo.core.trial import RESUMABLE, Trial, TrialState
 from hpo.results.budget import BudgetUse
 from hpo.results.warnings import score_warnings
@@ -56,13 +56,7 @@ class Snapshot:
             "validation": {"metric": metric.name, "value": kept.metrics[metric.name]}
             if kept and is_validated
             else None,
-            "test": test
-            and {
-                "images": test.samples,
-                "metrics": dict(test.metrics),
-                "intervals": score_intervals(test),
-                "calibration_error": test.details.get("calibration", {}).get("error"),
-            },
+            "test": test and describe_test(test),
         }
 
     def reason_for_ending_early(self) -> str | None:

@@ -92,7 +92,7 @@ def _sweep_file(
     settings = settings_for_images(path, overrides)
     written = output_folder(output) / settings.name / STARTER
     with suppress(InputError):
-        data_about(written, path, overrides)
+        data_about(written, [path], overrides)
         return read_sweep(written, overrides)
     try:
         text = starter_for_images(settings, reporter.warn, reporter.note, is_for_a_run=True)

@@ -85,7 +85,8 @@ class Controller:
 
     def _trials_changed_by(self, order: Order) -> list[Trial]:
         if order.kind is OrderKind.ADD_TRIAL:
-            return [added_trial(order, self.ledger, self._space)]
+            trial = added_trial(order, self.ledger, self._space)
+            return [replace(trial, measurements=self._task.measurements_of(trial.config))]
         if order.trial is None or self.ledger.trials[order.trial].state not in RESUMABLE:
             return []
         # If it is running, `overdue_jobs` then has its worker killed.
@@ -307,6 +308,7 @@ class Controller:
             trial = Trial(
                 number, point.params, point.config, seed, replica_of=decision.replica_of, created_at=time.time()
             )
+            trial = replace(trial, measurements=self._task.measurements_of(point.config))
             if decision.replica_of is not None:
                 original = self.ledger.trials[decision.replica_of]
                 trial = replace(trial, code_digest=original.code_digest, added=original.added, parent=original.parent)

@@ -33,7 +33,7 @@ def starter_file(
     if path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir() and not is_table(path):
         return _with_overrides(convert_wandb(path, warn), overrides)
     settings = settings_for_images(path, overrides)
-    others = [each for each in overrides[bool(seconds) :] if not each.strip().startswith("data.")]
+    others = [each for each in overrides[bool(seconds) :] if not each.strip().startswith(("data.", "limits."))]
     return _with_overrides(starter_for_images(settings, warn, note), others)
 
 

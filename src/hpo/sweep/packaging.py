@@ -15,8 +15,11 @@ from hpo.user_code.loading import file_of, local_imports
 
 def pack(file: Path, document: Document, settings: Settings) -> tuple[dict[Path, bytes], Path]:
     """Returns the content of each file by its relative path, and the sweep file's path among those."""
-    for name in ("path", "root", "leave_out"):
-        if (place := getattr(settings.data, name, None)) and not place.startswith(("/", "~")):
+    data = settings.data
+    places = [(name, getattr(data, name, None)) for name in ("root", "leave_out", "relabel")]
+    places += [("path", each.first_path) for each in (data, *data.further_sources())] if data else []
+    for name, place in places:
+        if place and not place.startswith(("/", "~")):
             raise document.error(("data", name), "Images are not uploaded. Give their absolute path on the head.")
 
     sweep_file = Path(os.path.normpath(file.absolute()))

@@ -184,7 +184,7 @@ def _read_warm_start(document: Document, settings: Settings, space: Space, own: 
 class Preview:
     """What `check` shows beyond the plan itself."""
 
-    samples: list[tuple[Point, dict[str, int | None]]]
+    samples: list[tuple[Point, dict[str, float | None]]]
     """The first trials, each with the task's measures. One that cannot be found without training is None."""
     early_stopping: str
     resources: str
@@ -203,14 +203,14 @@ def preview(plan: Plan) -> Preview:
             break
         point = decision.point
         trials.append(Trial(len(trials), point.params, point.config, seed=0, state=TrialState.RUNNING))
-        measures = plan.task.parameters.measures
+        measures = {name: each for name, each in plan.task.parameters.measures.items() if name != "latency_ms"}
         samples.append((point, {name: _try_measure(measure, point.config) for name, measure in measures.items()}))
     advice = advice_from_estimates(plan.settings, plan.space, plan.task, resources.cpus, resources.gpus)
     early_stopping = scheduler.describe(full_length(samples[0][0].config))
     return Preview(samples, early_stopping, resources.describe(nodes), advice)
 
 
-def _try_measure(measure: Callable[[Config], int], config: Config) -> int | None:
+def _try_measure(measure: Callable[[Config], float], config: Config) -> float | None:
     try:
         return measure(config)
     except InputError:

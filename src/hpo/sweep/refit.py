@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpo.core.errors import InputError
-from hpo.core.task import VISION
+from hpo.core.task import VISION, ExportOptions
 from hpo.engine.interface import Engine
-from hpo.inference.export import export, require_replaceable
+from hpo.inference.export import require_replaceable
 from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep, open_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
 from hpo.vision.refit import refit_document
+from hpo.vision.shipping import ship
 
 
 def refit(
@@ -51,11 +52,12 @@ def refit(
         )
         sweep = run_sweep(document, searched.folder.parent, engine=engine, reporter=reporter, mirrored=mirrored)
     with found_model(sweep.folder) as refitted:
-        files = export(refitted, destination)
-    return _summary(searched, sweep, f"Wrote {', '.join(files)} to {destination}")
+        has_limits, int8 = searched.snapshot.record.settings.limits, bool(winner.measurements.get("int8"))
+        options = ExportOptions("onnx", int8) if has_limits else ExportOptions()
+        return [*_summary(searched, sweep), *ship(refitted, destination, options, reporter.track, reporter.warn)]
 
 
-def _summary(searched: Sweep, refitted: Sweep, wrote: str) -> list[str]:
+def _summary(searched: Sweep, refitted: Sweep) -> list[str]:
     assert searched.best is not None and refitted.best is not None
     number, accuracy = searched.best.number, searched.best.test_accuracy
     images = refitted.snapshot.record.task.details["training_images"]
@@ -65,5 +67,4 @@ def _summary(searched: Sweep, refitted: Sweep, wrote: str) -> list[str]:
         f"This model has no test score of its own, since no image was held out.{estimate}",
         *(f"About that score: {warning}" for warning in searched.warnings if accuracy is not None),
         "`hpo evaluate` scores it on new images.",
-        wrote,
     ]

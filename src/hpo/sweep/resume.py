@@ -14,6 +14,7 @@ from hpo.config.space import Space
 from hpo.config.yaml_lines import flow
 from hpo.core.errors import InputError
 from hpo.core.formatting import show
+from hpo.core.task import Task
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 from hpo.storage.checkpoints import set_trials_aside
 from hpo.storage.folder import output_folder
@@ -46,7 +47,7 @@ def open_ledger(
     ]
     edited = require_continuable(ledger, plan, code, trials)
     code.keep_copies()
-    trials = [_placed_in(space, code.with_code_digest(trial)) for trial in trials]
+    trials = [_placed_in(space, plan.task, code.with_code_digest(trial)) for trial in trials]
     trials = [replace(trial, test=None) if trial.test and trial.test.cut_short else trial for trial in trials]
     retried = [] if before.state is SweepState.FINISHED else before.failing
     trials = [_without_failure(trial) if trial.number in retried else trial for trial in trials]
@@ -55,6 +56,7 @@ def open_ledger(
             # It has no score to keep, and the edit may be what mends it.
             ledger.checkpoints.forget_progress(trial.number)
             anew = replace(trial, history=(), done=False, measurements={}, code_digest=code.todays_digest(trial.config))
+            anew = _placed_in(space, plan.task, anew)
             trials[trial.number] = anew.paused_or_completed() if anew.state not in BROKEN else anew
 
     reporter.note(f"Continuing with {len(trials)} trials and {sum(t.epochs_done for t in trials):.0f} finished epochs.")
@@ -81,7 +83,7 @@ def require_continuable(ledger: Ledger, plan: Plan, code: CodeVersions, trials: 
 def record_edit(ledger: Ledger, plan: Plan, reporter: ProgressReporter) -> Space:
     """Enters an edit that leaves the task as it is in a running sweep's ledger, and returns the new space."""
     before, wanted, space = ledger.sweep, plan.record(), plan.space.with_defaults(ledger.sweep.defaults)
-    trials = [_placed_in(space, trial) for trial in ledger.trials]
+    trials = [_placed_in(space, plan.task, trial) for trial in ledger.trials]
     _announce_changes(before, wanted, trials, reporter)
     taken = {
         name: getattr(wanted, name) for name in ("settings", "search_space", "warm_start_trials", "unfinished_can_win")
@@ -91,8 +93,11 @@ def record_edit(ledger: Ledger, plan: Plan, reporter: ProgressReporter) -> Space
     return space
 
 
-def _placed_in(space: Space, trial: Trial) -> Trial:
-    return replace(trial, in_space=trial.added or space.contains(trial.config))
+def _placed_in(space: Space, task: Task, trial: Trial) -> Trial:
+    if not space.contains(trial.config):
+        return replace(trial, in_space=trial.added)
+    measurements = {**trial.measurements, **task.measurements_of(space.complete(trial.config))}
+    return replace(trial, in_space=True, measurements=measurements)
 
 
 def _announce_changes(

@@ -4,14 +4,13 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
-from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
 from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from hpo.core.hashing import digest
 from hpo.core.ranking import Ranking
@@ -77,7 +76,10 @@ def register(runs: Runs, sweep: SweepRecord, ranking: Ranking, name: str, tell: 
     if number and not is_databricks(mlflow.get_registry_uri()):  # Its legacy workspace registry has no aliases.
         holder = runs.client.get_registered_model(name).aliases.get(ALIAS)
         reason = None if holder is None else reason_to_stay(runs.client, name, str(holder), sweep, ranking)
-        if reason is None:
+        if sweep.settings.refit:
+            warning = f"The refit is registered as models:/{name}/{number}. It has no score, so `{ALIAS}` is not moved."
+            tell(kind="alias", warning=warning)
+        elif reason is None:
             runs.client.set_registered_model_alias(name, ALIAS, number)
         elif str(holder) != number:
             tell(
@@ -179,13 +181,14 @@ def _save(model: PyfuncModel, data: Path, folder: Path) -> Path:
     # The package goes along, so that serving needs nothing that is not on the package index.
     unneeded = shutil.ignore_patterns("__pycache__", "sample")
     code = shutil.copytree(Path(__file__).parents[1], folder / "hpo", ignore=unneeded)
+    params = ParamSchema([ParamSpec(name, "long", default) for name, default in model.params.items()])
     mlflow.pyfunc.save_model(
         str(folder / "model"),
         loader_module=model.loader_module,
         data_path=str(data),
         code_paths=[str(code)],
-        signature=ModelSignature(_schema(model.inputs), _schema(model.outputs)),
-        pip_requirements=[f"{library}=={version(library).split('+')[0]}" for library in model.libraries],
+        signature=ModelSignature(_schema(model.inputs), _schema(model.outputs), params),
+        pip_requirements=model.requirements,
     )
     return folder / "model"
 

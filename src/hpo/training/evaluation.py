@@ -4,27 +4,20 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpo.core.auto_epochs import most_validated_images
 from hpo.core.trial import AUTO, Evaluation, Result
 from hpo.devices.setup import autocast
 from hpo.inference.scores import choose_thresholds, cross_validated_predictions, score
 from hpo.models.backbones.splitting import evaluating
-from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.losses import image_losses, probabilities_of
-from hpo.models.network import measure
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.inputs import Inputs, predict
 from hpo.training.model import Model
 from hpo.training.random_state import get_random_state, set_random_state
-
-_WARM_UP_PASSES = 3
-_PASSES = 30
-_ENOUGH_SECONDS = 1.0
 
 
 def evaluation_order(loader: BatchLoader, split: str, *, shuffle: bool) -> Tensor:
@@ -130,23 +123,3 @@ def with_cross_validation(result: Result, scores: Evaluation, metric: str, val_i
     deviation = 0.5 if name == "loss" else math.sqrt(max(0, value * (1 - value)))
     margin = result.margin + deviation / math.sqrt(val_images)
     return replace(result, metrics={**result.metrics, **metrics, "cv_images": scores.samples}, margin=margin)
-
-
-def measure_cost(name: str, network: nn.Module, card: ModelCard, assets: ModelAssets, device: torch.device) -> float:
-    if name == "latency_ms":
-        return _latency_ms(network, card, device)
-    # As a constraint counts it, so that the two agree.
-    return measure(card, replace(assets, pretrained={}), name)
-
-
-@torch.no_grad()
-def _latency_ms(network: nn.Module, card: ModelCard, device: torch.device) -> float:
-    """The median time for one image, in fp32."""
-    network.eval()
-    image = torch.zeros(1, len(card.mean), card.image_size, card.image_size, device=device)
-    seconds: list[float] = []
-    while len(seconds) < _WARM_UP_PASSES + _PASSES and sum(seconds[_WARM_UP_PASSES:]) < _ENOUGH_SECONDS:
-        started = time.perf_counter()
-        network(image).cpu()  # The copy waits for a GPU.
-        seconds.append(time.perf_counter() - started)
-    return 1000 * median(seconds[_WARM_UP_PASSES:])

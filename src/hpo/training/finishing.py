@@ -13,7 +13,7 @@ from hpo.inference.familiarity import (
     pixel_neighbourhood,
     pixel_statistics,
 )
-from hpo.models.card import FAMILIARITY, VALIDATED, ModelCard
+from hpo.models.card import CROSS_VALIDATED, FAMILIARITY, VALIDATED, ModelCard
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.evaluation import Outputs, evaluation_order
 from hpo.training.fitted_head import Refit, stratified_order
@@ -31,6 +31,8 @@ def finish_model(learner: Learner, val: Outputs | None, refit: Refit | None) -> 
         card = calibrated(card, fit_temperature(unseen.logits, unseen.labels))
     if refit is not None:
         tensors |= {VALIDATED + name: tensor for name, tensor in refit.validated_weights.items()}
+    if refit is not None and refit.cross_validated:
+        tensors |= {CROSS_VALIDATED + name: getattr(refit.cross_validated, name) for name in ("rows", "logits")}
     familiarity = Familiarity(
         _known_pixels(model.loader), _known_features(learner, val) if learner.milestones else None
     )

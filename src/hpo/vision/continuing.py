@@ -4,9 +4,7 @@ from hpo.config.space import Defaults
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import Trial
-
-_ONLY_TRAINING = ("backbone_lr", "layer_decay", "freeze", "fit_head", "drop_path")
-"""With the rates of dropout, these are the parameters of a model that leave its weights' meaning as it is."""
+from hpo.models.architectures import leaves_the_network_as_it_is
 
 
 def require_continuable(parent: Trial, changes: Config, defaults: Defaults, *, has_folds: bool) -> None:
@@ -18,7 +16,7 @@ def require_continuable(parent: Trial, changes: Config, defaults: Defaults, *, h
         )
     of_training = {name for group, own in defaults.items() if not group.startswith("model ") for name in own}
     for name in (name for name, value in changes.items() if config.get(name) != value):
-        is_training = name in (*of_training, *_ONLY_TRAINING) or name.endswith("dropout")
+        is_training = name in of_training or leaves_the_network_as_it_is(name)
         if name in ("model", "image_size") or not is_training:
             raise InputError(f"The weights of trial {parent.number} do not fit another {name}. Keep it, {without}.")
     # Frozen layers are taken to have their published weights, and their features are cached as such.

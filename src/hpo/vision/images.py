@@ -19,7 +19,7 @@ from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import require_same_levels
 from hpo.datasets.loading import load
 from hpo.datasets.manifest import Manifest
-from hpo.datasets.readers.files import groups_in_paths, list_images
+from hpo.datasets.readers.files import groups_in_paths
 from hpo.datasets.source import (
     DecodedImages,
     ProgressCallback,
@@ -27,6 +27,7 @@ from hpo.datasets.source import (
     ShotsUncheckedError,
     Source,
 )
+from hpo.datasets.sources import list_sources
 from hpo.datasets.split_record import NOT_SEARCHED, SplitRecord
 from hpo.datasets.splitting import assign_folds
 from hpo.storage.folder import SPLIT
@@ -69,7 +70,7 @@ def load_images(
     )
     began_with = earlier.sweep.task.details if earlier else None
     with document.blame("data", "path" if source.path else "root" if source.root else "dataset"):
-        manifest = list_images(source.path, source) if source.path else None
+        manifest = list_sources(source) if source.path else None
         for warning in misreading_warnings(source, manifest) if manifest else ():
             warn(warning)
         search = None if settings.refit else _shot_finder(settings, began_with, progress, note)

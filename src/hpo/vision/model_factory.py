@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hpo.config.space import identity
 from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config, Declarations, defaults_of
 from hpo.datasets.image_set import ImageSet
@@ -27,6 +26,7 @@ from hpo.models.backbones.catalogue import CATALOGUE, DINOV2_PATCH_SIZE
 from hpo.models.card import DEFAULT_THRESHOLD, ModelAssets, ModelCard
 from hpo.models.sizes import size_of
 from hpo.user_code.source_code import SourceCode
+from hpo.vision.limits import architecture_of
 
 
 @dataclass
@@ -115,7 +115,7 @@ class ModelFactory:
             return int(getattr(size_of(self.card(config)), quantity))
         from hpo.models.network import measure
 
-        key = identity(config), quantity
+        key = architecture_of(self.card(config)), quantity
         if key not in self._sizes:
             try:
                 self._sizes[key] = measure(self.card(config), replace(self.assets, pretrained={}), quantity)

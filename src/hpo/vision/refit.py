@@ -13,9 +13,9 @@ from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import Trial, TrialState
-from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.loading import load
 from hpo.datasets.source import ProgressCallback, Source
+from hpo.datasets.sources import detect_and_list
 from hpo.inference.model_folder import StoredModel
 from hpo.models.card import builder_file
 from hpo.storage.records import SweepRecord
@@ -61,7 +61,7 @@ def refit_document(
         "resources": settings.resources.model_dump() | {"max_concurrent": 1},
         "search": {"sampler": "random", "early_stopping": "none", "seed": settings.search.seed},
         # The ledger keeps no credentials, so MLFLOW_TRACKING_URI goes first.
-        "tracking": {"experiment": settings.tracking.experiment, "uri": uri},
+        "tracking": settings.tracking.model_dump(by_alias=True) | {"uri": uri},
         "parameters": {key: {"value": value} for key, value in _config(sweep, winner, model, epochs).items()},
     }
     if card.temperature != 1:
@@ -72,7 +72,7 @@ def refit_document(
     given = parse_settings(document).data
     assert given is not None
     if images is not None:
-        given, _ = find_layout(given, warn)
+        given, _ = detect_and_list(given, warn)
         content["data"] = given.model_dump(exclude_defaults=True)
     with document.blame("data"):
         source = Source.of(given, document.folder)

@@ -1,6 +1,7 @@
 """The report's sections on the winning classifier, and the page of an audit."""
 
 from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any
 
 from hpo.core.intervals import score_intervals
@@ -26,6 +27,7 @@ def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
         confusion=confusion_rows(winner.test, scores) if "confusion" in details else None,
         calibration=calibration,
         reliability=calibration and _reliability_chart(calibration["bins"]),
+        trade_offs="trade_offs" in details and _trade_off_charts(details["trade_offs"], classes),
         audit=details.get("audit"),
     )
 
@@ -33,6 +35,22 @@ def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
 def render_audit(name: str, description: str, audit: Mapping[str, Any], warnings: Sequence[str]) -> str:
     template = template_environment(__package__).get_template("audit.html")
     return template.render(name=name, description=description, audit=audit, warnings=warnings)
+
+
+def _trade_off_charts(curves: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    def chart(lines: list[dict[str, Any]], x_title: str, y_title: str) -> dict[str, Any]:
+        axes = {"xaxis": x_title, "yaxis": y_title}
+        layout = {axis: {"title": {"text": title}, "tickformat": ".1~%"} for axis, title in axes.items()}
+        data = [{"mode": "lines+markers", "marker": {"size": 4}, **line} for line in lines]
+        return {"data": data, "layout": {**layout, "showlegend": len(lines) > 1}}
+
+    by_class = [
+        {"x": each["x"], "y": each["y"], "name": escape(classes[each["label"]], False)} for each in curves["recall"]
+    ]
+    return {
+        "recall": chart(by_class, "recall of the class", "false alarms among other images"),
+        "unsure": chart([dict(curves["unsure"])], "share marked as unsure", "accuracy on the rest"),
+    }
 
 
 def _reliability_chart(bins: Sequence[Mapping[str, float]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 import safetensors.torch
 import torch
@@ -14,10 +15,9 @@ from hpo.devices.check import device_name
 from hpo.devices.setup import set_up_device
 from hpo.host.memory import is_out_of_memory
 from hpo.models.card import ModelAssets, network_tensors
-from hpo.models.network import count_parameters
+from hpo.models.network import count_parameters, measure
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.compilation import Compiler
-from hpo.training.evaluation import measure_cost
 from hpo.training.inputs import Forward
 from hpo.training.learner import DivergedError, create_learner
 from hpo.training.model import Model
@@ -76,8 +76,8 @@ class VisionRunner:
 
     def _train(self, job: Job, model: Model, assets: ModelAssets, checkpoints: CheckpointIO) -> JobResult:
         measurements = {"num_parameters": count_parameters(model.network), **job.measurements}
-        for name in (cost.name for cost in job.objectives[1:] if cost.name not in measurements):
-            measurements[name] = measure_cost(name, model.network, model.card, assets, model.device)
+        if any(cost.name == "flops" for cost in job.objectives):  # As a constraint counts it, so that the two agree.
+            measurements["flops"] = measure(model.card, replace(assets, pretrained={}), "flops")
         if job.parent is not None and not job.history:
             model.load_weights(network_tensors(safetensors.torch.load(checkpoints.read(job.parent.checkpoint))))
         progress = Progress(job.history, measurements, device_name(model.device))

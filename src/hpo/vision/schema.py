@@ -20,6 +20,7 @@ from hpo.models.architectures import (
     published_model,
 )
 from hpo.training.hyperparameters import OPTIMIZERS, TRAINING, is_linear_probe
+from hpo.vision.metrics import COSTS
 
 OTHER_MODELS = "of other models"
 """The group of a sweep file's parameters that belong to models which `--set parameters.model` has replaced."""
@@ -31,14 +32,14 @@ def parameter_schema(
     *,
     describe: Callable[[str], Declarations],
     image_size: int,
-    measure: Callable[[Config, str], int],
+    measure: Callable[[Config, str], float],
     backbone_fault: Callable[[str, int], str | None] = lambda model, image_size: None,
 ) -> ParameterSchema:
     """The hyperparameters of the models and optimizers that this sweep file names.
 
     Args:
         describe: Gives the hyperparameters of a model.
-        measure: Gives a configuration's `num_parameters` or `flops`.
+        measure: Gives a configuration's `num_parameters`, `flops` or `latency_ms`.
         backbone_fault: Says why an outside backbone cannot take an image size.
     """
     with document.blame("parameters", "model"):
@@ -55,7 +56,7 @@ def parameter_schema(
             models = {**models, OTHER_MODELS: unused}
         choices = {}  # The file's conditions may name any of its own models.
 
-    def measuring(quantity: str) -> Callable[[Config], int]:
+    def measuring(quantity: str) -> Callable[[Config], float]:
         return lambda config: measure(config, quantity)
 
     def rule_broken_by(config: Config) -> str | None:
@@ -77,7 +78,7 @@ def parameter_schema(
         conditional={"optimizer": optimizers, "model": models},
         choices=choices,
         constants={"image_size": image_size},
-        measures={quantity: measuring(quantity) for quantity in ("num_parameters", "flops")},
+        measures={quantity: measuring(quantity) for quantity in COSTS},
         replaces={"mlp_dim": "mlp_ratio"},
         broken_rule=rule_broken_by,
         explain_unknown=partial(

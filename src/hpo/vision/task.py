@@ -34,6 +34,7 @@ from hpo.vision.backbone_checks import (
     require_usable,
 )
 from hpo.vision.images import load_images
+from hpo.vision.limits import Footprints
 from hpo.vision.metrics import require_defined
 from hpo.vision.model_factory import ModelFactory, read_builders
 from hpo.vision.schema import OTHER_MODELS, parameter_schema
@@ -91,14 +92,29 @@ class VisionTask:
             factory.thresholds = [settings.refit.thresholds.get(name, DEFAULT_THRESHOLD) for name in images.classes]
         factory.temperature = settings.refit.temperature if settings.refit else 1.0
         self.code = {_code_input(model): code for model, code in factory.assets.code.items() if code.files}
+        self._footprints = footprints = Footprints(settings.limits, factory.assets, note)
+        self._has_latency = bool(settings.limits) or "latency_ms" in str([settings.metric, settings.constraints])
+        if earlier:
+            footprints.recall(earlier, factory.card, models)
+
+        def measure(config: Config, quantity: str) -> float:
+            if quantity == "latency_ms":
+                return footprints.of(factory.card(config)).latency_ms
+            return factory.measure(config, quantity)
+
+        def broken_limit(config: Config) -> str | None:
+            return footprints.broken_limit(factory.card(config), partial(factory.measure, config))
+
         self.parameters = parameter_schema(
             document,
             settings,
             describe=factory.describe,
             image_size=images.image_size,
-            measure=factory.measure,
+            measure=measure,
             backbone_fault=factory.backbone_fault,
         )
+        if settings.limits:
+            self.parameters = replace(self.parameters, broken_limit=broken_limit)
         self._pretrained = pretrained_keys(document, settings, models)
         with document.blame("parameters", "weights"):
             for key in self._pretrained:
@@ -139,6 +155,11 @@ class VisionTask:
         inputs = digests | {name: code.digest for name, code in self.code.items()}
         licences = {model: each.licence for (model, _), each in pretrained.items()}
         self.record = replace(self.record, inputs=inputs, details={**self.record.details, "licences": licences})
+
+    def measurements_of(self, config: Config) -> Mapping[str, float]:
+        if not self._has_latency:
+            return {}
+        return {name: float(each) for name, each in vars(self._footprints.of(self._factory.card(config))).items()}
 
     def inputs_of(self, config: Config) -> list[str]:
         key = weights_key(config)

@@ -16,6 +16,7 @@ from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase
 from hpo.core.trial import Evaluation
 from hpo.datasets.image_set import Labels
 from hpo.devices.backend_flags import true_fp32
+from hpo.inference.calibration import trade_offs
 from hpo.inference.heat_maps import heat_map, overlay
 from hpo.inference.resizing import resized
 from hpo.inference.scores import Probabilities, predictions_of
@@ -64,6 +65,8 @@ def run_test(job: Job, model: Model, checkpoints: CheckpointIO) -> Evaluation:
 
     if job.is_replica:
         return replace(test, details={**test.details, **details})
+    if thresholds is None:
+        details["trade_offs"] = trade_offs(probabilities, labels)
     for index, mistake in islice(_mistakes(probabilities, labels, thresholds), _MISTAKES_SHOWN):
         row = int(outputs.rows[index])
         details["mistakes"].append(mistake | {"row": row, "jpeg": thumbnail(model.loader.images, row)})

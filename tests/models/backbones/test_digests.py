@@ -6,9 +6,9 @@ import hf_xet
 import pytest
 
 import hpo
+from hpo import export
 from hpo.models.backbones.catalogue import RESNET18
 from hpo.storage.files import sha256_of
-from hpo.sweep.tasks import export
 from tests.support.backbones import backbone_sweep, download
 from tests.support.sweeps import run_here, small_folder
 
@@ -35,7 +35,7 @@ def test_a_sweep_on_weights_from_the_shared_store_exports_and_continues(digest_o
     with monkeypatch.context() as first_run:
         first_run.setattr("hpo.models.backbones.published.sha256_of", digest_of)
         sweep = run_here(backbone_sweep(parameters, budget={"trials": 1}), tmp_path)
-    export(str(sweep.folder), tmp_path / "model", trial=None)
+    export(str(sweep.folder), tmp_path / "model")
     image = small_folder() / "bag/0.png"
     assert hpo.load_model(tmp_path / "model").predict(image) == hpo.load_model(sweep.folder).predict(image)
 

@@ -87,7 +87,7 @@ def photo_starter(tmp_path, monkeypatch):
     download(DINOV2_SMALL)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("hpo.vision.starter.images.measure_hardware", lambda *_: Hardware(1, 1, False, 1e10, 1e10))
-    monkeypatch.setattr("hpo.vision.starter.candidates._PROBE_SIZES", {DINOV2_SMALL: range(84, 225, 14)})
+    monkeypatch.setattr("hpo.vision.starter.candidates._DINOV2_SIZES", {DINOV2_SMALL: range(84, 225, 14)})
     return starter_file(class_folders(tmp_path / "photos", {"cat": 5, "dog": 5}, 200), pytest.fail, print, 1800)
 
 

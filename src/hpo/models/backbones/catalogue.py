@@ -10,7 +10,7 @@ DINOV2_PATCH_SIZE = 14
 
 @dataclass(frozen=True)
 class CatalogueEntry:
-    """A backbone that expects ImageNet's normalisation, and whose hub file holds fp32 weights under their own names."""
+    """A backbone's place on the hub, and its costs."""
 
     repository: str
     megabytes: int
@@ -34,3 +34,14 @@ CATALOGUE = {
     DINOV2_BASE: CatalogueEntry("facebook/dinov2-base", 346, "apache-2.0", partial(_dinov2_flops, 768, 12)),
     DINOV2_LARGE: CatalogueEntry("facebook/dinov2-large", 1218, "apache-2.0", partial(_dinov2_flops, 1024, 24)),
 }
+"""These expect ImageNet's normalisation, and their hub files hold fp32 weights under the networks' own names."""
+
+VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+MOBILENET_LARGE, MOBILENET_SMALL = "timm/mobilenetv3_large_100.ra_in1k", "timm/mobilenetv3_small_100.lamb_in1k"
+
+STARTER_BACKBONES = CATALOGUE | {
+    VIT_TINY: CatalogueEntry(VIT_TINY, 23, "apache-2.0", lambda size: 2.5e9 * (size / 224) ** 2),
+    MOBILENET_LARGE: CatalogueEntry(MOBILENET_LARGE, 22, "apache-2.0", lambda size: 4.4e8 * (size / 224) ** 2),
+    MOBILENET_SMALL: CatalogueEntry(MOBILENET_SMALL, 10, "apache-2.0", lambda size: 1.2e8 * (size / 224) ** 2),
+}
+"""With the compact ones that are tried under `limits`. Those are read through timm, as a user's own choice is."""

@@ -12,7 +12,7 @@ from hpo.core.errors import InputError
 from hpo.models.architectures import HF_PREFIX, TIMM_PREFIX
 from hpo.models.backbones import hf_families, hub
 from hpo.models.backbones.backbone import Backbone
-from hpo.models.backbones.catalogue import CATALOGUE, IMAGENET_MEAN, IMAGENET_STD
+from hpo.models.backbones.catalogue import CATALOGUE, IMAGENET_MEAN, IMAGENET_STD, STARTER_BACKBONES
 from hpo.models.card import PretrainedWeights
 from hpo.storage.files import sha256_of
 
@@ -106,7 +106,7 @@ def fetch(backbone: Backbone, note: Note) -> PretrainedWeights:
 
 def fetch_catalogued(model: str, note: Note) -> Path:
     """Puts all that a catalogued backbone needs into the hub's cache, and returns the path of its weights."""
-    entry = CATALOGUE[model]
+    entry = STARTER_BACKBONES[model]
     if model.startswith(HF_PREFIX):
         hub.fetch(entry.repository, hub.CONFIG)
     return hub.fetch(entry.repository, hub.WEIGHTS, lambda size: note(_downloading(model, size, entry.licence)))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from hpo.core.auto_epochs import most_validated_images
 from hpo.models.backbones.catalogue import (
-    CATALOGUE,
     DINOV2_BASE,
     DINOV2_LARGE,
     DINOV2_PATCH_SIZE,
     DINOV2_SMALL,
     RESNET18,
+    STARTER_BACKBONES,
 )
 from hpo.vision.starter.hardware import Hardware
 
@@ -20,19 +20,16 @@ FROZEN_FRACTION = 0.5
 """Fine-tuning starts with this much of a backbone frozen. That part runs once for each image, and on a budget the
 steps that this buys gain more than training it would."""
 _SMALL_SIZES = range(84, 225, DINOV2_PATCH_SIZE)
-_PROBE_SIZES: dict[str, Sequence[int]] = {
-    DINOV2_SMALL: _SMALL_SIZES,
-    DINOV2_BASE: (168, 224, 336),
-    DINOV2_LARGE: (224, 336),
-}
+_DINOV2_SIZES = {DINOV2_SMALL: _SMALL_SIZES, DINOV2_BASE: (168, 224, 336), DINOV2_LARGE: (224, 336)}
+_COMPACT_SIZES = (64, 96, 128, 160, 192, 224)
+PROBE_SIZES: dict[str, Sequence[int]] = {model: _DINOV2_SIZES.get(model, _COMPACT_SIZES) for model in STARTER_BACKBONES}
 _TUNED_SIZES: dict[str, Sequence[int]] = {DINOV2_SMALL: _SMALL_SIZES, DINOV2_BASE: (168, 224)}
 """DINOv2-large is not fine-tuned, since each of its checkpoints would take 5 GB."""
-_RESNET_SIZES = (64, 96, 128, 160, 224)
 _START_UP_SECONDS, _READING_SECONDS_PER_IMAGE = 20, 0.008
 """Starting Ray, and decoding and looking for other shots. They come after the plan, and so are not measured."""
 _PROBE_FRACTION, _PROBE_FRACTION_FOR_THUMBNAILS = 0.6, 0.4
 """The most of the time that the probes and their test may take. The rest is for whatever can beat them."""
-_RESNET_EPOCHS = 8
+_COMPACT_EPOCHS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,7 @@ class Workload:
     natural_size: int
     hardware: Hardware
     seconds: float
+    has_limits: bool = False
 
     @property
     def has_thumbnails(self) -> bool:
@@ -54,7 +52,7 @@ class Workload:
         return max(self.seconds - _START_UP_SECONDS - reading, self.seconds / 4)
 
     def forward_seconds(self, model: str, image_size: int, images: float) -> float:
-        return CATALOGUE[model].flops(image_size) * images / self.hardware.flops_per_second
+        return STARTER_BACKBONES[model].flops(image_size) * images / self.hardware.flops_per_second
 
     def probe_seconds(self, model: str, image_size: int) -> float:
         validated = min(self.counts["val"], most_validated_images(self.classes))
@@ -70,7 +68,7 @@ class Workload:
         return (image_size / _SMALL_SIZES[0]) ** 2 * self.epoch_seconds(model, image_size)
 
     def test_seconds(self, model: str, image_size: int) -> float:
-        return CATALOGUE[model].flops(image_size) * self.counts["test"] / self.hardware.test_flops_per_second
+        return STARTER_BACKBONES[model].flops(image_size) * self.counts["test"] / self.hardware.test_flops_per_second
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,7 @@ def choose_candidates(work: Workload, is_available: Callable[[str], bool]) -> li
         for model, probe_size in probes.items()
     ]
     if (work.has_thumbnails or not probes) and is_available(RESNET18):
-        candidates.append(_resnet(work, work.usable_seconds - probing - testing))
+        candidates.append(compact_candidate(work, RESNET18, work.usable_seconds - probing - testing))
     return candidates
 
 
@@ -107,7 +105,7 @@ def _probes(work: Workload, is_available: Callable[[str], bool]) -> dict[str, in
     """
     fraction = _PROBE_FRACTION_FOR_THUMBNAILS if work.has_thumbnails else _PROBE_FRACTION
     limit, spent, chosen = fraction * work.usable_seconds, 0.0, dict[str, int]()
-    for model, sizes in _PROBE_SIZES.items():
+    for model, sizes in _DINOV2_SIZES.items():
         size = _largest_probe(work, model, sizes, min(limit, limit * work.hardware.workers - spent))
         if model == DINOV2_SMALL and not work.has_thumbnails:
             size = size or sizes[0]  # A head on a part of the photos still beats a network from scratch.
@@ -123,9 +121,9 @@ def _largest_probe(work: Workload, model: str, sizes: Sequence[int], seconds: fl
     return max(affordable, default=None)
 
 
-def _resnet(work: Workload, seconds_left: float) -> Candidate:
-    """For thumbnails, and in place of DINOv2. Below 64 px, its last stage would be left with a single pixel."""
-    sizes = [size for size in _RESNET_SIZES if size <= max(128, work.natural_size)]
-    tuned = [size for size in sizes if _RESNET_EPOCHS * work.epoch_seconds(RESNET18, size) <= seconds_left]
-    probed = _largest_probe(work, RESNET18, sizes, _PROBE_FRACTION * seconds_left) or sizes[0]
-    return Candidate(RESNET18, None if work.has_thumbnails else probed, tuple(tuned or sizes[:1]))
+def compact_candidate(work: Workload, model: str, seconds_left: float) -> Candidate:
+    """A timm backbone, for thumbnails or in place of DINOv2. Below 64 px, its last stage would have one pixel."""
+    sizes = [size for size in _COMPACT_SIZES if size <= max(128, work.natural_size)]
+    tuned = [size for size in sizes if _COMPACT_EPOCHS * work.epoch_seconds(model, size) <= seconds_left]
+    probed = _largest_probe(work, model, sizes, _PROBE_FRACTION * seconds_left) or sizes[0]
+    return Candidate(model, None if work.has_thumbnails else probed, tuple(tuned or sizes[:1]))

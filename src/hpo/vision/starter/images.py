@@ -17,14 +17,14 @@ from hpo.config.settings import Data, Search, Settings, parse_settings
 from hpo.config.yaml_lines import comment, flow, setting, shortest_form
 from hpo.core.auto_epochs import most_validated_images
 from hpo.core.formatting import printable
-from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.detection.groups import find_groups_in_paths
 from hpo.datasets.image_set import SPLITS, Rows, class_counts
 from hpo.datasets.manifest import annotate
 from hpo.datasets.own_images import read_shapes, similar_class_warnings
 from hpo.datasets.source import Annotations, Source, no_progress
+from hpo.datasets.sources import detect_and_list
 from hpo.datasets.splitting import complete_splits
-from hpo.models.backbones.catalogue import CATALOGUE, RESNET18
+from hpo.models.backbones.catalogue import RESNET18, STARTER_BACKBONES
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
 from hpo.vision.starter.candidates import Candidate, Workload, choose_candidates
@@ -48,14 +48,14 @@ _WHILE_WAITING = "Once it can be, `hpo run` sets this sweep aside for a better o
 Message = Callable[[str], None]
 
 
-def settings_for_images(path: Path, overrides: Sequence[str]) -> Settings:
-    """The settings that a command line gives for the images at `path`, before anything is known about them."""
+def settings_for_images(path: Path, overrides: Sequence[str], more: Sequence[Path] = ()) -> Settings:
+    """The settings that a command line gives for the images at `path` and `more`, before anything is known of them."""
     # Absolute, since there is no telling where the file will be saved. This keeps the name of a symbolic link.
-    path = Path(os.path.abspath(path))  # noqa: PTH100
-    stem = path.name if path.is_dir() else path.stem.removesuffix(".tar")
+    paths = [Path(os.path.abspath(each)) for each in (path, *more)]  # noqa: PTH100
+    stem = "+".join(each.name if each.is_dir() else each.stem.removesuffix(".tar") for each in paths)
     name = re.sub(r"[\\\x00-\x1f]", "_", stem).lstrip(".")
     name = os.fsencode(name)[:200].decode(errors="ignore").strip() or "sweep"  # What can name the sweep's folder.
-    document = document_of({"name": name, "data": {"path": path}, "parameters": {}})
+    document = document_of({"name": name, "data": {"path": paths if more else paths[0]}, "parameters": {}})
     for assignment in overrides:
         document.override(assignment)
     return parse_settings(document)
@@ -68,14 +68,15 @@ def starter_for_images(
     *,
     measure: Callable[[], Hardware] | None = None,
     is_for_a_run: bool = False,
+    note_measurement: Message | None = None,
 ) -> str:
     """The YAML text. The weights that it names are downloaded now, so that it names none that cannot be had.
 
     A run shows the warnings about the images itself, and keeps the file in the sweep's folder. `measure` gives the
-    workers, if they may not be this machine's.
+    workers, if they may not be this machine's. `note_measurement` keeps those notes apart from the ones of downloads.
     """
     assert settings.data is not None
-    data, manifest = find_layout(settings.data, warn)
+    data, manifest = detect_and_list(settings.data, warn)
     seconds, source = settings.budget.time or DEFAULT_SECONDS, Source.of(data, Path.cwd())
     assert source.path is not None
     annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
@@ -99,10 +100,18 @@ def starter_for_images(
             warn(warning)
 
     hardware, resize = measure() if measure else measure_hardware(settings, None, note), source.resize
-    work = Workload(
-        counts, len(annotations.classes), data.image_size or shapes.natural_size(resize, 2048), hardware, seconds
-    )
-    candidates, missing = _available_candidates(work, warn, note)
+    natural_size = data.image_size or shapes.natural_size(resize, 2048)
+    work = Workload(counts, len(annotations.classes), natural_size, hardware, seconds, bool(settings.limits))
+
+    def choose(is_available: Callable[[str], bool]) -> list[Candidate]:
+        if not settings.limits:
+            return choose_candidates(work, is_available)
+        from hpo.vision.starter.within_limits import within_limits
+
+        channels = data.channels or len(given.get("bands", ())) or (1 if shapes.is_grey else 3)
+        return within_limits(work, settings.limits, annotations, channels, is_available, note_measurement or note)
+
+    candidates, missing = _available_candidates(choose, warn, note)
     points = first_points(work, candidates)
     largest = max(scratch_sizes(work) + [max([each.probe_size or 0, *each.tuned_sizes]) for each in candidates])
     metric, metric_remark = _metric(annotations, counts["val"] if candidates else None)
@@ -118,8 +127,8 @@ def starter_for_images(
             else "Save this as sweep.yaml. `hpo check sweep.yaml` shows the plan, and `hpo run sweep.yaml` starts it."
         ),
         *(
-            comment(f"{model}: {CATALOGUE[model].megabytes:,} MB from huggingface.co, under {CATALOGUE[model].licence}")
-            for model in dict.fromkeys(each.model for each in candidates)
+            comment(f"{model}: {entry.megabytes:,} MB from huggingface.co, under {entry.licence}")
+            for model, entry in {each.model: STARTER_BACKBONES[each.model] for each in candidates}.items()
         ),
         *([comment(f"{_WAITING}{', '.join(missing)}"), comment(_WHILE_WAITING)] if missing and is_for_a_run else []),
         *([setting("name", settings.name)] if is_for_a_run else []),
@@ -134,6 +143,7 @@ def starter_for_images(
         *([setting("  val_fraction", source.val_fraction)] * (source.val_fraction != HELD_OUT_FRACTION)),
         setting("metric", metric, metric_remark),
         _budget(work, time, points),
+        *([setting("limits", settings.limits.model_dump(exclude_none=True))] if settings.limits else []),
         *([] if hardware.has_gpu else [setting("resources", {"cpus_per_trial": hardware.cores})]),
         "search:",
         *_max_paused(candidates, hardware),
@@ -173,7 +183,9 @@ def _data_lines(keys: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _available_candidates(work: Workload, warn: Message, note: Message) -> tuple[list[Candidate], list[str]]:
+def _available_candidates(
+    choose: Callable[[Callable[[str], bool]], list[Candidate]], warn: Message, note: Message
+) -> tuple[list[Candidate], list[str]]:
     """Also returns the backbones that would have been used if they could be had."""
     failures: dict[str, str] = {}
 
@@ -185,7 +197,7 @@ def _available_candidates(work: Workload, warn: Message, note: Message) -> tuple
             failures[model] = error.reason
         return model not in failures
 
-    candidates = choose_candidates(work, is_available)
+    candidates = choose(is_available)
     if failures:
         consequence = (
             "does without them" if candidates else "trains from scratch, which on photos gives a far worse model"
@@ -201,7 +213,7 @@ def _available_candidates(work: Workload, warn: Message, note: Message) -> tuple
 def has_gained_weights(starter: str, note: Message) -> bool:
     """Whether a starter file was written without some backbone that can be had now. That one is downloaded."""
     waiting = re.search(f"^# {re.escape(_WAITING)}(.+)", starter, re.MULTILINE)
-    for model in CATALOGUE.keys() & set(waiting[1].strip().split(", ") if waiting else ()):
+    for model in STARTER_BACKBONES.keys() & set(waiting[1].strip().split(", ") if waiting else ()):
         with suppress(HubError):
             fetch_catalogued(model, note)
             return True
@@ -247,7 +259,7 @@ def _budget(work: Workload, time: str, points: list[dict[str, Any]]) -> str:
 
 def _max_paused(candidates: list[Candidate], hardware: Hardware) -> list[str]:
     """A paused fine-tuning keeps its weights, their average, and the optimizer's two moments."""
-    megabytes = 4 * max((CATALOGUE[each.model].megabytes for each in candidates if each.tuned_sizes), default=1)
+    megabytes = 4 * max((STARTER_BACKBONES[each.model].megabytes for each in candidates if each.tuned_sizes), default=1)
     trials = max(hardware.workers, _PAUSED_MEGABYTES // megabytes)
     remark = f"each takes up to {megabytes:,} MB of disk"
     return [setting("  max_paused", trials, remark)] if trials < Search().max_paused else []

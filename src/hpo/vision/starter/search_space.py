@@ -4,7 +4,7 @@ from typing import Any
 
 from hpo.config.yaml_lines import cases, comment, setting
 from hpo.models.architectures import MOST_KERNEL_CENTRES
-from hpo.models.backbones.catalogue import RESNET18
+from hpo.models.backbones.catalogue import MOBILENET_LARGE, MOBILENET_SMALL, RESNET18, VIT_TINY
 from hpo.vision.starter.candidates import FROZEN_FRACTION, Candidate, Workload
 
 _MAX_SIZE_FOR_SMALL_STEM = 40
@@ -14,6 +14,13 @@ _FEWEST_IMAGES_WITHOUT_AUGMENTATION = 10_000
 """On fewer, a small network takes so many epochs that it would learn unchanged images by heart."""
 _WARMUP_STEPS, _CPU_FINE_TUNING_BATCH_SIZE = 10, 16
 """On a CPU, a DINOv2 gets a few hundred steps at most, so it needs small batches and has no time for a long warm-up."""
+_CONVOLUTIONAL = (RESNET18, MOBILENET_LARGE, MOBILENET_SMALL)
+_BACKBONE_RATES = {
+    RESNET18: (2e-5, 1e-4, 5e-4),
+    VIT_TINY: (3e-5, 1.5e-4, 5e-4),
+    **dict.fromkeys((MOBILENET_LARGE, MOBILENET_SMALL), (2e-4, 1e-3, 3e-3)),
+}
+"""The lowest, the first and the highest `backbone_lr` of each backbone that is no DINOv2."""
 _SCRATCH = "resnet"
 _IS_SCRATCH = f'model == "{_SCRATCH}"'
 
@@ -27,7 +34,13 @@ def _batch_size(work: Workload) -> int:
 def scratch_sizes(work: Workload) -> list[int]:
     """Smallest first. Drawings and scans often need no more than that, and its epochs are cheap."""
     largest = min(work.natural_size, 128 if work.hardware.has_gpu else 96 if work.counts["train"] <= 2_000 else 64)
-    return [largest] if largest <= _MAX_SIZE_FOR_SMALL_STEM else [_SMALL_SCRATCH_SIZE, largest]
+    sizes = [largest] if largest <= _MAX_SIZE_FOR_SMALL_STEM else [_SMALL_SCRATCH_SIZE, largest]
+    return sizes[:1] if work.has_limits else sizes
+
+
+def smallest_scratch_network(work: Workload) -> dict[str, Any]:
+    """The only one under `limits`, where each further architecture would have to be measured."""
+    return {"model": _SCRATCH, "image_size": scratch_sizes(work)[0], "layers": [1] * 3, "layout": "small", "width": 16}
 
 
 def first_points(work: Workload, candidates: list[Candidate]) -> list[dict[str, Any]]:
@@ -69,11 +82,13 @@ def model_lines(work: Workload, candidates: list[Candidate], *, is_multi_label: 
     ]
     has_probe = any(each.probe_size for each in candidates)
     if has_probe and not is_multi_label:
-        head = "kernel" if work.counts["train"] + work.counts["val"] <= MOST_KERNEL_CENTRES else "ridge"
+        # A kernel head holds the features of every image, which may weigh more than the backbone.
+        has_room = work.counts["train"] + work.counts["val"] <= MOST_KERNEL_CENTRES and not work.has_limits
+        head = "kernel" if has_room else "ridge"
         lines.append(setting("  head", {"value": head, "when": "freeze == 1"}))
     if has_probe and refits:
         lines.append(setting("  refit_head", {"value": True, "when": "freeze == 1"}, "with the validation images too"))
-    if models != [RESNET18]:
+    if any("dinov2" in model for model in models):
         lines.append(setting("  features", {"value": "pooled", "when": "freeze == 1"}))
     return lines
 
@@ -87,6 +102,10 @@ def _scratch_lines(work: Workload) -> list[str]:
     def widths(*values: int) -> dict[str, Any]:
         return {"values": [32, 48, 64], "start": 48} if on_gpu else {"values": list(values), "start": values[1]}
 
+    if work.has_limits:
+        network = smallest_scratch_network(work)
+        lines = (setting(f"  {name}", {"value": network[name]}) for name in ("layers", "layout", "width"))
+        return ["  " + comment("From scratch"), *lines]
     on_gpu = work.hardware.has_gpu
     blocks = 2 if on_gpu else 1
     return [
@@ -97,25 +116,24 @@ def _scratch_lines(work: Workload) -> list[str]:
     ]
 
 
-def _batch_lines(work: Workload, trains: dict[str, str], tunes_dinov2: dict[str, str] | None) -> list[str]:
+def _batch_lines(work: Workload, trains: dict[str, str], tunes_transformer: dict[str, str] | None) -> list[str]:
     usual = _batch_size(work)
     if work.hardware.has_gpu:
         return [setting("  batch_size", {"values": [usual, 2 * usual, 4 * usual], "start": usual, **trains})]
-    if tunes_dinov2 is None:
+    if tunes_transformer is None:
         return [setting("  batch_size", usual)]
     warmup_epochs = float(f"{min(1, _WARMUP_STEPS * _CPU_FINE_TUNING_BATCH_SIZE / work.counts['train']):.2g}")
     return [
-        *cases("  batch_size", [{"value": _CPU_FINE_TUNING_BATCH_SIZE, **tunes_dinov2}, {"value": usual}]),
-        setting("  warmup_epochs", {"value": warmup_epochs, **tunes_dinov2}),
+        *cases("  batch_size", [{"value": _CPU_FINE_TUNING_BATCH_SIZE, **tunes_transformer}, {"value": usual}]),
+        setting("  warmup_epochs", {"value": warmup_epochs, **tunes_transformer}),
     ]
 
 
 def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> list[str]:
     tuned = {each.model for each in candidates if each.tuned_sizes}
-    has_dinov2, tunes_dinov2 = (
-        bool(tuned - {RESNET18}),
-        {"when": f'freeze < 1 and model != "{RESNET18}"' if RESNET18 in tuned else "freeze < 1"},
-    )
+    convolutional = [model for model in _CONVOLUTIONAL if model in tuned]
+    has_transformer = len(tuned) > len(convolutional)
+    tunes_transformer = {"when": "freeze < 1" + "".join(f' and model != "{model}"' for model in convolutional)}
     trains = {"when": f"{_IS_SCRATCH} or freeze < 1"} if candidates else {}
     from_scratch, tunes = {"when": _IS_SCRATCH} if candidates else {}, {"when": "freeze < 1"}
 
@@ -133,16 +151,20 @@ def training_lines(work: Workload, candidates: list[Candidate], resize: str) -> 
     lines = [
         "  " + comment("Training by gradient descent"),
         setting("  optimizer", {"value": "muon", **from_scratch} if candidates else "muon"),
-        *_batch_lines(work, trains, tunes_dinov2 if has_dinov2 else None),
+        *_batch_lines(work, trains, tunes_transformer if has_transformer else None),
         *cases("  lr", rates),
         setting("  weight_decay", log_range(1e-2, 0.1, 0.5, trains)),
         *cases("  augmentation", augmentations),
         setting("  hflip", choice(False, True, when=trains), "for views from above, add `vflip` and `rot90`"),
     ]
     if tuned:
-        bounds = (1e-4, 5e-4, 2e-3) if work.has_thumbnails else (2e-5, 1e-4, 5e-4)
-        convolutional = log_range(*bounds, {"when": f'freeze < 1 and model == "{RESNET18}"'})
-        rates = [convolutional] * (RESNET18 in tuned) + [log_range(1e-5, 5e-5, 2e-4, tunes)] * has_dinov2
+        own_rates = _BACKBONE_RATES | ({RESNET18: (1e-4, 5e-4, 2e-3)} if work.has_thumbnails else {})
+        rates = [
+            log_range(*bounds, {"when": f'freeze < 1 and model == "{model}"'})
+            for model, bounds in own_rates.items()
+            if model in tuned
+        ]
+        rates += [log_range(1e-5, 5e-5, 2e-4, tunes)] * bool(tuned - own_rates.keys())
         lines += [
             *cases("  backbone_lr", rates),
             setting("  layer_decay", choice(1, 0.8, when=tunes)),

@@ -20,10 +20,10 @@ from sklearn.preprocessing import StandardScaler
 
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.starter import sweep_file_for
 from hpo.vision.audit.features import backbone_features
 from hpo.vision.audit.suspects import find_suspects
 from hpo.vision.images import load_images
+from hpo.workflows.starter import sweep_file_for
 
 FLIPPED_FRACTION, SEEDS = 0.05, (0, 1, 2)
 

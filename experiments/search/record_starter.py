@@ -19,11 +19,11 @@ from hpo.config.building import listed_points
 from hpo.devices.setup import set_up_device
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.starter import sweep_file_for
 from hpo.training.batch_loader import BatchLoader
 from hpo.training.evaluation import compute_outputs, evaluation_order
 from hpo.training.learner import create_learner, epochs_done, validate
 from hpo.training.model import Model
+from hpo.workflows.starter import sweep_file_for
 
 SCORED_IMAGES = 500
 FIRST_SECONDS, FEWEST_STEPS, FIRST_TESTED_SECONDS = 2, 8, 24

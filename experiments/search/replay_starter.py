@@ -28,8 +28,8 @@ from hpo.core.hyperparameter import Hyperparameter, declare
 from hpo.core.job import Deadline
 from hpo.core.task import ParameterSchema
 from hpo.core.trial import Result, Timings, Trial
+from hpo.search.policy import SchedulerPolicy
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.policy import SchedulerPolicy
 from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.training.hyperparameters import TRAINING
 from hpo.training.planner import Policy

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from hpo.datasets.builtin import read_idx
 from hpo.datasets.loading import load
-from hpo.datasets.readers.builtin import read_idx
 from hpo.datasets.source import Source
 
 # The smallest of networks, so that the data's share of the memory is plain to see.

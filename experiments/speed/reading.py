@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from experiments.speed import stand_in
-from hpo.datasets.image_set import ImageSet, PixelFile
+from hpo.datasets.arrays import PixelFile
+from hpo.datasets.image_set import ImageSet
 from hpo.devices.setup import set_up_device
 from hpo.training.batch_loader import BatchLoader
 

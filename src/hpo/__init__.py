@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from hpo.api.models import audit, compare, evaluate, export
     from hpo.api.sweeps import add, refit, run, stop
     from hpo.core.errors import HpoError
-    from hpo.inference.classifier import load_model
     from hpo.results.sweep import open_sweep
+    from hpo.vision.finding import load_model
 
 __all__ = [
     "HpoError",
@@ -29,7 +29,7 @@ __all__ = [
 # Each name loads on first use, so that `import hpo` costs neither torch nor Ray.
 _MODULES = {
     "HpoError": "hpo.core.errors",
-    "load_model": "hpo.inference.classifier",
+    "load_model": "hpo.vision.finding",
     "open_sweep": "hpo.results.sweep",
     **dict.fromkeys(("run", "refit", "stop", "add"), "hpo.api.sweeps"),
     **dict.fromkeys(("audit", "compare", "evaluate", "export"), "hpo.api.models"),

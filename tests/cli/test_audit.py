@@ -12,6 +12,7 @@ from hpo.cli.commands import audit, check
 from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.models.backbones.dinov2 import DinoV2
 from tests.support.backbones import backbone_sweep, download
+from tests.support.browser import browser_page
 from tests.support.sweeps import run_here, small_folder, write_sweep
 
 SANDAL = "<i>sandal"
@@ -81,6 +82,11 @@ def test_a_folder_without_the_weights_still_gets_its_copies_and_blank_images(pho
     assert [row["problem"] for row in json.loads(out)] == ["outlier", "conflict", "conflict", "duplicate", "duplicate"]
     assert "The labels are not checked" in err
     assert [file.name for file in tmp_path.iterdir()] == ["photos-audit.html"]
+    with browser_page() as page:
+        page.goto((tmp_path / "photos-audit.html").as_uri())
+        sets = [sorted(each.locator("code").all_inner_texts()) for each in page.locator(".set").all()]
+        assert sets == [[f"{SANDAL}/conflict.png", "trouser/5.png"], ["bag/1.png", "bag/twin.png"]]
+        assert page.get_by_text(f"hpo audit {photos} --csv > fixes.csv").count() == 1
 
 
 def test_a_class_that_is_all_copies_is_audited(settings, tmp_path, capsys):

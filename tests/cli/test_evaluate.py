@@ -12,10 +12,10 @@ import safetensors.numpy
 from PIL import Image, ImageOps
 
 from hpo.cli.commands import Split, check, evaluate, export
-from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError
 from hpo.datasets.split_record import SplitRecord
-from hpo.sweep.refit import refit
+from hpo.display.tables import print_summary
+from hpo.workflows.refit import refit
 from tests.support.pictures import save_collages
 from tests.support.sweeps import InProcessEngine, Notes, run_here, small_sweep, write_sweep
 

@@ -4,7 +4,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from hpo.core.errors import InputError
-from hpo.sweep.init import starter_file
+from hpo.workflows.init import starter_file
 from tests.support.sweeps import run_here
 
 WHOLE = """\

@@ -8,7 +8,7 @@ import pytest
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking, best_so_far
 from hpo.core.trial import TrialState
-from hpo.search.schedulers.rungs import RungCache, Rungs, TimeHalvingPolicy
+from hpo.search.rungs import RungCache, Rungs, TimeHalvingPolicy
 from tests.support.invented import invented_result, invented_trial
 
 METRICS = Metric("val_accuracy", maximize=True), Metric("val_loss", maximize=False)
@@ -51,7 +51,11 @@ def test_the_leaderboard_the_scheduler_and_the_record_of_improvements_count_a_ma
     trials = [invented_trial(number, {}, 0, history=(result,)) for number, result in enumerate(results)]
     percentiles = Rungs(trials, RungCache(TimeHalvingPolicy(), [metric])).percentiles()
     assert Ranking(trials, [metric], unfinished_can_win=True).winner.number == winner
-    assert min(percentiles, key=percentiles.get) == best_so_far(trials, metric)[-1].trial == winner
+    assert (
+        min(percentiles, key=percentiles.get)
+        == best_so_far(Ranking(trials, [metric], unfinished_can_win=True))[-1].trial
+        == winner
+    )
 
 
 def test_a_margin_does_not_reach_a_target():

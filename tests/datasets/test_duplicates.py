@@ -22,7 +22,7 @@ def rows_of(root, **source):
     """The rows of `check --csv` by relative path, and the warnings as one text."""
     images = load(Source(path=root, **source))
     folder = root if root.is_dir() else root.parent
-    rows = {row["path"].removeprefix(f"{folder}/"): row for row in images.inventory.rows(images)}
+    rows = {row["path"].removeprefix(f"{folder}/"): row for row in images.inventory.rows(images.label_of)}
     return rows, " ".join(images.score_warnings)
 
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import SPLITS
+from hpo.datasets.arrays import SPLITS
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
 from tests.support.pictures import class_folders, messy_folder

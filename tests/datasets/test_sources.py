@@ -5,13 +5,13 @@ import pytest
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.datasets.loading import load
-from hpo.datasets.source import Source
+from hpo.datasets.opening import open_source
 from hpo.datasets.sources import detect_and_list, list_sources
 from tests.support.layouts import in_splits, lines, write
 
 
 def listed(folder, **keys):
-    return list_sources(Source.of(Data(**keys), folder))
+    return list_sources(open_source(Data(**keys), folder))
 
 
 def counts(manifest):
@@ -24,7 +24,7 @@ def test_further_paths_join_the_first_in_their_own_layouts_with_its_groups_and_c
     write(tmp_path / "table", "r{n}_a.png", **{"labels.csv": lines("file,label", "r{n}_a.png,{kind}")})
     keys = {"groups": ["**/<group>_*"], "class_names": {"fox": "vixen"}}
     data = Data(path=[str(tmp_path / "old"), "new", "table/labels.csv"], **keys)
-    manifest = list_sources(source := Source.of(data, tmp_path))
+    manifest = list_sources(source := open_source(data, tmp_path))
     kinds = "vixen", "owl"
     assert counts(manifest) == in_splits("train", kinds=kinds, each=12) | in_splits("test", kinds=kinds)
     assert Counter(entry.group for entry in manifest.entries)["p3"] == 2
@@ -49,7 +49,7 @@ def test_detection_completes_the_first_path_and_keeps_the_others(tmp_path):
     write(tmp_path / "new", "{kind}/{n}.png")
     data, manifest = detect_and_list(Data(path=[str(tmp_path / "old"), str(tmp_path / "new")]), pytest.fail)
     assert data.path == [str(tmp_path / "old/labels.csv"), str(tmp_path / "new")]
-    assert counts(manifest) == in_splits("train", each=8) and manifest == list_sources(Source.of(data, tmp_path))
+    assert counts(manifest) == in_splits("train", each=8) and manifest == list_sources(open_source(data, tmp_path))
 
 
 @pytest.mark.parametrize(

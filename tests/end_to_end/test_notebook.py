@@ -72,12 +72,12 @@ def errors(outputs):
 def test_an_interrupt_stops_the_cell_cleanly_and_the_next_run_continues(ran):
     _, outputs = ran
     assert errors(outputs["interrupted"]) == [
-        "Interrupted. No finished epoch is lost. To continue, run this cell again."
+        "Interrupted. No finished trial or checkpoint is lost. To continue, run this cell again."
     ]
     assert [errors(outputs[name]) for name in ("data", "build", "run", "evaluate", "export")] == [[]] * 5
     assert "Continuing with" in json.dumps(outputs["run"])
     assert [each.output_type for each in outputs["run"]].count("display_data") == 1, "hpo's progress, and not Tune's"
-    assert "won with a val_accuracy" in outputs["run"][-1].data["text/html"]
+    assert "won with val_accuracy" in outputs["run"][-1].data["text/html"]
 
 
 def test_the_export_loads_without_the_notebook(ran):

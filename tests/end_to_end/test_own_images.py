@@ -9,19 +9,19 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from hpo import open_sweep
+from hpo import export, load_model, open_sweep
+from tests.support.backbones import hf_model
 from tests.support.builders import NETS
 from tests.support.pictures import MESSY_CLASSES, messy_folder
 from tests.support.processes import free_port, hpo
 from tests.support.servers import Server, status_of
 
-# The starter's own space, cut short, with a builder of the user's beside its ResNet.
+# The starter's own space, cut short, with a builder of the user's and a probe beside its ResNet.
 CHANGES = (
-    "budget.trials=2",
+    "budget.trials=3",
     "resources.max_concurrent=1",
     "search={sampler: grid, early_stopping: none}",
     "tracking.register=garments",
-    "parameters.model=[resnet, '../../nets.py:build']",
     *(
         f"parameters.{change}"
         for change in (
@@ -29,7 +29,12 @@ CHANGES = (
             "lr=0.01",
             "weight_decay=0",
             "width=8",
-            "augmentation=crop",
+            "augmentation=none",
+            "freeze=1",
+            "fit_head=true",
+            "head=kernel",
+            "refit_head=true",
+            "features=pooled",
             "hflip=no",
             "optimizer=adamw",
         )
@@ -76,7 +81,8 @@ def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
     messy_folder(tmp_path / "photos")
     (tmp_path / "nets.py").write_text(NETS)
 
-    ran = hpo("run", "photos/", "--time", "1h", *(f"--set={change}" for change in CHANGES), **here)
+    changes = (*CHANGES, f"parameters.model=[resnet, '../../nets.py:build', '{hf_model()}']")
+    ran = hpo("run", "photos/", "--time", "1h", *(f"--set={change}" for change in changes), **here)
     assert ran.stderr.count("cut short.jpg") == ran.stderr.count("this sweep trains from scratch") == 1
     assert "budget: {time: 60m}" in (tmp_path / "runs/photos/sweep.yaml").read_text()
     sweep = open_sweep(tmp_path / "runs/photos")
@@ -84,7 +90,10 @@ def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
     assert {t.params["model"]: t.state for t in sweep.trials} == {
         "resnet": "completed",
         "../../nets.py:build": "completed",
+        hf_model(): "completed",
     }
+    (probe,) = (trial for trial in sweep.trials if trial.params["model"] == hf_model())
+    assert probe.history[-1]["cv_accuracy"] > 0.7
     assert sweep.best.test_accuracy > 0.7
 
     (tmp_path / "nets.py").unlink()
@@ -94,6 +103,9 @@ def test_from_a_messy_folder_to_a_model_in_use(tmp_path):
     predicted = json.loads(hpo("predict", "model/", *files, "--json", **here).stdout)
     right = [row["label"] == file.parent.name for row, file in zip(predicted, files, strict=True)]
     assert sum(right) / len(right) == sweep.best.test_accuracy
+
+    probed = load_model(export(sweep, tmp_path / "probe", trial=probe.number)).predict(files)
+    assert sum(each.label == file.parent.name for each, file in zip(probed, files, strict=True)) > 0.7 * len(files)
 
     command = [sys.executable, "-c", IN_A_FRESH_PROCESS, sweep.tracking_uri, *files]
     fresh = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)

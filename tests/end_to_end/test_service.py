@@ -28,8 +28,8 @@ from hpo.core.errors import InputError
 from hpo.engine.compat import reload_auth_token
 from hpo.engine.job_server import JobServer
 from hpo.host.environment import environment
-from hpo.inference.model_folder import model_at
-from hpo.sweep.submit import submit
+from hpo.vision.finding import model_at
+from hpo.workflows.submit import submit
 from tests.support import functions
 from tests.support.builders import NO_VIT
 from tests.support.compose import DASHBOARD, HEAD, MLFLOW, SEVERAL_NODES, native_stack

@@ -7,8 +7,8 @@ import mlflow
 import pytest
 
 from hpo import export, load_model
-from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError, NoResultError
+from hpo.display.tables import print_summary
 from hpo.storage.files import sha256_of
 from hpo.tracking import embedded
 from tests.support.functions import assert_has_tree

@@ -8,8 +8,8 @@ import torch
 
 from hpo import load_model
 from hpo.core.errors import InputError, NoResultError
-from hpo.inference.model_folder import found_model
 from hpo.storage.folder import hold
+from hpo.vision.finding import found_model
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import find_model, run_here, small_sweep
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from hpo.cli.commands import export
-from hpo.cli.tables import print_summary
 from hpo.core.metric import Metric
 from hpo.core.trial import Evaluation, SavedFile
+from hpo.display.tables import print_summary
 from hpo.results.warnings import _test_warnings
 from tests.support.invented import invented_result, invented_trial
 from tests.support.sweeps import run_here, small_sweep

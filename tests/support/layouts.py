@@ -10,8 +10,8 @@ from PIL import Image
 
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.detection.readings import AmbiguousLayoutError
+from hpo.datasets.opening import open_source
 from hpo.datasets.readers.files import list_images
-from hpo.datasets.source import Source
 from hpo.vision.starter.images import settings_for_images
 
 KINDS = ("fox", "owl")
@@ -41,7 +41,7 @@ def lines(header, row, rows=ROWS):
 def read(path, *overrides, known=()):
     """The number of images by split and labels, and the warnings as one text."""
     data, manifest = find_layout(settings_for_images(path, overrides).data, (warned := []).append, known)
-    assert list_images(path / data.path, Source.of(data, path)) == manifest
+    assert list_images(path / data.path, open_source(data, path)) == manifest
     return Counter(f"{entry.split}:{'+'.join(entry.labels)}" for entry in manifest.entries), " ".join(
         warned + manifest.warnings
     )

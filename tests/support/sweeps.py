@@ -20,7 +20,6 @@ from hpo.core.task import WorkerResources
 from hpo.datasets.cache import cache_folder
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
-from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep
 from hpo.storage.checksum import BLANK_CHECKSUM, with_checksum
 from hpo.storage.files import read_header
@@ -30,6 +29,7 @@ from hpo.storage.transfer import CheckpointActor, CheckpointClient
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
+from hpo.vision.finding import found_model
 from hpo.vision.shots.before_split import shot_cache
 
 GARMENTS = {"trouser": 1, "sandal": 5, "bag": 8}

@@ -34,6 +34,11 @@ class Mirrored:
         self.experiment = self.client.get_experiment_by_name(self.ledger.sweep.settings.tracking.experiment)
         self.runs = self.search(f"tags.`hpo.sweep_id` = '{self.ledger.sweep.uuid}'", ViewType.ALL)
         (self.parent,) = [run for run in self.runs if "mlflow.parentRunId" not in run.data.tags]
+        # A trial that started again has a new run, and its first one is deleted.
+        live = {run.info.run_name for run in self.runs if run.info.lifecycle_stage == "active"}
+        replaced = [run for run in self.runs if run.info.lifecycle_stage != "active" and run.info.run_name in live]
+        self.runs = [run for run in self.runs if run not in replaced]
+        self.deleted_names = [run.info.run_name for run in replaced]
         self.trials = sorted((run for run in self.runs if run is not self.parent), key=lambda run: run.info.run_name)
 
     def search(self, query, *arguments, **options):

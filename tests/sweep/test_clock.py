@@ -3,8 +3,8 @@
 import pytest
 
 import hpo
-from hpo.cli.tables import print_summary
 from hpo.core.errors import InputError, NoResultError
+from hpo.display.tables import print_summary
 from hpo.storage.ledger import Ledger
 from hpo.sweep.runner import run_sweep
 from tests.support.sweeps import InProcessEngine, Notes, function_sweep, run_here, small_sweep, witnessed_sweep

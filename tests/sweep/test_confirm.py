@@ -4,10 +4,10 @@ from statistics import fmean, stdev
 import pytest
 from scipy.stats import binomtest
 
-from hpo.cli.tables import print_summary
 from hpo.core.metric import Metric
 from hpo.core.ranking import Ranking
 from hpo.core.trial import TrialState
+from hpo.display.tables import print_summary
 from hpo.storage.ledger import Ledger
 from hpo.training import learner
 from tests.support.invented import invented_trial

@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 
-from hpo.cli.tables import print_sweep
 from hpo.core.errors import InputError
+from hpo.display.tables import print_sweep
 from hpo.sweep.controller import Controller
 from tests.support.sweeps import Notes, function_sweep, run_here, small_folder, small_sweep
 

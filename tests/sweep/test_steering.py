@@ -1,15 +1,18 @@
 """`hpo stop` and `hpo add` between runs. tests/engine/test_tuner.py gives orders to a sweep that is running."""
 
 import json
+import time
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
 import hpo
 from hpo.cli.commands import app
-from hpo.core.errors import InputError
+from hpo.core.errors import InputError, Interrupted
+from hpo.storage.folder import hold
 from hpo.storage.ledger import Ledger
-from hpo.storage.records import Order, OrderKind
+from hpo.storage.records import Order, OrderKind, SweepState
 from tests.support.functions import loss
 from tests.support.sweeps import Notes, function_sweep, journal, run_here, small_sweep
 
@@ -34,7 +37,7 @@ def test_an_added_trial_is_next_and_whole_and_on_top_of_the_budget_however_often
 def test_a_stopped_trial_is_never_trained_again_and_an_old_order_stops_no_later_run(tmp_path):
     sweep = function_sweep(tmp_path, "resuming", budget={"trials": 4})
     leader = (first := run_here(sweep, tmp_path, jobs=3)).best
-    assert "is not running" in command("stop", first.folder).stdout
+    assert "is not training" in command("stop", first.folder).stdout
     assert "is stopped" in command("stop", first.folder, "--trial", leader.number).stdout
     assert "already ended" in command("stop", first.folder, "--trial", leader.number).stdout
     Ledger(first.folder).add_order(Order(OrderKind.STOP_SWEEP))
@@ -95,3 +98,24 @@ def test_status_gives_the_budget_that_is_used_and_left(tmp_path):
     assert (budget["trials_used"], budget["trials_left"]) == (2, 3)
     assert budget["seconds_used"] + budget["seconds_left"] == pytest.approx(3600)
     assert "left; 2 trials started, 3 left" in command("status", folder).stdout
+
+
+def test_a_run_that_is_still_starting_obeys_a_stop_and_the_next_one_does_not(tmp_path):
+    class StopsAtOnce(Notes):
+        def phase(self, *_):
+            command("stop", "own", "--output", tmp_path)
+
+    sweep = function_sweep(tmp_path, "resuming", budget={"trials": 1})
+    with pytest.raises(Interrupted):
+        run_here(sweep, tmp_path, notes=StopsAtOnce())
+    assert not (tmp_path / "journal.jsonl").exists()
+    assert run_here(sweep, tmp_path).state == "finished"
+
+
+def test_the_time_left_runs_down_before_the_first_result(tmp_path, clock):
+    folder = run_here(function_sweep(tmp_path, "resuming", budget={"time": "1h"}), tmp_path, jobs=0).folder
+    ledger = Ledger(folder)
+    ledger.write(sweep=replace(ledger.sweep, state=SweepState.RUNNING))
+    with hold(folder):
+        time.sleep(100)
+        assert json.loads(command("status", folder, "--json").stdout)["budget"]["seconds_left"] < 3501

@@ -14,7 +14,7 @@ import hpo
 from hpo.core.errors import HpoError, InputError, NoResultError
 from hpo.core.hashing import digest
 from hpo.core.trial import Suggestions, TrialState
-from hpo.inference.model_folder import StoredModel, model_at
+from hpo.inference.model_folder import StoredModel
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepState
 from hpo.sweep.mirror import fill_store
@@ -24,6 +24,7 @@ from hpo.tracking import embedded
 from hpo.tracking.faults import PartlySentError
 from hpo.tracking.fetching import download_checkpoint
 from hpo.tracking.mirror import Mirror
+from hpo.vision.finding import model_at
 from tests.support.sweeps import run_here, small_folder, small_sweep
 from tests.support.tracking import Mirrored, send
 
@@ -120,7 +121,7 @@ def test_following_a_sweep_keeps_only_the_best_checkpoints_and_the_latest_result
 def test_sorting_by_score_gives_the_leaderboard_and_broken_trials_can_be_found(spec, output, tmp_path):
     ledger = Ledger(folder := run_here(spec, output).folder)
     best, second = ledger.sweep.rank(ledger.trials).leaderboard[:2]
-    traceback = "Traceback (most recent call last):\n  ...\nKeyError: 'oops'\n"
+    traceback = "Traceback (most recent call last):\n  File \"a.py\", line 1\nKeyError: 'oops'\n"
     send(folder)
     ledger.write(replace(best, state=TrialState.DIVERGED), replace(second, state=TrialState.FAILED, error=traceback))
     send(folder)
@@ -155,7 +156,39 @@ def test_the_score_is_the_leaderboards_whatever_was_sent_before(spec, output):
         return [score for _, score in mirrored.history(mirrored.trials[0], "score")]
 
     assert scores_after(0.5, 0.9, 0.7, single_pass=True) == [0.5, 0.9, 0.7]  # A linear probe's latest result counts.
-    assert scores_after(0.5, 0.6) == [0.5, 0.9, 0.7, 0.6]  # As when a trial starts again.
+    assert scores_after(0.5, 0.6) == [0.5, 0.6]  # A trial that starts again keeps no point of its first attempt.
+    assert Mirrored(folder).deleted_names == [f"{folder.name}-000"]
+
+
+def test_only_a_trial_that_could_win_has_a_score_and_the_winner_is_marked(spec, output):
+    ledger = Ledger(folder := run_here(spec | {"search": {"early_stopping": "none"}}, output).folder)
+    best, second, third, last = ledger.sweep.rank(ledger.trials).leaderboard
+    pruned = tuple(replace(result, intermediate=True) for result in second.history)
+    ledger.write(
+        replace(best, suggestions=Suggestions(constraints={"size": 1.0})),
+        replace(second, state=TrialState.STOPPED, history=pruned, suggestions=Suggestions()),
+    )
+    send(folder)
+    mirrored = Mirrored(folder)
+    children = f"tags.`mlflow.parentRunId` = '{mirrored.parent.info.run_id}'"
+    runs = mirrored.search(children, order_by=["tags.`hpo.order`"])
+    assert [run.data.tags.get("winner") for run in runs] == ["true", None, None, None]
+    assert [int(run.data.tags["hpo.trial"]) for run in runs[:2]] == [third.number, last.number]
+    assert {run.data.tags["state"] for run in runs[2:]} == {"infeasible", "stopped"}
+    assert ["score" in run.data.metrics for run in runs] == [True, True, False, False]
+
+
+def test_a_checkpoint_that_was_sent_before_its_test_gets_the_test_score(spec, output, tmp_path):
+    ledger = Ledger((sweep := run_here(spec, output)).folder)
+    winner = ledger.trials[sweep.best.number]
+    for trial in (replace(winner, test=None), winner):
+        ledger.write(trial)
+        send(sweep.folder)
+    mirrored = Mirrored(sweep.folder)
+    card = mirrored.client.download_artifacts(
+        mirrored.trials[winner.number].info.run_id, "checkpoint/README.md", tmp_path
+    )
+    assert f"| accuracy | {sweep.best.test_accuracy:.4f} |" in Path(card).read_text()
 
 
 def test_no_value_name_or_run_keeps_the_rest_from_mlflow(spec, output, monkeypatch):

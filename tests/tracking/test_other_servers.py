@@ -14,8 +14,8 @@ import requests
 from mlflow import MlflowClient
 
 from hpo.core.errors import InputError
-from hpo.inference.model_folder import model_at
 from hpo.tracking.publishing import _CHECKPOINT_TAG, _REGISTERED_TAG
+from hpo.vision.finding import model_at
 from tests.support.processes import free_port
 from tests.support.servers import Server, mlflow_2, status_of
 from tests.support.sweeps import run_here, small_folder, small_sweep

@@ -7,7 +7,7 @@ import pytest
 
 from hpo.storage.folder import embedded_uri
 from hpo.storage.ledger import Ledger
-from hpo.sweep.refit import refit
+from hpo.workflows.refit import refit
 from tests.support.builders import NETS, builder_sweep
 from tests.support.sweeps import InProcessEngine, Notes, run_here, small_sweep
 from tests.support.tracking import send

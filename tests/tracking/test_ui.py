@@ -116,8 +116,10 @@ def test_two_sweeps_status_and_the_ui_work_side_by_side(seen):
 def test_a_sweeps_link_opens_its_leaderboard_and_compare_draws_the_chosen_trials(seen, page):
     visit(page, seen.links["rates"])
     shown = wait_for_rows(page, named(seen.rates))
-    scores = {f"rates-{trial.number:03d}": trial.value for trial in seen.rates.trials}
-    assert [scores[name] for name in shown] == [*seen.rates.to_dataframe()["value"][:6], None, None]
+    assert shown == [f"rates-{number:03d}" for number in seen.rates.to_dataframe()["number"]]
+
+    marked = page.locator(".ag-row", has=page.locator('[col-id="tags.`winner`"]', has_text="true"))
+    expect(marked).to_have_attribute("row-index", "0")
 
     for name in shown[:3]:
         row = page.locator(".ag-row", has_text=name).first

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from hpo.datasets.image_set import PixelFile, Uncropped
+from hpo.datasets.arrays import PixelFile, Uncropped
 from hpo.training.batch_loader import BatchLoader
 from tests.support.training import learner_of, losses, sample
 

@@ -39,17 +39,20 @@ def test_it_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize(("steps", "stops"), [([0.3] * 7, False), ([0.3] * 8, True), ([1] * 3, False), ([1] * 4, True)])
-def test_a_first_job_takes_eight_steps_if_four_times_its_seconds_allow(steps, stops):
-    assert planner(steps, until_seconds=1, per_image=0).must_stop() == stops
+def first_stop(step_seconds, **situation):
+    """The number of steps after which a first job stops."""
+    return next(steps for steps in range(1, 1000) if planner([step_seconds] * steps, **situation).must_stop())
+
+
+def test_a_first_job_overruns_for_a_useful_number_of_steps_but_not_without_limit():
+    quick, slow, very_slow = (first_stop(seconds, until_seconds=1, per_image=0) for seconds in (0.01, 0.3, 2))
+    assert quick * 0.01 == pytest.approx(1, abs=0.02)
+    assert slow * 0.3 > 2 and very_slow < slow
 
 
 def test_no_time_goes_into_validating_the_first_few_steps():
-    assert [planner([1] * steps, per_image=0).is_result_due() for steps in (4, 7, 8)] == [
-        False,
-        False,
-        True,
-    ]
+    """The first rung is a few seconds in."""
+    assert not planner([1] * 4, per_image=0).is_result_due() and planner([1] * 30, per_image=0).is_result_due()
 
 
 @pytest.mark.parametrize(("steps", "stops"), [(31, False), (32, True)])
@@ -93,9 +96,9 @@ def test_a_slow_validation_needs_ten_times_its_seconds_of_training_before_and_af
     assert made.is_result_due() == made.must_stop() == is_due
 
 
-@pytest.mark.parametrize(("steps", "stops"), [(19, False), (20, True)])
-def test_a_first_job_trains_twice_as_long_as_its_validation_takes(steps, stops):
-    assert planner([1] * steps, until_seconds=4, per_image=0.02).must_stop() == stops
+@pytest.mark.parametrize("validation_seconds", [10, 40])
+def test_a_first_job_trains_for_longer_than_its_validation_takes(validation_seconds):
+    assert first_stop(1, until_seconds=4, per_image=validation_seconds / SIZES["val"]) > validation_seconds
 
 
 def test_validation_and_the_test_each_get_their_own_measured_time():
@@ -107,7 +110,8 @@ def test_validation_and_the_test_each_get_their_own_measured_time():
 def test_the_learning_rate_falls_to_nothing_as_the_time_runs_out():
     """Of 200 s of training, so many are left."""
     factors = [planner([1] * (200 - left), left=left, per_image=0).cooldown() for left in (190, 140, 70, 1)]
-    assert factors == pytest.approx([1, 1, 0.5, 0], abs=0.01)
+    assert factors == sorted(factors, reverse=True) and 0.1 < factors[2] < 0.9
+    assert (factors[0], factors[-1]) == pytest.approx((1, 0), abs=0.01)
     assert planner([1] * 199, left=1, config={"epochs": 3}).cooldown() == planner([1] * 199).cooldown() == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import hpo
-from hpo.cli.tables import print_summary
+from hpo.display.tables import print_summary
 from hpo.sweep.plan import make_plan, read_sweep
 from tests.support.pictures import save_collages
 from tests.support.sweeps import Notes, as_format_3, run_here, small_sweep
@@ -18,7 +18,7 @@ def sweep_of(photos, trials=1, **data):
 
 def splits_of_patients(settings):
     task = make_plan(*read_sweep(settings, ()), Notes()).task
-    return {(row["path"].rpartition("_")[0], row["split"]) for row in task.inventory.rows(task.images)}
+    return {(row["path"].rpartition("_")[0], row["split"]) for row in task.inventory.rows(task.images.label_of)}
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import re
 import pytest
 
 import hpo
-from hpo.cli.tables import print_summary
 from hpo.config.settings import Limits
 from hpo.core.errors import InputError
+from hpo.display.tables import print_summary
 from hpo.vision import limits
 from tests.support.builders import NO_VIT
 from tests.support.sweeps import Notes, run_here, small_sweep

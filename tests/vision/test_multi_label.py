@@ -13,8 +13,8 @@ from sklearn import metrics
 import hpo
 from hpo.cli.commands import evaluate, export, predict
 from hpo.core.errors import InputError
-from hpo.sweep.refit import refit
 from hpo.tracking.pyfunc import _load_pyfunc
+from hpo.workflows.refit import refit
 from tests.support.backbones import backbone_sweep
 from tests.support.sweeps import GARMENTS, InProcessEngine, Notes, garments, run_here, small_sweep
 

@@ -13,8 +13,8 @@ from hpo.config.settings import Settings
 from hpo.config.space import COMMON, Space
 from hpo.core.task import ParameterSchema
 from hpo.core.trial import Result, Trial, TrialState
+from hpo.search.policy import SchedulerPolicy
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.policy import SchedulerPolicy
 from hpo.search.schedulers.scheduler import create_scheduler
 from hpo.storage.records import WarmStartTrial
 

@@ -11,8 +11,8 @@ from typing import Any
 from hpo.config.document import document_of
 from hpo.config.settings import Data, parse_settings
 from hpo.core.errors import InputError, StorageError
-from hpo.datasets.containers.in_memory import is_by_split, records_of
 from hpo.datasets.containers.records import TABLE, write_records
+from hpo.datasets.in_memory import is_by_split, records_of
 from hpo.datasets.sources import detect_and_list
 from hpo.storage.files import write_atomically
 from hpo.storage.folder import STARTER, StrPath, hold, output_folder

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import pandas
 
 from hpo.api.inputs import as_path, assignments
-from hpo.api.progress import python_reporter
 from hpo.core.errors import InputError, suggest
 from hpo.core.intervals import score_intervals
 from hpo.core.task import ExportOptions
-from hpo.datasets.containers.in_memory import records_of
 from hpo.datasets.containers.records import TABLE, write_records
+from hpo.datasets.in_memory import records_of
+from hpo.display.notebook import python_reporter
 from hpo.inference.scores import class_scores
 from hpo.storage.folder import StrPath
 
@@ -65,8 +65,8 @@ def audit(
     Example:
         >>> hpo.audit("photos/").query("problem == 'label'").head()
     """
-    from hpo.sweep.audit import COLUMNS
-    from hpo.sweep.audit import audit as run_audit
+    from hpo.workflows.audit import COLUMNS
+    from hpo.workflows.audit import audit as run_audit
 
     with python_reporter() as reporter, _on_disk(data) as path:
         found = run_audit(path, output, [*assignments({"budget.time": time}), *assignments(settings)], reporter)
@@ -166,7 +166,7 @@ def export(
     Example:
         >>> hpo.export(sweep, "model/", format="onnx", recall=(["Crack", "Break"], 0.98))
     """
-    from hpo.sweep.tasks import export as write
+    from hpo.workflows.export import export as write
 
     if recall is not None and not (isinstance(recall, tuple | list) and len(recall) == 2 and recall[0]):
         raise InputError("`recall` is a pair of the classes and their share, such as (['Crack', 'Break'], 0.98).")

@@ -9,16 +9,16 @@ from time import monotonic
 from typing import Any
 
 from hpo.api.inputs import as_path, assignments, kept_in, plain_sweep, sweep_folder
-from hpo.api.progress import python_reporter
 from hpo.config.document import document_of
 from hpo.core.errors import InputError
-from hpo.datasets.containers.in_memory import is_by_split
+from hpo.datasets.in_memory import is_by_split
+from hpo.display.notebook import python_reporter
 from hpo.engine.ray_engine import RayEngine
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import StrPath, find_sweep
 from hpo.sweep import steering
 from hpo.sweep.runner import run_sweep
-from hpo.sweep.starter import is_image_path, sweep_file_for
+from hpo.workflows.starter import is_image_path, sweep_file_for
 
 
 def run(
@@ -91,7 +91,7 @@ def refit(
     Example:
         >>> classifier = hpo.load_model(hpo.refit(sweep, "final/"))
     """
-    from hpo.sweep.refit import refit as run_refit
+    from hpo.workflows.refit import refit as run_refit
 
     folder = as_path(destination, "The destination")
     with python_reporter() as reporter:
@@ -118,7 +118,7 @@ def stop(sweep: StrPath, trial: int | None = None) -> None:
     Example:
         >>> hpo.stop("runs/vit", trial=7)
     """
-    steering.stop(find_sweep(as_path(sweep, "The sweep")), trial)
+    steering.stop(as_path(sweep, "The sweep"), trial)
 
 
 def add(sweep: StrPath, params: Mapping[str, Any] | None = None, *, from_trial: int | None = None) -> int | None:

@@ -1,4 +1,4 @@
-"""The commands and their terminal display."""
+"""The commands."""
 
 import io
 import os
@@ -62,7 +62,7 @@ def _as_hpo_error(error: Exception) -> HpoError:
     message = redact(f"hpo met a fault that it did not expect: {type(error).__name__}: {error}")
     with suppress(OSError), tempfile.NamedTemporaryFile("w", prefix="hpo-error-", suffix=".txt", delete=False) as file:
         file.write(redact("".join(traceback.format_exception(error))))
-        message += f"\nNo finished epoch is lost. The traceback, for a bug report, is in {file.name}"
+        message += f"\nNo finished trial or checkpoint is lost. The traceback, for a bug report, is in {file.name}"
     return HpoError(message)
 
 

@@ -4,10 +4,10 @@ import json
 import sys
 from collections import Counter
 
-from hpo.cli.output import echo, print_csv
-from hpo.cli.tables import console, table
 from hpo.core.formatting import printable
-from hpo.sweep.audit import COLUMNS, Audit
+from hpo.display.output import echo, print_csv
+from hpo.display.tables import console, table
+from hpo.workflows.audit import COLUMNS, Audit
 
 _PROBLEMS = {
     "label": "may have the wrong label",

@@ -4,11 +4,12 @@ import json
 
 from rich.table import Table
 
-from hpo.cli.output import print_csv
-from hpo.cli.tables import console, table
 from hpo.core.errors import InputError
 from hpo.core.formatting import count, duration, printable, show_config
-from hpo.datasets.image_set import SPLITS, ImageSet
+from hpo.datasets.arrays import SPLITS
+from hpo.datasets.image_set import ImageSet
+from hpo.display.output import print_csv
+from hpo.display.tables import console, table
 from hpo.sweep.plan import Plan, Preview
 from hpo.vision.task import VisionTask
 
@@ -60,7 +61,7 @@ def print_preview(plan: Plan, preview: Preview) -> None:
 def print_images(plan: Plan) -> None:
     if not isinstance(plan.task, VisionTask):
         raise InputError("--csv lists a sweep's images, and your own code loads its own data. Leave it out.")
-    print_csv(plan.task.inventory.rows(plan.task.images))
+    print_csv(plan.task.inventory.rows(plan.task.images.label_of))
 
 
 def print_json(plan: Plan, warnings: list[str]) -> None:

@@ -13,10 +13,10 @@ from typing import Annotated
 
 import typer
 
-from hpo.cli.output import echo
 from hpo.cli.remote import SUBMITTED_TO, print_remote_status, print_submitted_summary, submit_and_follow
 from hpo.core.errors import InputError
 from hpo.core.formatting import printable
+from hpo.display.output import echo
 
 _EXAMPLE = """\b
 Example, from a folder of photos to predictions:
@@ -136,7 +136,7 @@ def _resumable() -> Iterator[None]:
 
         again = printable(redact(shlex.join(["hpo", *sys.argv[1:]])))
         how = "submit it again." if submitted else f"run the same command:\n  {again}"
-        print(f"Interrupted. No finished epoch is lost. To continue, {how}", file=sys.stderr)
+        print(f"Interrupted. No finished trial or checkpoint is lost. To continue, {how}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 
@@ -159,8 +159,8 @@ def init(
     overrides: DataKeys = None,
 ) -> None:
     """Print a starter sweep file for your images or a W&B sweep."""
-    from hpo.cli.live import progress_reporter
-    from hpo.sweep.init import starter_file
+    from hpo.display.live import progress_reporter
+    from hpo.workflows.init import starter_file
 
     overrides = _with_limits(max_size, max_latency, overrides)
     with progress_reporter() as reporter:
@@ -181,8 +181,8 @@ def audit(
 ) -> None:
     """List likely wrong labels, copies and outliers, and write a page of their pictures."""
     from hpo.cli.audit import print_audit
-    from hpo.cli.live import progress_reporter
-    from hpo.sweep.audit import audit as run_audit
+    from hpo.display.live import progress_reporter
+    from hpo.workflows.audit import audit as run_audit
 
     form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
@@ -199,7 +199,7 @@ def check(
 ) -> None:
     """Validate a sweep file and show its plan, without training."""
     from hpo.cli.check import print_images, print_json, print_preview
-    from hpo.cli.live import progress_reporter
+    from hpo.display.live import progress_reporter
     from hpo.sweep.plan import make_plan, preview, read_sweep
 
     form = _form(as_json, as_csv)
@@ -238,11 +238,11 @@ def run(
         with _resumable():
             raise typer.Exit(run_and_summarise(path, arguments or [], output, _with_time(budget, overrides), address))
     with _resumable():
-        from hpo.cli.live import progress_reporter
-        from hpo.cli.tables import print_summary
+        from hpo.display.live import progress_reporter
+        from hpo.display.tables import print_summary
         from hpo.engine.ray_engine import RayEngine
         from hpo.sweep.runner import run_sweep
-        from hpo.sweep.starter import is_image_path, sweep_file_for
+        from hpo.workflows.starter import is_image_path, sweep_file_for
 
         changes, more = _with_time(budget, overrides), list(map(Path, arguments or ()))
         if arguments and not all(map(is_image_path, (path, *more))):
@@ -284,10 +284,9 @@ def stop(
     output: Output = None,
 ) -> None:
     """Stop a running sweep as Ctrl-C would, or one of its trials."""
-    from hpo.storage.folder import find_sweep
     from hpo.sweep import steering
 
-    echo(steering.stop(find_sweep(folder, output), trial))
+    echo(steering.stop(folder, trial, output))
 
 
 @app.command()
@@ -360,9 +359,9 @@ def export(
     ] = None,
 ) -> None:
     """Write the winner, or the best model so far, as a self-contained folder."""
-    from hpo.cli.live import progress_reporter
     from hpo.core.task import ExportOptions
-    from hpo.sweep.tasks import export as write
+    from hpo.display.live import progress_reporter
+    from hpo.workflows.export import export as write
 
     options = ExportOptions(format, int8, *_parse_recall(recall), accuracy)
     with progress_reporter() as reporter:
@@ -380,8 +379,8 @@ def predict(
     explain: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a heat map of each image there.")] = None,
 ) -> None:
     """Classify images with a trained model."""
-    from hpo.cli.live import progress_reporter
     from hpo.cli.predict import predict_rows, print_predictions
+    from hpo.display.live import progress_reporter
 
     form = _form(as_json, as_csv)
     with progress_reporter() as reporter:
@@ -405,7 +404,7 @@ def evaluate(
 ) -> None:
     """Score a trained model on labelled images."""
     from hpo.cli.evaluate import print_classified
-    from hpo.cli.live import progress_reporter
+    from hpo.display.live import progress_reporter
     from hpo.vision.evaluating import classify_at, classify_own
 
     form = _form(as_json, as_csv)
@@ -431,7 +430,7 @@ def compare(
     overrides: DataKeys = None,
 ) -> None:
     """Score two models on the same images that neither has seen, and say whether they differ."""
-    from hpo.cli.live import progress_reporter
+    from hpo.display.live import progress_reporter
     from hpo.vision.evaluating import compare_models
 
     with progress_reporter() as reporter:
@@ -452,9 +451,9 @@ def refit(
 ) -> None:
     """Train the winner's settings on all the labelled images, and export the model."""
     with _resumable():
-        from hpo.cli.live import progress_reporter
+        from hpo.display.live import progress_reporter
         from hpo.engine.ray_engine import RayEngine
-        from hpo.sweep.refit import refit as run_refit
+        from hpo.workflows.refit import refit as run_refit
 
         with progress_reporter() as reporter:
             summary = run_refit(

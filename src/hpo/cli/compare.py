@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from hpo.cli.tables import console, table
 from hpo.core.formatting import printable, show_score
+from hpo.display.tables import console, table
 from hpo.inference.comparison import Comparison
 
 _LISTED_IMAGES = 20

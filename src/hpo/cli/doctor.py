@@ -7,10 +7,10 @@ from importlib.metadata import version
 import psutil
 import torch
 
-from hpo.cli.output import echo
-from hpo.cli.tables import console, table
 from hpo.core.errors import DeviceError
 from hpo.devices.nvidia import find_cards
+from hpo.display.output import echo
+from hpo.display.tables import console, table
 from hpo.host.cores import usable_cores
 from hpo.vision.doctor import diagnose, find_devices
 

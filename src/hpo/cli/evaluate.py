@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from rich.table import Table
 
-from hpo.cli.output import print_csv
 from hpo.cli.predict import Row, flat
-from hpo.cli.tables import console, table
 from hpo.core.formatting import printable, show_score
 from hpo.core.intervals import score_intervals
 from hpo.core.trial import Evaluation
+from hpo.display.output import print_csv
+from hpo.display.tables import console, table
 from hpo.inference.scores import class_scores, confusion_rows
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpo.cli.output import print_csv
 from hpo.core.errors import InputError
 from hpo.core.formatting import printable
 from hpo.datasets.readers.listing import list_files
 from hpo.datasets.source import no_progress
-from hpo.inference.model_folder import model_at
+from hpo.display.output import print_csv
 from hpo.sweep.reporter import ProgressReporter
 from hpo.vision.evaluating import classifier_on_best_device
+from hpo.vision.finding import model_at
 
 if TYPE_CHECKING:
     from hpo.inference.classifier import Classifier

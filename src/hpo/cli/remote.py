@@ -17,7 +17,7 @@ SUBMITTED_TO = "HPO_SUBMITTED_TO"
 
 
 def submit_and_follow(file: Path, address: str, output: Path | None, overrides: Sequence[str], *, wait: bool) -> int:
-    from hpo.sweep.submit import submit
+    from hpo.workflows.submit import submit
 
     place = ["--address", redact(address), *(["--output", str(output)] if output else [])]
     sent = submit(file, address, output, overrides, {SUBMITTED_TO: shlex.join(place)})
@@ -39,7 +39,7 @@ def submit_and_follow(file: Path, address: str, output: Path | None, overrides: 
 
 def print_submitted_summary(sweep: "Sweep") -> None:
     """The folder is on the head, so the next commands are those that work from afar."""
-    from hpo.cli.tables import print_sweep
+    from hpo.display.tables import print_sweep
 
     print_sweep(sweep, rows=5)
     print(f"\nNext:\n  hpo status {shlex.quote(sweep.name)} {os.environ[SUBMITTED_TO]}  # list the trials")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from hpo.cli.tables import print_summary
+from hpo.display.tables import print_summary
 from hpo.results.sweep import Sweep
 from hpo.script.running import run_script
 from hpo.script.script import Script

@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from hpo.cli.output import echo, print_csv
 from hpo.cli.remote import server_uri
 from hpo.core.errors import InputError
+from hpo.display.output import echo, print_csv
 from hpo.results.sweep import Sweep
 from hpo.storage.folder import find_sweep, output_folder, sweep_folders
 
@@ -21,7 +21,7 @@ def print_status(folder: str | None, output: Path | None, form: str) -> None:
     elif form == "csv":
         print_csv(sweep.to_rows())
     else:
-        from hpo.cli.tables import print_sweep
+        from hpo.display.tables import print_sweep
 
         print_sweep(sweep)
         if uri := server_uri(sweep):
@@ -51,7 +51,7 @@ def _print_all(home: Path, form: str) -> None:
     elif form == "csv":
         print_csv(rows)
     elif rows:
-        from hpo.cli.tables import print_rows
+        from hpo.display.tables import print_rows
 
         print_rows(rows)
     else:

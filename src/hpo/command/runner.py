@@ -17,7 +17,7 @@ from pathlib import Path
 from hpo.command import guard
 from hpo.command.arguments import arguments_for
 from hpo.command.output import OutputReader
-from hpo.command.task import WorkerSettings, search_path
+from hpo.command.settings import WorkerSettings, search_path
 from hpo.config.secrets import redact
 from hpo.core.errors import StorageError
 from hpo.core.job import CheckpointIO, Job, JobResult, JobStatus

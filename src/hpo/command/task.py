@@ -3,38 +3,22 @@
 import os
 import shlex
 import shutil
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from hpo.command.arguments import environment_used, parameters_passed
+from hpo.command.settings import WorkerSettings, search_path
 from hpo.config.document import Document
 from hpo.config.parameters import ParameterReader
 from hpo.config.secrets import redact
-from hpo.config.settings import MetricSetting, Settings
+from hpo.config.settings import Settings
 from hpo.core.hashing import digest
 from hpo.core.task import COMMAND, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
 from hpo.function.task import OwnCodeTask, listed_texts, read_parameters
 from hpo.user_code.loading import file_of
 from hpo.user_code.source_code import SourceCode
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    name: str
-    """The command as messages show it."""
-    command: Sequence[str]
-    folder: Path
-    """The sweep file's, from which the command's paths start."""
-    sources: Mapping[str, bytes]
-    """The program's Python files, by their paths from there."""
-    nested: Mapping[str, tuple[str, ...]]
-    variables: Mapping[str, str]
-    """The driver's values for each `${envvar:NAME}`."""
-    metrics: Sequence[MetricSetting]
 
 
 class CommandTask(OwnCodeTask):
@@ -77,11 +61,6 @@ def _create_runner(settings: WorkerSettings, resources: WorkerResources) -> JobR
     from hpo.command.runner import CommandRunner
 
     return CommandRunner(settings, resources)
-
-
-def search_path() -> str:
-    """The user's PATH and then hpo's own environment, which has a `python` even if it is not activated."""
-    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
 
 
 def python_program(command: Sequence[str], folder: Path) -> str | None:

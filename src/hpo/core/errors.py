@@ -35,7 +35,7 @@ class StorageError(InputError):
     @classmethod
     def at(cls, path: object, cause: object) -> "StorageError":
         return cls(
-            f"{path} cannot be written: {cause}. Every finished epoch is safe. "
+            f"{path} cannot be written: {cause}. Every finished trial and checkpoint is safe. "
             "Free some disk space or fix the cause, then run the same command again."
         )
 
@@ -52,7 +52,7 @@ class Interrupted(KeyboardInterrupt):
     """A signal stopped the sweep, which can be continued."""
 
     def _render_traceback_(self) -> list[str]:
-        return ["Interrupted. No finished epoch is lost. To continue, run this cell again."]
+        return ["Interrupted. No finished trial or checkpoint is lost. To continue, run this cell again."]
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

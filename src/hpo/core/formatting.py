@@ -41,6 +41,11 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
+def show_objective(name: str, value: float | None) -> str:
+    """A count of parameters or FLOPs in short, and any other value with the digits that tell trials apart."""
+    return "" if value is None else count(value) if name in ("num_parameters", "flops") else f"{value:,.6g}"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -1,6 +1,7 @@
-"""The 95% intervals of scores."""
+"""How a test score is presented: with its 95% interval, and beside the score of a constant answer."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from hpo.core.trial import Evaluation
@@ -24,3 +25,21 @@ def describe_test(test: Evaluation) -> dict[str, Any]:
     """A test's scores as plain JSON, for a model card."""
     scores = {"images": test.samples, "metrics": dict(test.metrics), "intervals": score_intervals(test)}
     return scores | {"calibration_error": test.details.get("calibration", {}).get("error")}
+
+
+def headline_metrics(test: Evaluation, sweeps_metric: str) -> list[str]:
+    """The sweep's own metric, unless that is the loss or is undefined on the test split, and then the accuracy."""
+    names = dict.fromkeys([sweeps_metric.removeprefix("val_"), "accuracy"])
+    return [name for name in names if name != "loss" and name in test.metrics]
+
+
+def one_class_score(test: Evaluation, name: str) -> float | None:
+    """What a single-label model would score by always answering the most common class. None if that is not known."""
+    images = Counter[int]()
+    for label, _, count in test.details.get("confusion", ()):
+        images[label] += count
+    if not images:
+        return None
+    share, classes = max(images.values()) / images.total(), len(images)
+    scores = {"accuracy": share, "balanced_accuracy": 1 / classes, "f1": 2 * share / (1 + share) / classes, "auc": 0.5}
+    return scores.get(name)

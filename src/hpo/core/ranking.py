@@ -11,11 +11,17 @@ from hpo.core.pareto import layers
 from hpo.core.trial import BROKEN, RESUMABLE, Trial, TrialState
 
 
+def leaderboard_key(trial: Trial, objectives: Sequence[Metric]) -> tuple[float, ...]:
+    """Sorts the best trial first. Of two with the same scores, that is the one trained longer, and then the earlier."""
+    losses = objective_losses(trial, objectives)
+    return not trial.in_space, not trial.is_eligible, *losses, -trial.epochs_done, trial.number
+
+
 @dataclass(frozen=True)
 class Ranking:
     """Orders trials by their best score so far. A trial's place against another depends on those two alone.
 
-    Trials that were trained for different lengths are compared fairly by `hpo.search.schedulers.rungs` instead.
+    Trials that were trained for different lengths are compared fairly by `hpo.search.rungs` instead.
     """
 
     trials: Sequence[Trial]
@@ -36,6 +42,11 @@ class Ranking:
     def is_pareto(self) -> bool:
         return len(self.objectives) > 1
 
+    @cached_property
+    def has_margins(self) -> bool:
+        """Whether some trial is ranked by another number than its score."""
+        return any(self.metric.ranked_score(trial) != self.metric.score(trial) for trial in self.leaderboard)
+
     def values(self, trial: Trial) -> dict[str, float | None]:
         """The trial's value in each objective, by name."""
         names = (objective.name for objective in self.objectives)
@@ -46,7 +57,7 @@ class Ranking:
         """The searched trials, best first. Those outside the current space come last."""
         return sorted(
             (trial for trial in self.trials if trial.replica_of is None),
-            key=lambda t: (not t.in_space, not t.is_eligible, objective_losses(t, self.objectives), -t.epochs_done),
+            key=lambda trial: leaderboard_key(trial, self.objectives),
         )
 
     @cached_property
@@ -140,14 +151,20 @@ class Improvement(NamedTuple):
     finished_at: float
 
 
-def best_so_far(trials: Sequence[Trial], metric: Metric) -> list[Improvement]:
-    """The sweep's best score against the compute spent."""
-    improvements: list[Improvement] = []
+def best_so_far(ranking: Ranking) -> list[Improvement]:
+    """The number that ranks the trials, at its best against the compute spent. It ends at the leader's.
+
+    A result above that does not count: it is a probe's on a part of the images, or that of a trial that cannot win.
+    """
+    metric, improvements = ranking.metric, list[Improvement]()
+    final = metric.best_result(ranking.leader.history) if ranking.leader else None
+    results = ((result, trial) for trial in ranking.leaderboard for result in trial.history)
     seconds, best = 0.0, None
-    for result, trial in sorted(((r, t) for t in trials for r in t.history), key=lambda pair: pair[0].finished_at):
+    for result, trial in sorted(results, key=lambda pair: pair[0].finished_at):
         seconds += result.seconds
-        counts = trial.state not in BROKEN and trial.is_eligible and not result.intermediate
-        if counts and (best is None or metric.rank_key(result) < metric.rank_key(best)):
-            best = result
-            improvements.append(Improvement(seconds, result.metrics[metric.name], trial.number, result.finished_at))
+        if final is None or trial.state in BROKEN or not trial.is_eligible or result.intermediate:
+            continue
+        if metric.rank_key(final) <= metric.rank_key(result) and (best is None or metric.rank_key(result) < best):
+            best = metric.rank_key(result)
+            improvements.append(Improvement(seconds, metric.ranked_value(result), trial.number, result.finished_at))
     return improvements

@@ -190,5 +190,5 @@ class TaskOutputs(Protocol):
     def pyfunc_model(self, checkpoint: Path) -> PyfuncModel | None:
         """None if the task cannot load its checkpoints as models."""
 
-    def report_sections(self, record: TaskRecord, winner: Trial | None) -> str:
-        """HTML about the winner, which the report shows before the search."""
+    def report_sections(self, record: TaskRecord, winner: Trial | None, place: str) -> str:
+        """HTML about the winner, which the report shows before the search. `place` names the sweep in a command."""

@@ -206,6 +206,12 @@ class Trial:
         return has_value and all(value <= 0 for value in self.suggestions.constraints.values())
 
     @property
+    def shown_state(self) -> str:
+        """As the terminal, the report and MLflow name it."""
+        is_infeasible = self.state is TrialState.COMPLETED and bool(self.history) and not self.is_eligible
+        return "infeasible" if is_infeasible else str(self.state)
+
+    @property
     def checkpoint_epoch(self) -> float:
         """The epoch of the latest result from which training can resume, or 0 if there is none."""
         return next((result.epoch for result in reversed(self.history) if result.state), 0)

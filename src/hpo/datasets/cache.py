@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 
 from hpo.core.errors import InputError
 from hpo.core.formatting import count
-from hpo.datasets.image_set import PixelFile
+from hpo.datasets.arrays import PixelFile
 from hpo.storage.files import write_atomically
 
 Index = dict[str, Any]

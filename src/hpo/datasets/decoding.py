@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import Pixels
+from hpo.datasets.arrays import Pixels
 from hpo.datasets.scans import TIFF_SIGNATURES, Scan, array_scan, deep_scan, orientation_of, tiff_scan
 
 SUFFIXES = {

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from hpo.datasets.arrays import PixelFile, Pixels, Rows
 from hpo.datasets.decoding import from_array
-from hpo.datasets.image_set import PixelFile, Pixels, Rows
 from hpo.datasets.manifest import ManifestEntry
 from hpo.datasets.readers.listing import folder_of
 from hpo.datasets.signatures import SIGNATURE_SIZE, Signatures, find_copies, signatures_of

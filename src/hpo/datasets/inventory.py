@@ -1,16 +1,16 @@
 """Says where each image of a dataset ended up, and what its copies, shots and groups mean for the scores."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
+from hpo.datasets.arrays import SPLITS, Labels, Rows
 from hpo.datasets.manifest import Manifest, user_path
 from hpo.datasets.split_record import SplitRecord
 
-_LISTED = "`hpo check --csv` on the sweep file lists them."
+_LISTED = "To list them, check the sweep file with --csv."
 _COMMON_SHARE = 0.25
 _IN_LEAVE_OUT = "in data.leave_out"
 
@@ -19,6 +19,7 @@ _IN_LEAVE_OUT = "in data.leave_out"
 class Inventory:
     """All that the driver knows of a dataset's single images. Workers need none of it."""
 
+    name: str
     record: SplitRecord
     related: Rows
     """A number for each image, which it shares with all that stay in its split where hpo cuts one."""
@@ -29,19 +30,19 @@ class Inventory:
     listed: Rows
     """The rows that `data.leave_out` lists."""
 
-    def paths(self, images: ImageSet) -> list[str]:
+    def paths(self) -> list[str]:
         """Each row's file. An image of a built-in set is named for its position."""
-        return self.manifest.paths() if self.manifest else [f"{images.name}/{row}" for row in range(len(images.labels))]
+        return self.manifest.paths() if self.manifest else [f"{self.name}/{row}" for row in range(len(self.related))]
 
-    def with_paths(self, images: ImageSet, records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def with_paths(self, records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """Adds to each record the `path` of its `row`, and as `name` the part of that within the images' folder."""
-        paths, root = self.paths(images), f"{user_path(self.manifest.root)}/" if self.manifest else ""
+        paths, root = self.paths(), f"{user_path(self.manifest.root)}/" if self.manifest else ""
         return [{**each, "path": paths[each["row"]], "name": paths[each["row"]].removeprefix(root)} for each in records]
 
-    def rows(self, images: ImageSet) -> Iterator[dict[str, str]]:
+    def rows(self, label_of: Callable[[int], str]) -> Iterator[dict[str, str]]:
         """The rows of `check --csv`."""
         manifest, splits = self.manifest, self._splits_and_reasons()
-        paths = self.paths(images)
+        paths = self.paths()
         groups = [entry.group for entry in manifest.entries] if manifest else [None] * len(splits)
         # Copies and shots with no group of their own are named for the group of one of them, or else for the first.
         names = dict(zip(self.related[::-1].tolist(), paths[::-1], strict=True))
@@ -49,7 +50,7 @@ class Inventory:
         sizes = np.bincount(self.related)
         for row, (path, split, group, number) in enumerate(zip(paths, splits, groups, self.related, strict=True)):
             group = group or (names[number] if sizes[number] > 1 else "")
-            yield {"path": path, "label": images.label_of(row), "split": split, "group": group}
+            yield {"path": path, "label": label_of(row), "split": split, "group": group}
         if manifest:
             for path, reason in sorted(manifest.left_out.items()):
                 yield {"path": user_path(manifest.root / path), "label": "", "split": reason, "group": ""}

@@ -6,23 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from hpo.core.hashing import digest
+from hpo.datasets.arrays import SPLITS, Labels, Rows, class_counts, strata_of
+from hpo.datasets.builtin import read_builtin
+from hpo.datasets.decoded import DecodedImages, ShotFinder, ShotsUncheckedError
 from hpo.datasets.duplicates import ImageKeys, connect, dominates_a_class, equal_pairs
-from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows, class_counts, strata_of
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import STANDARD_LEVELS
 from hpo.datasets.manifest import Manifest
 from hpo.datasets.own_images import DECODER_VERSION, read_own_images
-from hpo.datasets.readers.builtin import read_builtin
 from hpo.datasets.readers.files import group_patterns
 from hpo.datasets.readers.path_lists import listed_rows
-from hpo.datasets.source import (
-    DecodedImages,
-    ProgressCallback,
-    ShotFinder,
-    ShotsUncheckedError,
-    Source,
-    no_progress,
-)
+from hpo.datasets.source import ProgressCallback, Source, no_progress
 from hpo.datasets.sources import list_sources
 from hpo.datasets.split_record import SplitRecord
 from hpo.datasets.splitting import complete_splits
@@ -63,7 +58,7 @@ def load(
     pixels_digest = digest(*preprocessing, DECODER_VERSION)
     if earlier is None or earlier.content_digest != decoded.content_digest:
         earlier = _unsplit_record(decoded, pixels_digest, find_shots)
-    inventory = _split(decoded, source, earlier, listed)
+    inventory = _split(name, decoded, source, earlier, listed)
     splits = inventory.record.splits
     mean, std = _mean_and_std(decoded, splits["train"])
     numbers = np.argwhere(labels) if labels.ndim > 1 else labels
@@ -114,7 +109,7 @@ def _unsplit_record(decoded: DecodedImages, pixels_digest: str, find_shots: Shot
     return SplitRecord(decoded.content_digest, keys, copies, shots, {}, unchecked, int(is_too_alike.sum()))
 
 
-def _split(decoded: DecodedImages, source: Source, found: SplitRecord, listed: Rows) -> Inventory:
+def _split(name: str, decoded: DecodedImages, source: Source, found: SplitRecord, listed: Rows) -> Inventory:
     """The `listed` rows are left out only here, so that the cached pixels and features of the others stay valid."""
     annotations, keys = decoded.annotations, decoded.keys
     kept = {split: rows[~np.isin(rows, listed)] for split, rows in annotations.splits.items()}
@@ -128,7 +123,7 @@ def _split(decoded: DecodedImages, source: Source, found: SplitRecord, listed: R
         annotations = replace(annotations, groups=related.tolist())
     splits = complete_splits(annotations, source, leaking)
     record = replace(found, keys=keys, splits=splits, group_patterns=group_patterns(source))
-    return Inventory(record, related, leaking, decoded.manifest, listed)
+    return Inventory(name, record, related, leaking, decoded.manifest, listed)
 
 
 def _tie_groups_together(shots: Rows, keys: ImageKeys, labels: Labels) -> bool:

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import SPLITS, Labels
 from hpo.datasets.cache import cache_folder
-from hpo.datasets.image_set import SPLITS, Labels
 from hpo.datasets.source import Annotations
 
 SPLIT_NAMES = {

@@ -13,7 +13,9 @@ import numpy as np
 
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
+from hpo.datasets.arrays import PixelFile, Pixels, Uncropped
 from hpo.datasets.cache import Index, cached_pixels, require_room
+from hpo.datasets.decoded import DecodedImages
 from hpo.datasets.decoding import (
     MAX_PIXELS,
     ON_BLACK,
@@ -25,14 +27,13 @@ from hpo.datasets.decoding import (
     upright,
 )
 from hpo.datasets.duplicates import ImageKeys, PixelKeys
-from hpo.datasets.image_set import PixelFile, Pixels, Uncropped
 from hpo.datasets.levels import common_levels, range_of
 from hpo.datasets.manifest import Manifest, annotate, spelling_key
 from hpo.datasets.parallel import read_in_parallel, size_and_times
 from hpo.datasets.scans import Scan, too_many_bands
 from hpo.datasets.signatures import SIGNATURE_SIZE, thumbnail
-from hpo.datasets.source import DecodedImages, ProgressCallback, Source
-from hpo.datasets.splitting import complete_splits
+from hpo.datasets.source import ProgressCallback, Source
+from hpo.datasets.splitting import planned_sizes
 
 _SMALLEST_SIZE, _LARGEST_DEFAULT_SIZE = 4, 224
 DECODER_VERSION = 6
@@ -43,8 +44,8 @@ _UNREADABLE_FILES_NAMED = 20
 def read_own_images(path: Path, manifest: Manifest, source: Source, progress: ProgressCallback) -> DecodedImages:
     """Decodes the images listed at `path`, unless they are cached. Unreadable files are left out with a warning."""
     files = manifest.files()
-    # The result is unused: this raises for labels that cannot be split, before the slow decoding starts.
-    complete_splits(annotate(path, manifest.entries, multi_label=source.multi_label), source)
+    # This raises for labels that cannot be split, before the slow decoding starts.
+    planned_sizes(annotate(path, manifest.entries, multi_label=source.multi_label), source)
     options = _needs_uncropped(source), source.levels, source.bands, DECODER_VERSION
     pixels, index = cached_pixels(
         digest(str(path.resolve()), source.image_size, _largest_size(source), source.channels, source.resize),

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hpo.datasets.image_set import Rows
+from hpo.datasets.arrays import Rows
 
 Signatures = NDArray[np.uint8]
 """(image, SIGNATURE_SIZE). Each row is a unit vector times 255, or all zeros for a blank image."""

@@ -1,18 +1,15 @@
-"""The input and output types of the dataset readers: `Source` says what to read, and `DecodedImages` holds it."""
+"""`Source` says which images to read, and `Annotations` holds their labels, splits and groups."""
 
-import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from hpo.config.datasets import HELD_OUT_FRACTION
-from hpo.datasets.image_set import Labels, PixelFile, Pixels, Rows, Uncropped
+from hpo.datasets.arrays import Labels, Rows
 
 if TYPE_CHECKING:
     from hpo.config.settings import Data
-    from hpo.datasets.duplicates import ImageKeys
-    from hpo.datasets.manifest import Manifest
 
 TORCHVISION = {
     "mnist": "MNIST",
@@ -76,40 +73,6 @@ class Source:
     train_on_all: bool = False
     """Whether every labelled image is for training, whichever split the dataset puts it in."""
 
-    @classmethod
-    def of(cls, data: "Data", folder: Path) -> "Source":
-        """`folder` is the one from which relative paths start.
-
-        An archive, or another file with images inside, is unpacked into the cache. `path` is then the folder there.
-        """
-        from hpo.datasets.containers.archives import is_archive
-        from hpo.datasets.containers.records import TABLE
-        from hpo.datasets.containers.unpacking import unpacked
-
-        keys: dict[str, Any] = data.model_dump(exclude={"folds"})
-        keys |= {
-            "path": data.first_path,
-            "further": [
-                each.model_copy(update={"path": os.path.normpath(folder / Path(str(each.path)).expanduser())})
-                for each in data.further_sources()
-            ],
-            "splits": data.splits.model_dump(exclude_defaults=True),
-            "split_values": data.split_values.model_dump(exclude_defaults=True),
-            "images": list(map(os.path.normpath, data.images)),
-            "columns": data.columns.model_dump(exclude_none=True, exclude={"label"}),
-            "label_columns": data.columns.label,
-            "multi_label": data.is_multi_label,
-            "is_single_label": data.multi_label is False,
-            "resize": data.resize or cls.resize,
-            "duplicates": data.duplicates or cls.duplicates,
-        }
-        for key in ("root", "path", "leave_out", "relabel"):
-            keys[key] = folder / Path(keys[key]).expanduser() if keys[key] else None
-        given, keys["path"] = keys["path"], keys["path"] and unpacked(keys["path"])
-        if keys["path"] != given and not keys["splits"] and not is_archive(given):
-            keys |= {"splits": {"train": [TABLE]}, "skip_unlabelled": True}  # The table that unpacking has written.
-        return cls(**keys)
-
 
 @dataclass(frozen=True)
 class Annotations:
@@ -119,27 +82,3 @@ class Annotations:
     classes: list[str]
     splits: dict[str, Rows]
     groups: Sequence[Hashable] | None = None
-
-
-@dataclass(frozen=True)
-class DecodedImages:
-    """A dataset's pixels and annotations, before any missing validation or test split is made."""
-
-    pixels: Pixels | PixelFile
-    annotations: Annotations
-    content_digest: str
-    """A hash of the original images, not of `pixels`, which may differ slightly between releases of a decoder."""
-    keys: "ImageKeys"
-    manifest: "Manifest | None" = None
-    """The file of each row. A built-in set has none."""
-    warnings: Sequence[str] = ()
-    uncropped: Uncropped | None = None
-    levels: tuple[float, float] | None = None
-
-
-class ShotsUncheckedError(Exception):
-    """The images cannot be searched for other shots. The message completes "They could not be checked, since"."""
-
-
-ShotFinder = Callable[[DecodedImages, str], Rows]
-"""Takes the images and a hash of their pixels, and gives a number for each that it shares with its other shots."""

@@ -8,6 +8,7 @@ from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.manifest import Manifest
+from hpo.datasets.opening import open_source
 from hpo.datasets.readers.files import groups_in_paths, list_images
 from hpo.datasets.readers.listing import GROUP
 from hpo.datasets.readers.path_lists import relabelled
@@ -24,7 +25,7 @@ def detect_and_list(data: Data, warn: Callable[[str], None], known: Collection[s
     """As `list_sources`, for a section whose keys have yet to be worked out. Also returns it with those keys."""
     first, manifest = find_layout(data.model_copy(update={"path": data.first_path}), warn, known)
     data = first.model_copy(update={"path": [first.path, *data.path[1:]]}) if isinstance(data.path, list) else first
-    return data, _completed(manifest, replace(Source.of(data, Path()), known_classes=known))
+    return data, _completed(manifest, replace(open_source(data, Path()), known_classes=known))
 
 
 def _completed(manifest: Manifest, source: Source) -> Manifest:

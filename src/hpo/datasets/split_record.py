@@ -10,8 +10,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import SPLITS, Rows
 from hpo.datasets.duplicates import ImageKeys
-from hpo.datasets.image_set import SPLITS, Rows
 from hpo.datasets.signatures import find_copies_among
 from hpo.storage.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
 from hpo.storage.files import read_header

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import SPLITS, ImageSet, Rows, class_counts, strata_of
+from hpo.datasets.arrays import SPLITS, Rows, class_counts, strata_of
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.source import Annotations, Source
 
 _KEEP = "To use the images as they are, at the risk of scores that are too high, set data.duplicates to `keep`."
@@ -23,13 +24,7 @@ def complete_splits(annotations: Annotations, source: Source, leaking: Rows | No
     if source.train_on_all:
         return splits | {"train": np.sort(np.concatenate(list(annotations.splits.values())))}
     splits |= annotations.splits
-    fractions = {"test": source.test_fraction, "val": source.val_fraction}
-    available = class_counts(labels[splits["train"]], len(classes))
-    if not available.all():
-        raise InputError(
-            f"Class '{classes[available.argmin()]}' has no training images. "
-            f"Add some, or correct its name. The classes found are: {', '.join(classes[:20])}."
-        )
+    available = _training_counts(annotations)
     if groups and source.duplicates == "group":
         splits = _without_leaks(splits, groups if leaking is None else leaking.tolist())
         if not (apart := class_counts(labels[splits["train"]], len(classes))).all():
@@ -38,24 +33,69 @@ def complete_splits(annotations: Annotations, source: Source, leaking: Rows | No
                 "test image, or is in the group of one, so none is left to train on. Have hpo cut its own splits, by "
                 f"putting every image in data.splits.train or by setting data.columns.split to ''. {_KEEP}"
             )
-    missing = [name for name, fraction in fractions.items() if fraction and not len(splits[name])]
     strata = strata_of(labels)
-    sizes = np.bincount(strata[splits["train"]], minlength=len(classes))
-    for name in missing:
-        quotas = np.maximum(1, np.round(sizes * fractions[name])).astype(int).tolist()
-        splits["train"], splits[name] = cut(splits["train"], strata, quotas, source.seed, groups)
+    quotas = _quotas(splits, strata, len(classes), source)
+    for name, quota in quotas.items():
+        splits["train"], splits[name] = cut(splits["train"], strata, quota, source.seed, groups)
         held = class_counts(labels[splits[name]], len(classes))
         # A multi-label set often has a few very rare labels. Those get a warning when it is loaded.
         if not (held.any() if source.multi_label else held.all()):
-            label = held.argmin()
-            raise InputError(
-                f"Class '{classes[label]}' is too small to split: it has {available[label]} image(s), and needs "
-                f"{len(missing) + 1}{' in different groups' if groups else ''} for train, {' and '.join(missing)}. "
-                "Add images to it, or remove it."
-                + f" The copies and shots of one scene are a group. {_KEEP}"
-                * bool(groups and source.duplicates == "group")
-            )
+            raise _too_small(classes[held.argmin()], available[held.argmin()], list(quotas), annotations, source)
     return splits
+
+
+def planned_sizes(annotations: Annotations, source: Source) -> dict[str, int]:
+    """About how many images `complete_splits` will give each split, once their copies are known.
+
+    It needs only the labels, so a class that is too small to split is refused before any image is decoded.
+    """
+    splits = dict.fromkeys(SPLITS, np.arange(0)) | annotations.splits
+    sizes = {name: len(rows) for name, rows in splits.items()}
+    if source.train_on_all:
+        return dict.fromkeys(SPLITS, 0) | {"train": sum(sizes.values())}
+    available, strata = _training_counts(annotations), strata_of(annotations.labels)
+    quotas = _quotas(splits, strata, len(annotations.classes), source)
+    groups = annotations.groups or range(len(strata))
+    pairs = {(int(strata[row]), groups[row]) for row in splits["train"].tolist()}
+    groups_by_class = Counter(label for label, _ in pairs)
+    for label, name in enumerate(annotations.classes):
+        if groups_by_class[label] <= len(quotas) and not source.multi_label:
+            raise _too_small(name, available[label], list(quotas), annotations, source)
+    held_out = {name: sum(quota) for name, quota in quotas.items()}
+    return sizes | held_out | {"train": max(1, sizes["train"] - sum(held_out.values()))}
+
+
+def _training_counts(annotations: Annotations) -> Rows:
+    """The images of each class in the dataset's own training split. Raises an InputError if a class has none."""
+    classes = annotations.classes
+    counts = class_counts(annotations.labels[annotations.splits.get("train", np.arange(0))], len(classes))
+    if not counts.all():
+        raise InputError(
+            f"Class '{classes[counts.argmin()]}' has no training images. "
+            f"Add some, or correct its name. The classes found are: {', '.join(classes[:20])}."
+        )
+    return counts
+
+
+def _quotas(splits: dict[str, Rows], strata: Rows, classes: int, source: Source) -> dict[str, list[int]]:
+    """How many images of each class to hold out, for each split that the dataset lacks."""
+    sizes = np.bincount(strata[splits["train"]], minlength=classes)
+    return {
+        name: np.maximum(1, np.round(sizes * fraction)).astype(int).tolist()
+        for name, fraction in {"test": source.test_fraction, "val": source.val_fraction}.items()
+        if fraction and not len(splits[name])
+    }
+
+
+def _too_small(name: str, images: int, missing: list[str], annotations: Annotations, source: Source) -> InputError:
+    message = (
+        f"Class '{name}' is too small to split: it has {images} image(s), and needs {len(missing) + 1}"
+        f"{' in different groups' if annotations.groups else ''} for train, {' and '.join(missing)}. "
+        "Add images to it, or remove it."
+    )
+    if annotations.groups and source.duplicates == "group":
+        message += f" The copies and shots of one scene are a group. {_KEEP}"
+    return InputError(message)
 
 
 def assign_folds(images: ImageSet, folds: int, seed: int) -> list[Rows]:

@@ -17,7 +17,7 @@ class FunctionOutputs:
     def pyfunc_model(self, checkpoint: Path) -> None:
         return None
 
-    def report_sections(self, record: TaskRecord, winner: Trial | None) -> str:
+    def report_sections(self, record: TaskRecord, winner: Trial | None, place: str) -> str:
         return ""
 
 

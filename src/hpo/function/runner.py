@@ -22,7 +22,7 @@ from hpo.core.task import WorkerResources
 from hpo.core.trial import full_length
 from hpo.engine.trainables import TuneSession, is_class_trainable
 from hpo.function.call import FunctionCall
-from hpo.function.task import WorkerSettings
+from hpo.function.settings import WorkerSettings
 from hpo.tracking.own_runs import create_local_store_once
 from hpo.user_code.captured_state import CapturedState
 

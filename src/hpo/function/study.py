@@ -2,24 +2,23 @@
 
 import math
 import random
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.samplers import GPSampler, RandomSampler, TPESampler
+from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, create_trial
 from optuna.trial import TrialState as OptunaState
 
-from hpo.config.domains import Choice, Range, domain_from
+from hpo.config.domains import Range, domain_from
 from hpo.core.job import CheckpointIO, Job
 from hpo.core.metric import Metric
 from hpo.core.trial import BROKEN, RESUMABLE, Suggestions, Trial, TrialState
 from hpo.function.reports import label_of
-from hpo.function.task import StudySettings
+from hpo.function.settings import StudySettings
+from hpo.search.samplers.study import create_study, distribution_of, stateless_sampler
 
 STEP = "step"
 """The metric that holds the step of an intermediate value."""
@@ -51,17 +50,14 @@ class SweepStudy:
         self._fill_in_failed(trials, job.objectives)
         # After an edit to the objective, an earlier value counts only where today's code is known to allow it.
         frozen = [self._frozen.get(trial.number) or _frozen(trial, job.objectives, self._domains) for trial in trials]
-        sampler = {"gp": GPSampler, "random": RandomSampler}.get(self._settings.sampler, TPESampler)
         prunes = self._settings.prunes and not (job.is_replica or trials[job.trial].added)
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        with warnings.catch_warnings(action="ignore"):
-            study = optuna.create_study(
-                study_name=self._name,
-                storage=storage,
-                sampler=sampler(seed=job.seed),
-                pruner=optuna.pruners.MedianPruner() if prunes else optuna.pruners.NopPruner(),
-                directions=["maximize" if objective.maximize else "minimize" for objective in job.objectives],
-            )
+        study = create_study(
+            job.objectives,
+            study_name=self._name,
+            storage=storage,
+            sampler=stateless_sampler(self._settings.sampler, job.trial, job.seed, ranks_early=False),
+            pruner=optuna.pruners.MedianPruner() if prunes else optuna.pruners.NopPruner(),
+        )
         storage.share(frozen[: job.trial])
         study.enqueue_trial(dict(job.params))
         asked = study.ask()
@@ -110,15 +106,6 @@ def fields_of(distribution: Any) -> dict[str, Any]:
     return asdict(Range(distribution.low, distribution.high, distribution.log, distribution.step, integer=is_whole))
 
 
-def _distribution(fields: Mapping[str, Any]) -> BaseDistribution:
-    domain = domain_from(fields)
-    if isinstance(domain, Choice):
-        return CategoricalDistribution(domain.values)
-    kind: Any = IntDistribution if domain.integer else FloatDistribution
-    distribution: BaseDistribution = kind(domain.low, domain.high, log=domain.log, step=domain.step)
-    return distribution
-
-
 def _allows(fields: Mapping[str, Any], value: Any) -> bool:
     domain = domain_from(fields)
     if isinstance(domain, Range) and domain.step and value in domain:
@@ -149,7 +136,7 @@ def _frozen(trial: Trial, objectives: Sequence[Metric], domains: Mapping[str, An
         state=state,
         values=values,
         params=params,
-        distributions={name: _distribution(domains[name]) for name in params},
+        distributions={name: distribution_of(domain_from(domains[name])) for name in params},
         intermediate_values={metrics[STEP]: metrics[objectives[0].name] for metrics in reports},
         user_attrs=dict(drawn.user_attrs),
         constraints=dict(drawn.constraints),

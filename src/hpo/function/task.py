@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,29 +13,13 @@ from hpo.core.hashing import digest
 from hpo.core.hyperparameter import UNSET, Config, Hyperparameter
 from hpo.core.task import FUNCTION, Cluster, JobRunner, ParameterSchema, RunnerFactory, TaskRecord, WorkerResources
 from hpo.core.trial import AUTO, Evaluation
+from hpo.function.settings import StudySettings, WorkerSettings
 from hpo.function.source import FunctionSource, Inspection
 from hpo.user_code.source_code import SourceCode
 
 _EPOCHS = Hyperparameter("epochs", int, UNSET, "It is the number of reports in a full trial.", low=1, high=1_000_000)
 _METRIC_EXAMPLE = "{name: %s, mode: min}, or `mode: max` if higher is better"
 _OBJECTIVE_SAMPLERS = ("auto", "tpe", "gp", "random")
-
-
-@dataclass(frozen=True)
-class StudySettings:
-    """How the values of an Optuna objective are drawn, and whether its trials are pruned."""
-
-    sampler: str
-    prunes: bool
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    source: FunctionSource
-    sweep_name: str
-    nested: Mapping[str, tuple[str, ...]]
-    study: StudySettings | None
-    """None unless the function is an Optuna objective."""
 
 
 def resolve_metrics(document: Document, settings: Settings) -> tuple[MetricSetting, ...]:

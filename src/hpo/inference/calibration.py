@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpo.datasets.image_set import Labels
+from hpo.datasets.arrays import Labels
 from hpo.inference.scores import Probabilities
 from hpo.models.card import ModelCard
 from hpo.models.losses import image_losses

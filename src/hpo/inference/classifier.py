@@ -18,9 +18,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hpo.core.errors import InputError, suggest
+from hpo.datasets.arrays import Pixels
 from hpo.datasets.decoding import UnreadableImageError, opened, to_square, upright
 from hpo.datasets.duplicates import PixelKeys
-from hpo.datasets.image_set import Pixels
 from hpo.datasets.parallel import read_in_parallel
 from hpo.datasets.signatures import thumbnail
 from hpo.datasets.source import ProgressCallback, no_progress
@@ -29,7 +29,7 @@ from hpo.inference.calibration import Temperature
 from hpo.inference.decision import Decide
 from hpo.inference.familiarity import Familiarity
 from hpo.inference.heat_maps import heat_map, overlay
-from hpo.inference.model_folder import StoredModel, found_model
+from hpo.inference.model_folder import StoredModel
 from hpo.inference.onnx_file import open_session
 from hpo.inference.pictures import Picture, Pictures, each_picture, square_of
 from hpo.inference.resizing import resized
@@ -38,7 +38,6 @@ from hpo.models.backbones.layers import heads
 from hpo.models.card import FAMILIARITY, ModelCard, network_tensors, with_prefix
 from hpo.models.losses import probabilities_of
 from hpo.models.network import Normalise, build_network
-from hpo.storage.folder import StrPath
 
 _BATCH_SIZE = 64
 _SMALLEST_HEAT_MAP = 224
@@ -298,29 +297,3 @@ def calibrated_module(network: nn.Module, card: ModelCard) -> nn.Module:
 
 def _keep_input(kept: list[Tensor], layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
     kept.append(arguments[0])
-
-
-def load_model(place: StrPath) -> Classifier:
-    """Loads a trained model for prediction, on the CPU.
-
-    If the architecture comes from a user's file, such as `nets.py:build`, the copy of that file stored with the
-    model is executed. Load only models that you trust.
-
-    Args:
-        place: A folder written by `hpo export`, a trial's weights file, or a sweep's folder or name. A sweep gives
-            its winner or, while it has none, its best model so far.
-
-    Returns:
-        The model as a `Classifier`.
-
-    Raises:
-        HpoError: There is no model at `place`, or no trial of the sweep has a score yet.
-
-    Example:
-        >>> hpo.load_model("model/").predict("new.jpg")
-        [Prediction(label='cat', probability=0.75, unfamiliar=False, unsure=None)]
-    """
-    if not isinstance(place, str | os.PathLike):
-        raise InputError(f"A {type(place).__name__} names no model. Give the path of an export, or a sweep.")
-    with found_model(place) as stored:
-        return Classifier(stored)

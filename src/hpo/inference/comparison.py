@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import Rows
 from hpo.datasets.detection.readings import some_of
 from hpo.datasets.duplicates import connect, equal_pairs
-from hpo.datasets.image_set import Rows
 from hpo.datasets.manifest import spelling_key
 from hpo.inference.scores import class_masks
 from hpo.inference.scoring import Classified

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import Rows
+from hpo.datasets.arrays import Rows
 from hpo.inference.scores import Probabilities
 from hpo.models.card import Decision
 
@@ -63,7 +63,7 @@ def promise_recall(
             f"from different groups, and there are {len(scores):,}.{possible} Ask for less, or label more images."
         )
     # Where the images allow it, half of the risk is kept in reserve, since they have also helped to choose the model.
-    rank = max(1, np.count_nonzero(risks <= _RISK / 2))
+    rank = max(1, int(np.count_nonzero(risks <= _RISK / 2)))
     return Decision(float(scores[rank - 1]) * (1 - _ROUNDING), recall, wanted)
 
 

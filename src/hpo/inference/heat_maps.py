@@ -14,8 +14,8 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor, nn
 
+from hpo.datasets.arrays import Pixels
 from hpo.datasets.decoding import from_array
-from hpo.datasets.image_set import Pixels
 
 _LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _MOST_EXTRA_TOKENS = 8

@@ -2,17 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import safetensors.numpy
 
-from hpo.config.secrets import redact
 from hpo.core.errors import InputError
-from hpo.core.task import VISION
 from hpo.datasets.split_record import SplitRecord
 from hpo.models.architectures import is_builder, weights_key
 from hpo.models.backbones.digests import has_digest
@@ -28,7 +25,7 @@ from hpo.models.card import (
 )
 from hpo.storage.checksum import BLANK_CHECKSUM, matches_checksum, with_checksum
 from hpo.storage.files import read_header, sha256_of
-from hpo.storage.folder import BACKBONES, BUILDERS, LEDGER, SPLIT, StrPath, find_sweep
+from hpo.storage.folder import BACKBONES, BUILDERS, SPLIT
 from hpo.user_code.source_code import CODE, SourceCode
 
 T = TypeVar("T")
@@ -36,6 +33,7 @@ T = TypeVar("T")
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
 ONNX, PT2 = "model.onnx", "model.pt2"
+_HISTORY = ("training", "warnings", "outcomes")
 _PREPROCESSING = (
     "Apply the EXIF rotation, put transparency on white (on black if all else is white), convert to `channels` "
     "channels, {}. The network then takes "
@@ -69,12 +67,15 @@ class StoredModel:
     card: ModelCard
     code: SourceCode | None
     """That of the user's builder, as it was when the weights were trained."""
+    history: Mapping[str, Any]
+    """The `warnings` and the `training` of model.json, and the `outcomes` of a decision rule."""
     base_weights: Path | None = None
     """The sweep's copy of the pretrained weights, if `weights` holds only the tensors that differ from them."""
     int8_file: Path | None = None
     """The quantised ONNX file that gives the model's logits, if it has one."""
-    changed_history: dict[str, Any] | None = None
-    """Takes the place of the recorded `history`, once an export has scored the model again."""
+    sweep_folder: Path | None = None
+    seen_test_rows: Sequence[int] = ()
+    """Those that its sweep's test has left out, since the model has seen other shots of them."""
 
     @classmethod
     def at(cls, weights: Path) -> "StoredModel":
@@ -87,6 +88,9 @@ class StoredModel:
         if not matches_checksum(weights, header):
             raise InputError(f"{weights} is damaged: it does not match its checksum. Export or copy it again.")
         card = ModelCard.from_json(header[CARD_KEY])
+        described = description_in(weights.parent).items()
+        history: dict[str, Any] = {"training": None, "warnings": []}
+        history |= {key: value for key, value in described if key in _HISTORY}
         if card.base_weights is not None:
             base = weights.resolve().parent.parent.parent / base_weights_name(card.base_weights)
             if not has_digest(base, card.base_weights):
@@ -94,12 +98,12 @@ class StoredModel:
                     f"{weights} holds only the trained layers, and the pretrained ones in {base} are missing or "
                     "damaged. Running the sweep again restores them. `hpo export` writes a model that stands alone."
                 )
-            return cls(weights, card, None, base)
+            return cls(weights, card, None, history, base)
         int8_file = weights.with_name(ONNX) if card.int8_digest else None
         if int8_file and sha256_of(int8_file) != card.int8_digest:
             raise InputError(f"{int8_file} is this model's network, and is missing or damaged. Export it again.")
         code = _code_of(weights, card) if is_builder(card.config["model"]) else None
-        return cls(weights, card, code, int8_file=int8_file)
+        return cls(weights, card, code, history, int8_file=int8_file)
 
     def as_validated(self) -> "StoredModel":
         """A trial's model with the head that has not seen the validation images, if `refit_head` has replaced that."""
@@ -121,17 +125,7 @@ class StoredModel:
     def split_record(self) -> SplitRecord | None:
         """The record of the images that the model was trained on, from its export or its sweep, if it has one."""
         file = (self.sweep_folder or self.weights.parent) / SPLIT
-        return SplitRecord.read(file).with_seen(self.seen_test_rows()) if file.is_file() else None
-
-    def seen_test_rows(self) -> list[int]:
-        """Those that its sweep's test has left out, since the model has seen other shots of them."""
-        if self.sweep_folder is None:
-            return []
-        from hpo.storage.ledger import Ledger  # Serving an exported model needs none of its libraries.
-
-        test = Ledger(self.sweep_folder).trials[self.trial_number].test
-        shots = test.details.get("other_shots") if test else None
-        return list(shots["rows"]) if shots and shots["left_out"] else []
+        return SplitRecord.read(file).with_seen(self.seen_test_rows) if file.is_file() else None
 
     @property
     def has_seen_val(self) -> bool:
@@ -141,32 +135,12 @@ class StoredModel:
     @property
     def warnings(self) -> list[str]:
         """What a reader of the model's scores should know, as its sweep or its export says."""
-        return list(self.history()["warnings"])
-
-    @property
-    def sweep_folder(self) -> Path | None:
-        trials = self.weights.absolute().parent.parent
-        is_in_a_sweep = trials.name == "trials" and self.weights.parent.name.isdecimal()
-        ledger = trials.parent / LEDGER
-        return ledger.resolve().parent if is_in_a_sweep and ledger.is_file() else None
+        return list(self.history["warnings"])
 
     @property
     def trial_number(self) -> int:
         """Only a model that has a `sweep_folder` has one."""
         return int(self.weights.parent.name)
-
-    def history(self) -> dict[str, Any]:
-        """The `warnings` and the `training` of model.json, and the `outcomes` of a decision rule."""
-        if self.changed_history is not None:
-            return self.changed_history
-        if self.sweep_folder is None:
-            described = description_in(self.weights.parent)
-            outcomes = {"outcomes": described["outcomes"]} if "outcomes" in described else {}
-            return {"training": described.get("training"), "warnings": described.get("warnings", []), **outcomes}
-        from hpo.results.snapshot import Snapshot  # Serving an exported model needs none of its libraries.
-
-        snapshot, number = Snapshot(self.sweep_folder), self.trial_number
-        return {"training": snapshot.describe_training(number), "warnings": snapshot.warnings_of(number)}
 
     def copy_to(self, folder: Path, footprint: Mapping[str, Any] | None = None) -> None:
         """Writes the model's files. The README.md also tells how to load any others that the folder has by then."""
@@ -188,7 +162,7 @@ class StoredModel:
             "preprocessing": _BANDS * bool(card.bands) + _LEVELS * bool(card.levels) + _PREPROCESSING.format(resizing),
             "postprocessing": _TEMPERATURE * (card.temperature != 1) + (_THRESHOLDS if card.thresholds else _SOFTMAX),
             **({"footprint": footprint} if footprint else {}),
-            **self.history(),
+            **self.history,
         }
         if card.decision:
             description["postprocessing"] += _RECALL if card.decision.classes else _ACCURACY
@@ -236,51 +210,3 @@ def _code_of(weights: Path, card: ModelCard) -> SourceCode:
 def base_weights_name(sha256: str) -> str:
     """The path of a sweep's copy of some pretrained weights, relative to its folder."""
     return f"{BACKBONES}/{sha256[:16]}.safetensors"
-
-
-@contextmanager
-def found_model(place: StrPath, trial: int | None = None) -> Iterator[StoredModel]:
-    """Takes an exported folder, a weights file, or a sweep, which gives its best model so far or else `trial`'s.
-
-    The model's files last until the block ends.
-    """
-    path = Path(place).expanduser().absolute()
-    for weights in (path, path / WEIGHTS):
-        if weights.is_file() and trial is None:
-            yield StoredModel.at(weights)
-            return
-
-    try:
-        find_sweep(place)
-    except InputError as error:
-        if trial is not None:
-            raise
-        raise InputError(f"There is no exported model at {place}. {error}") from None
-    # Imported here, so that serving an exported model needs none of the libraries that read a sweep.
-    from hpo.results.checkpoints import found_checkpoint
-
-    with found_checkpoint(place, trial) as (task, checkpoint):
-        yield stored_model(place, task, checkpoint)
-
-
-def stored_model(place: StrPath, task: str, checkpoint: Path) -> StoredModel:
-    """The model in a checkpoint of a sweep whose task is of the kind `task`. `place` is how the user named it."""
-    if task != VISION:
-        raise InputError(
-            f"{place} trained your own function, and hpo does not load its checkpoints. "
-            "Copy the best one with `hpo export`, and load it with your own code."
-        )
-    return StoredModel.at(checkpoint)
-
-
-@contextmanager
-def model_at(place: str) -> Iterator[StoredModel]:
-    """Takes whatever `found_model` does, or an MLflow URI, whose model lasts until the block ends."""
-    from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
-
-    if is_mlflow_uri(place):
-        with download_checkpoint(place, None) as (task, folder):
-            yield stored_model(redact(place), task, folder)
-    else:
-        with found_model(place) as model:
-            yield model

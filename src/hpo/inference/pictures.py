@@ -12,9 +12,9 @@ from PIL import Image, ImageFile
 from torch import Tensor
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import Pixels
 from hpo.datasets.containers.records import as_values
 from hpo.datasets.decoding import opened, to_pixels
-from hpo.datasets.image_set import Pixels
 from hpo.datasets.readers.listing import list_files
 from hpo.datasets.scans import array_scan
 from hpo.models.card import ModelCard

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpo.core.trial import Evaluation
-from hpo.datasets.image_set import Labels
+from hpo.datasets.arrays import Labels
 from hpo.models.card import DEFAULT_THRESHOLD
 
 Probabilities = NDArray[np.float32]

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.core.trial import Evaluation
+from hpo.datasets.arrays import SPLITS, Labels, Rows
 from hpo.datasets.detection.readings import some_of
 from hpo.datasets.duplicates import ImageKeys, PixelKeys, connect
-from hpo.datasets.image_set import SPLITS, ImageSet, Labels, Rows
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.manifest import Manifest, ManifestEntry, encode_labels, spelling_key
 from hpo.datasets.own_images import unreadable_warnings
 from hpo.datasets.readers.listing import GROUP
@@ -122,7 +123,7 @@ class Classified:
         return cls(
             card.classes,
             card.thresholds,
-            paths=np.array(images.inventory.paths(images), object)[rows],
+            paths=np.array(images.inventory.paths(), object)[rows],
             splits=np.full(len(rows), split, object),
             labels=images.labels[rows],
             groups=images.inventory.related[rows],

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hpo.core.intervals import wilson_interval
 from hpo.core.trial import Evaluation
-from hpo.datasets.image_set import Labels, Rows
+from hpo.datasets.arrays import Labels, Rows
 from hpo.inference.calibration import reliability
 from hpo.inference.scores import Probabilities, class_masks, class_rates, predictions_of
 

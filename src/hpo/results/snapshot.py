@@ -1,6 +1,7 @@
 """A sweep's ledger at one moment, with its trials ranked. The terminal, the report and `Sweep` all read this."""
 
 import math
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Snapshot:
                 and self.trials[order.trial].state in RESUMABLE
             ):
                 self.trials[order.trial] = replace(self.trials[order.trial], state=TrialState.STOPPED)
+        if is_running and self.record.clock_origin:  # The ledger has a run's time only once that has trained.
+            self.record = replace(self.record, seconds=max(self.record.seconds, time.time() - self.record.clock_origin))
         self.budget = BudgetUse.of(self.record, self.trials)
         self.ranking = self.record.rank(self.trials)
 

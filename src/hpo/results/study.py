@@ -5,21 +5,20 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.study import StudyDirection
 from optuna.trial import TrialState as OptunaState
 
 from hpo.core.metric import objective_values
 from hpo.core.trial import BROKEN, Suggestions, Trial
-from hpo.search.samplers.study import as_choice
+from hpo.search.samplers.study import as_choice, create_study
 from hpo.storage.records import SweepRecord
 
 
 def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
     """A Pareto search gives a study with several objectives, whose `best_trials` are the front."""
     metric = sweep.metric
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    directions = [StudyDirection.MAXIMIZE if each.maximize else StudyDirection.MINIMIZE for each in sweep.objectives]
-    study = optuna.create_study(study_name=sweep.settings.name, directions=directions)
+    verbosity = optuna.logging.get_verbosity()
+    study = create_study(sweep.objectives, study_name=sweep.settings.name)
+    optuna.logging.set_verbosity(verbosity)  # This is the user's own process.
     params = [{name: as_choice(value) for name, value in t.params.items() if name in sweep.varied} for t in trials]
     distributions = {
         name: _spanning(values) for name in sweep.varied if (values := [each[name] for each in params if name in each])
@@ -36,7 +35,7 @@ def to_study(sweep: SweepRecord, trials: Sequence[Trial]) -> optuna.Study:
         study.add_trial(
             optuna.trial.create_trial(
                 state=state,
-                values=scores if len(scores) == len(directions) else None,
+                values=scores if len(scores) == len(sweep.objectives) else None,
                 params=own,
                 distributions={name: distributions[name] for name in own},
                 intermediate_values={step: r.metrics[metric.name] for step, r in enumerate(trial.history, start=1)},

@@ -106,7 +106,7 @@ class Sweep:
 
     def _repr_html_(self) -> str:
         """What a notebook shows: the result in words, any warnings, and the top of the leaderboard."""
-        from hpo.results.report.headline import headline
+        from hpo.results.headline import headline
 
         texts = [f"{self.name}: {self.state}. {' '.join(headline(self.snapshot))}", *self.warnings]
         board = self.to_dataframe().rename(columns={"value": self.metric}).head(_ROWS_IN_A_NOTEBOOK)

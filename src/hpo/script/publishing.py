@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,9 +94,7 @@ def _publish_ended(folders: Sequence[Path], uri: str) -> Iterator[str]:
         mirror = Mirror(ledger, outputs_of(ledger.sweep.task.kind), uri, lambda **message: messages.append(message))
         mirror.send_runs()
         mirror.send_artifacts()
-        run_ids = {message["trial"]: message["run_id"] for message in messages if "run_id" in message}
-        sweep = replace(ledger.sweep, mlflow_run_id=run_ids.pop(None, ledger.sweep.mlflow_run_id))
-        ledger.write(*(replace(ledger.trials[n], mlflow_run_id=run_id) for n, run_id in run_ids.items()), sweep=sweep)
+        ledger.note_run_ids({message["trial"]: message["run_id"] for message in messages if "run_id" in message})
         yield from dict.fromkeys(message["warning"] for message in messages if "warning" in message)
 
 

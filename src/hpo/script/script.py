@@ -3,6 +3,7 @@
 import os
 import shlex
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +20,7 @@ from hpo.script.publishing import publish
 from hpo.script.recorder import Recorder, require_same_search
 from hpo.storage.folder import LEDGER, hold, output_folder
 from hpo.storage.ledger import Ledger
+from hpo.sweep.early_stop import obey_stop
 from hpo.sweep.plan import tracking_uri_of
 from hpo.sweep.reporter import ProgressReporter
 from hpo.user_code.source_code import SourceCode, top_level_module
@@ -66,6 +68,7 @@ class Script:
         self.folder = output_folder(output) / self.settings.name
         """That of the first sweep."""
         self.recorders: list[Recorder] = []
+        self._began = time.monotonic()
         self.is_interrupted = False
         self._unpublished: list[Recorder] = []
         self._tracking_uri = tracking_uri_of(self.settings)  # Before the script sets one for its own runs.
@@ -111,6 +114,7 @@ class Script:
             recorder.close()
         folder, lock = self.folder_of(len(self.recorders)), ExitStack()
         with refusing():
+            obey_stop(folder, self._began)
             if self.recorders:
                 lock.enter_context(hold(folder))
             settings = self.settings.model_copy(update={"name": folder.name})

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from hpo.core.errors import InputError, StorageError
@@ -157,6 +158,12 @@ class Ledger:
         self._sweep, self._format = sweep or self._sweep, FORMAT
         for trial in trials:
             self._remember(trial, revision)
+
+    def note_run_ids(self, run_ids: Mapping[int | None, str]) -> None:
+        """Records the MLflow run of each of these trials, and under None that of the sweep."""
+        trials = [replace(self.trials[n], mlflow_run_id=run_id) for n, run_id in run_ids.items() if n is not None]
+        if run_ids:
+            self.write(*trials, sweep=replace(self.sweep, mlflow_run_id=run_ids.get(None, self.sweep.mlflow_run_id)))
 
     def _damaged(self, cause: object) -> InputError:
         return InputError(

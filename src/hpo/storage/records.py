@@ -1,4 +1,8 @@
-"""The ledger's record of a sweep as a whole, and the JSON in which it and the trials are stored."""
+"""The ledger's record of a sweep as a whole, and the JSON in which it and the trials are stored.
+
+The records are decoded by hand. pydantic does it in 30 µs a trial, against 88, but it validates: one value of an
+unexpected type, which nothing checks when it is written, would keep the whole sweep from opening.
+"""
 
 import json
 import math
@@ -89,6 +93,8 @@ class SweepRecord:
     """Best first. They are copied here, so that the earlier sweep may change or be deleted."""
     unfinished_can_win: bool = False
     """Whether the latest run had a time budget. A sweep of format 1 keeps its winner until it is run again."""
+    clock_origin: float | None = None
+    """The Unix time at which `seconds` would have been 0, had the latest run been the only one."""
     data_defaults: dict[str, Any] = field(default_factory=dict)
     """Keys of `data` that the sweep began with, and goes on with wherever its sweep file leaves them unset."""
 

@@ -12,7 +12,7 @@ from hpo.config.space import Space
 from hpo.core.formatting import duration
 from hpo.core.task import Task
 from hpo.core.trial import Trial, full_length
-from hpo.search.schedulers.rungs import full_seconds
+from hpo.search.rungs import full_seconds
 
 _SAMPLED_TRIALS = 7
 _LONGEST_ESTIMATE_SECONDS = 1

@@ -98,7 +98,7 @@ class Controller:
         """Whether an engine is needed at all. If so, the sweep is now running."""
         if self._decide(workers=1) is None:
             return False
-        self._write(state=SweepState.RUNNING)
+        self._write(state=SweepState.RUNNING, clock_origin=time.time() - self.clock.seconds)
         return True
 
     def next_job(self, workers: int) -> Job | None:

@@ -189,8 +189,5 @@ class Driver:
             self._has_judged_budget = True
 
     def _record_run_ids(self) -> None:
-        ledger, run_ids = self.controller.ledger, self.mirror.take_run_ids() if self.mirror else {}
-        parent = run_ids.pop(None, ledger.sweep.mlflow_run_id)
-        trials = [replace(t, mlflow_run_id=run_ids[t.number]) for t in ledger.trials if run_ids and t.number in run_ids]
-        if trials or parent != ledger.sweep.mlflow_run_id:
-            ledger.write(*trials, sweep=replace(ledger.sweep, mlflow_run_id=parent))
+        if self.mirror is not None:
+            self.controller.ledger.note_run_ids(self.mirror.take_run_ids())

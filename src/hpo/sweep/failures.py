@@ -1,12 +1,12 @@
 """When failures halt a sweep, and what the user is told about them."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable
 
 from hpo.core.errors import NoResultError
 from hpo.core.formatting import abridged, duration
 from hpo.core.job import JobResult, JobStatus
+from hpo.core.tracebacks import cause_of
 from hpo.core.trial import BROKEN, MICRO_BATCH_SIZE, Trial, TrialState
 from hpo.storage.ledger import Ledger
 from hpo.sweep.clock import Clock
@@ -30,7 +30,7 @@ class FailurePolicy:
     def may_retry(self, progress: Hashable, death: JobResult) -> bool:
         """`progress` tells the trial and its last save. A new worker takes seconds, so a repeated cause gets few."""
         retries = WORKER_RETRIES if death.status is JobStatus.WORKER_DIED else 1
-        if _kind(str(death.error)) in self._first_trial_with:
+        if cause_of(str(death.error)) in self._first_trial_with:
             retries = 0 if death.status is JobStatus.CRASHED else 1
         self._deaths[progress] += 1
         return self._deaths[progress] <= retries
@@ -57,7 +57,7 @@ class FailurePolicy:
             self._reporter.note(f"trial {trial.number} diverged: {trial.error}")
             return
         what = "ran out of memory" if trial.state is TrialState.OUT_OF_MEMORY else "failed"
-        first = self._first_trial_with.setdefault(_kind(trial.error), trial.number)
+        first = self._first_trial_with.setdefault(cause_of(trial.error), trial.number)
         detail = f":\n{abridged(trial.error.rstrip())}" if first == trial.number else f", as trial {first} did."
         self._reporter.warn(f"trial {trial.number} {what}{detail}")
 
@@ -96,10 +96,3 @@ class FailurePolicy:
         else:
             reason, advice = "No trial is inside the current space", "Raise the budget, or widen the space,"
         return NoResultError(f"{reason}, so there is no winner. {advice} and run again.")
-
-
-def _kind(error: str) -> str:
-    """What errors of one cause share: their stack, and the message after it, less its numbers and ids."""
-    frames = list(re.finditer(r'^ *File ".*", line \d+', error, re.MULTILINE))
-    message = error[frames[-1].end() :] if frames else error
-    return "".join(frame[0] for frame in frames) + re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b", "", message)

@@ -16,6 +16,7 @@ from hpo.storage.ledger import Ledger
 from hpo.sweep.clock import Clock
 from hpo.sweep.controller import Controller
 from hpo.sweep.driver import Driver
+from hpo.sweep.early_stop import obey_stop
 from hpo.sweep.edits import FileWatcher
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.sweep.report_writer import ReportWriter
@@ -56,6 +57,7 @@ def run_sweep(
     # A sweep that has results always gets as far as naming its winner.
     deadline = None if any(t.history for t in ledger.trials) else Clock(settings.budget.time, 0, stopwatch).deadline()
     plan = make_plan(document, settings, reporter, output, track=_within(deadline, reporter.track))
+    obey_stop(folder, started_at)
     reporter.phase("Loading Ray")
     engine.reserve(settings.resources, document)
     reporter.phase("Preparing the models")
@@ -67,9 +69,10 @@ def run_sweep(
         is_restart = False
         while True:
             controller = Controller(Ledger(folder), plan, reporter, stopwatch)
-            # At the command's start, an order to stop the sweep is one that was meant for an earlier run.
+            # At the command's start, an order to stop the sweep may be one that was meant for an earlier run.
             if controller.carry_out_orders() and is_restart:
                 signals.received = True
+            obey_stop(folder, started_at)
             keep_copies(folder, plan.task.files_to_keep())
             mirror = MirrorProcess("hpo.sweep.mirror", folder, plan.tracking_uri, reporter.warn) if mirrored else None
             driver = Driver(engine, controller, plan, mirror, reporter, signals, ReportWriter(folder, reporter), edits)

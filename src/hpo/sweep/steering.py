@@ -19,27 +19,40 @@ from hpo.core.task import SCRIPT, VISION
 from hpo.core.trial import RESUMABLE, Parent, SavedFile, Trial, full_length
 from hpo.results.snapshot import Snapshot
 from hpo.storage.files import copy_folder, sha256_of
-from hpo.storage.folder import PARENTS, is_held
+from hpo.storage.folder import PARENTS, StrPath, find_sweep, is_held, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import Order, OrderKind, SweepRecord
+from hpo.sweep.early_stop import request_stop
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 10, 0.1
 _COPY_TRIES = 5
 
 
-def stop(folder: Path, trial: int | None) -> str:
+def stop(place: StrPath, trial: int | None, output: StrPath | None = None) -> str:
     """Stops one trial for good, or else the running sweep. Returns a sentence about what has become of it."""
     if trial is None:
-        if not is_held(folder):
-            return f"Sweep '{folder.name}' is not running."
-        Ledger(folder).add_order(Order(OrderKind.STOP_SWEEP))
-        has_stopped = _wait_until(lambda: not is_held(folder))
-        return f"Sweep '{folder.name}' {'has stopped' if has_stopped else 'is stopping'}. `hpo run` continues it."
+        return _stop_sweep(place, output)
+    folder = find_sweep(place, output)
     state = _trial(Snapshot(folder), trial).state
     if state not in RESUMABLE:
         return f"Trial {trial} has already ended: its state is {state}."
     _give(folder, Order(OrderKind.STOP_TRIAL, trial))
     return f"Trial {trial} is stopped, and keeps the results that it has."
+
+
+def _stop_sweep(place: StrPath, output: StrPath | None) -> str:
+    if_starting = "A run of it that is just starting will stop before it trains."
+    for meaning in (Path(place).expanduser(), output_folder(output) / place):
+        request_stop(meaning)
+    try:
+        folder = find_sweep(place, output)
+    except InputError as error:
+        raise InputError(f"{error} {if_starting}") from None
+    if not is_held(folder):
+        return f"Sweep '{folder.name}' is not training. {if_starting}"
+    Ledger(folder).add_order(Order(OrderKind.STOP_SWEEP))
+    has_stopped = _wait_until(lambda: not is_held(folder))
+    return f"Sweep '{folder.name}' {'has stopped' if has_stopped else 'is stopping'}. `hpo run` continues it."
 
 
 def add(folder: Path, values: Config, parent: int | None, warn: Callable[[str], None]) -> int | None:

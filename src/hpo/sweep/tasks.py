@@ -1,11 +1,8 @@
 """Chooses the task of a sweep. The sweep's parts know only the protocols in `hpo.core.task`."""
 
-from pathlib import Path
-
 from hpo.config.document import Document
 from hpo.config.settings import Settings
-from hpo.core.task import VISION, ExportOptions, Task, TaskOutputs
-from hpo.results.checkpoints import found_checkpoint, is_sweep
+from hpo.core.task import VISION, Task, TaskOutputs
 from hpo.storage.ledger import Ledger
 from hpo.sweep.reporter import ProgressReporter, Track
 
@@ -47,21 +44,3 @@ def outputs_of(kind: str) -> TaskOutputs:
     from hpo.vision.outputs import VisionOutputs
 
     return VisionOutputs()
-
-
-def export(
-    place: str, destination: Path, *, trial: int | None, options: ExportOptions, reporter: ProgressReporter
-) -> list[str]:
-    """Exports from a sweep, an MLflow URI or an earlier export. Returns the lines of a summary."""
-    from hpo.function.outputs import export_checkpoint
-    from hpo.inference.model_folder import StoredModel, found_model
-    from hpo.tracking.fetching import download_checkpoint, is_mlflow_uri
-    from hpo.vision.shipping import ship
-
-    if not (is_mlflow_uri(place) or is_sweep(place)):
-        with found_model(place, trial) as model:
-            return ship(model, destination, options, reporter.track, reporter.warn)
-    with (download_checkpoint if is_mlflow_uri(place) else found_checkpoint)(place, trial) as (kind, checkpoint):
-        if kind != VISION:
-            return export_checkpoint(checkpoint, destination, options)
-        return ship(StoredModel.at(checkpoint), destination, options, reporter.track, reporter.warn)

@@ -23,7 +23,7 @@ from hpo.tracking.faults import Faults
 from hpo.tracking.outgoing import Outgoing
 from hpo.tracking.runs import RemoteRun, Runs
 
-_REPORT_TAG, _TEXT_TAG = "hpo.report", "hpo.text"
+_REPORT_TAG, _TEXT_TAG, _TESTED_TAG = "hpo.report", "hpo.text", "hpo.checkpoint_tested_on"
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 200_000
 
 
@@ -50,6 +50,9 @@ class Artifacts:
             if trial.state is not TrialState.RUNNING and remote.tags.get(CHECKPOINT_TAG) != str(best.epoch):
                 with faults.deferred(f"the checkpoint of trial {key}"):
                     self._send_checkpoint(trial, remote, str(best.epoch))
+            elif trial.test and remote.tags.get(_TESTED_TAG) != str(trial.test.samples):
+                with faults.deferred(f"the model card of trial {key}"):
+                    self._send_model_card(trial, remote)
         for key, remote in self._runs.known.items():
             if key not in best_trials and CHECKPOINT_TAG in remote.tags and remote.id not in self._undeletable:
                 with faults.deferred(f"the checkpoint of trial {key}"):
@@ -84,6 +87,15 @@ class Artifacts:
                 self._delete_stale_files(remote, Path(folder))
             self._runs.client.log_artifacts(remote.id, folder, CHECKPOINT)
         self._runs.tag(remote, CHECKPOINT_TAG, epoch)
+        self._runs.tag(remote, _TESTED_TAG, str(trial.test.samples) if trial.test else None)
+
+    def _send_model_card(self, trial: Trial, remote: RemoteRun) -> None:
+        """A checkpoint that was sent before its test gets the scores, without its weights going again."""
+        with tempfile.TemporaryDirectory() as folder:
+            if trial.test and self._stage(trial, Path(folder)):
+                for card in (*Path(folder).glob("*.md"), *Path(folder).glob("model.json")):
+                    self._runs.client.log_artifact(remote.id, str(card), CHECKPOINT)
+                self._runs.tag(remote, _TESTED_TAG, str(trial.test.samples))
 
     def _announce(self, upload: Path) -> None:
         """Tells the driver how long this upload may take, so that it waits for it at the end of the sweep."""

@@ -2,14 +2,17 @@
 
 import math
 import re
+import struct
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hpo.core.formatting import show_config
 from hpo.core.hashing import digest
-from hpo.core.ranking import Ranking, best_so_far
+from hpo.core.intervals import headline_metrics
+from hpo.core.ranking import Ranking, best_so_far, leaderboard_key
+from hpo.core.tracebacks import first_line
 from hpo.core.trial import BROKEN, Trial, TrialState
 from hpo.results.budget import BudgetUse
 from hpo.results.warnings import score_warnings
@@ -27,6 +30,8 @@ _SWEEP_STATUS = {SweepState.RUNNING: "RUNNING", SweepState.INTERRUPTED: "KILLED"
 
 MetricPoint = tuple[str, int, float, float]
 """(metric, step, value, Unix time)"""
+ORDER_TAG = "hpo.order"
+"""Sorts runs as the leaderboard does, ties included. A rank would have to be sent again with every new leader."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class RunContent:
     points: list[MetricPoint]
     summary: dict[str, float]
     """The values that MLflow is to show for these metrics, whatever it was sent before."""
+    result_times: Sequence[float] = ()
+    """When each of a trial's results was finished. They tell whether it has started again since it was last sent."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +57,11 @@ class ModelContent:
     metrics: dict[str, float]
 
 
-def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: bool) -> RunContent:
+def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: bool, is_winner: bool) -> RunContent:
     metric, history = sweep.metric, trial.history
     points: list[MetricPoint] = []  # `score` goes first, since MLflow's Compare page starts with a run's first metric.
-    summary = {**trial.measurements, **_test_metrics(trial)}
-    if history and trial.replica_of is None:
+    summary = {**trial.measurements, **_test_metrics(trial, sweep)}
+    if history and trial.replica_of is None and trial.is_eligible:
         name, score = score_name([trial]), metric.ranked_score(trial)
         best = history[0]
         for step, result in enumerate(history, start=1):
@@ -73,11 +80,13 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
     if any(result.epoch != step for step, result in enumerate(history, start=1)):  # MLflow's steps are whole numbers.
         points += [("epoch", step, result.epoch, result.finished_at) for step, result in enumerate(history, start=1)]
     tags = {
-        "state": str(trial.state),
+        "state": trial.shown_state,
+        ORDER_TAG: _as_sortable_text([trial.replica_of is not None, *leaderboard_key(trial, sweep.objectives)]),
+        "winner": "true" if is_winner else None,
         TASK_TAG: sweep.task.kind,
         "pareto_front": "true" if on_front else None,
         "in_space": None if trial.in_space else "false",
-        "error": _storable(trial.error.strip().rpartition("\n")[2])[:1000] if trial.error else None,
+        "error": _storable(first_line(trial.error))[:1000] if trial.error else None,
         "warnings": _warnings(sweep, trial),
         "parent_trial": str(trial.parent.trial) if trial.parent else None,
     }
@@ -98,21 +107,20 @@ def of_trial(trial: Trial, sweep: SweepRecord, sweep_name: str, *, on_front: boo
         tags,
         points,
         summary,
+        [result.finished_at for result in history],
     )
 
 
 def of_sweep(sweep: SweepRecord, ranking: Ranking, name: str) -> RunContent:
     # The step is compute: seconds of training, summed over all trials.
-    steps = best_so_far(ranking.leaderboard, sweep.metric)
+    steps = best_so_far(ranking)
     points: list[MetricPoint] = [("best_score", round(step.seconds), step.value, step.finished_at) for step in steps]
     winner, summary = ranking.winner, {}
     is_final = winner and (winner.test or sweep.state is SweepState.FINISHED)
     if winner and is_final:
         summary = _winners_metrics(winner, sweep)
-    counted = (trial for trial in ranking.leaderboard if trial.state not in BROKEN and trial.is_eligible)
-    results = (sweep.metric.best_result(trial.history) for trial in counted)
-    if best := min(filter(None, results), key=sweep.metric.rank_key, default=None):
-        summary["best_score"] = float(best.metrics[sweep.metric.name])
+    if steps:
+        summary["best_score"] = steps[-1].value
     subject = "data" if sweep.settings.data else "function"
     fingerprint_tag = DATA_FINGERPRINT_TAG if sweep.settings.data else "function_fingerprint"
     tags = {
@@ -186,13 +194,23 @@ def _params(trial: Trial) -> dict[str, str]:
 
 def _winners_metrics(winner: Trial, sweep: SweepRecord) -> dict[str, float]:
     score = sweep.metric.score(winner)
-    return {} if score is None else {winners_score_name(sweep.metric.name): score, **_test_metrics(winner)}
+    return {} if score is None else {winners_score_name(sweep.metric.name): score, **_test_metrics(winner, sweep)}
 
 
-def _test_metrics(trial: Trial) -> dict[str, float]:
+def _as_sortable_text(numbers: Iterable[float]) -> str:
+    """A text that sorts as the numbers do: each double's bits, with those of a negative one inverted."""
+    words = []
+    for number in numbers:
+        (bits,) = struct.unpack(">Q", struct.pack(">d", number + 0.0))  # The sum makes 0.0 of -0.0.
+        words.append(f"{bits ^ (2**64 - 1 if number < 0 else 2**63):016x}")
+    return "".join(words)
+
+
+def _test_metrics(trial: Trial, sweep: SweepRecord) -> dict[str, float]:
     if trial.test is None:
         return {}
-    names = ("accuracy", "f1", "auc", "average_precision") if "thresholds" in trial.test.details else ("accuracy",)
+    names = headline_metrics(trial.test, sweep.metric.name)
+    names += ["f1", "auc", "average_precision"] if "thresholds" in trial.test.details else []
     return {f"test_{name}": trial.test.metrics[name] for name in names if name in trial.test.metrics}
 
 

@@ -50,7 +50,7 @@ class Mirror:
             )
             tell(kind="deleted", warning=warning)
         self._artifacts = Artifacts(self._outgoing, outputs, self._runs, tell)
-        self._mirrored: dict[int, tuple[Trial, bool]] = {}
+        self._mirrored: dict[int, tuple[Trial, dict[str, bool]]] = {}
 
     @property
     def was_sent(self) -> bool:
@@ -70,12 +70,12 @@ class Mirror:
                 self._save_views(views.experiment_tags(sweep, trials, name, parent.id))
         front = {trial.number for trial in ranking.front}
         for trial in trials:
-            on_front = trial.number in front
-            if self._mirrored.get(trial.number) == (trial, on_front):
+            marks = {"on_front": trial.number in front, "is_winner": trial is ranking.winner}
+            if self._mirrored.get(trial.number) == (trial, marks):
                 continue
             with faults.deferred(f"trial {trial.number}"):
-                remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name, on_front=on_front))
-                self._mirrored[trial.number] = trial, on_front
+                remote = self._runs.send(str(trial.number), content.of_trial(trial, sweep, name, **marks))
+                self._mirrored[trial.number] = trial, marks
                 if remote and remote.id != trial.mlflow_run_id:
                     self._tell(trial=trial.number, run_id=remote.id)
                 else:

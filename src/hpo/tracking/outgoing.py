@@ -60,7 +60,7 @@ class Outgoing:
         snapshot = shown.snapshot
         snapshot.record, snapshot.trials = self.sweep, self.trials
         snapshot.ranking = snapshot.record.rank(snapshot.trials)
-        return render(shown, outputs).encode(errors="replace").decode()
+        return render(shown, outputs, names_folder=False).encode(errors="replace").decode()
 
 
 def _without_text(trial: Trial) -> Trial:

@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from hpo.core.hashing import digest
 from hpo.tracking.content import KEY_TAG, PARENT, SWEEP_TAG, RunContent
 
-_SENT = "hpo.sent"
+_SENT, _LATEST_RESULT = "hpo.sent", "hpo.latest_result"
 _METRICS_PER_REQUEST = 800
 _BURST_SECONDS = 0.5
 
@@ -82,10 +82,25 @@ class Runs:
             self._parent_seen_at = -math.inf
         is_new = key not in self.known and key not in self.deleted
         if is_new and not self.is_sweep_deleted and (key == PARENT or self._has_parent()):
-            tags = {name: value for name, value in content.tags.items() if value is not None}
-            tags |= {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
-            self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), tags))
+            self._create(key, content)
         return self.known.get(key)
+
+    def _create(self, key: str, content: RunContent) -> RemoteRun:
+        tags = {name: value for name, value in content.tags.items() if value is not None}
+        tags |= {**self._place(key, content), SWEEP_TAG: self._sweep_id, KEY_TAG: key}
+        self.known[key] = _remote(self.client.create_run(self.experiment_id, _ms(content.started_at), tags))
+        return self.known[key]
+
+    def _replace(self, key: str, content: RunContent) -> RemoteRun:
+        """MLflow cannot take a point back, so a trial that trains some epochs again gets a new run.
+
+        In this order, a kill at any step leaves runs of which `_take_in` keeps one that is not deleted.
+        """
+        earlier = self.known[key]
+        self.tag(earlier, _SENT, None)
+        replacement = self._create(key, content)
+        self.client.delete_run(earlier.id)
+        return replacement
 
     def _has_parent(self) -> bool:
         """Asked once for a burst of new runs, since asking takes a fifth of the time that sending a run does."""
@@ -102,7 +117,12 @@ class Runs:
     def send(self, key: str, content: RunContent) -> RemoteRun | None:
         if (remote := self.create(key, content)) is None:
             return None
+        times = content.result_times
+        sent, _, sent_at = remote.tags.get(_LATEST_RESULT, "").partition(" at ")
+        if sent and list(times[int(sent) - 1 : int(sent)]) != [float(sent_at)]:
+            remote = self._replace(key, content)
         tags = {name: value for name, value in content.tags.items() if value is not None} | self._place(key, content)
+        tags |= {_LATEST_RESULT: f"{len(times)} at {times[-1]!r}"} if times else {}
         tags[_SENT] = digest(replace(content, ended_at=0), tags)
         if remote.tags.get(_SENT) != tags[_SENT]:
             self._fill(remote, content, tags)
@@ -196,7 +216,7 @@ def _corrections(latest: dict[str, Metric], summary: dict[str, float]) -> Iterat
 def _identity(point: Metric) -> Hashable:
     """What makes two points the same one, so that it is not sent twice.
 
-    An epoch that is trained again has another time, and a `best_score` gets another step once earlier epochs come in.
+    A `best_score` gets another step once earlier epochs come in.
     """
     if point.key == "best_score":
         return point.key, point.value

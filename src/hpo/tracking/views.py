@@ -6,7 +6,7 @@ from typing import Any
 
 from hpo.core.trial import Trial
 from hpo.storage.records import SweepRecord
-from hpo.tracking.content import KEY_TAG, PARENT, mlflow_name, score_name
+from hpo.tracking.content import KEY_TAG, ORDER_TAG, PARENT, mlflow_name, score_name
 
 ALL_SWEEPS = "hpo-sweeps"
 TAG_PREFIX = "mlflow.sharedViewState."
@@ -37,7 +37,7 @@ def experiment_tags(sweep: SweepRecord, trials: Sequence[Trial], name: str, pare
         charts.append({"type": "SCATTER", "xaxis": x, "yaxis": y, "runsCountToCompare": 100})
     leaderboard = _state(
         f"tags.`mlflow.parentRunId` = '{parent_id}'",
-        [*metrics, *params, "tags.`state`", *(["tags.`pareto_front`"] if costs else [])],
+        [*metrics, "tags.`winner`", "tags.`state`", *params, *(["tags.`pareto_front`"] if costs else [])],
         {
             "Parameters": [
                 {"type": "PARALLEL", "selectedParams": shared, "selectedMetrics": [score], "showAllRuns": True}
@@ -45,7 +45,7 @@ def experiment_tags(sweep: SweepRecord, trials: Sequence[Trial], name: str, pare
             "Training": charts,
         },
     )
-    leaderboard["orderByAsc"] = not sweep.metric.maximize
+    leaderboard |= {"orderByKey": f"tags.`{ORDER_TAG}`", "orderByAsc": True}
     sweeps = _state(
         f"tags.`{KEY_TAG}` = '{PARENT}'",
         ["metrics.`best_score`", "metrics.`test_accuracy`", "tags.`state`", "tags.`metric`", "tags.`data`"],

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpo.datasets.image_set import ImageSet, PixelFile, Pixels
+from hpo.datasets.arrays import PixelFile, Pixels
+from hpo.datasets.image_set import ImageSet
 from hpo.training.device_cache import DeviceCache
 from hpo.training.read_ahead import ReadAhead
 

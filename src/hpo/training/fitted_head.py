@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from hpo.core.errors import InputError
-from hpo.datasets.image_set import ImageSet, strata_of
+from hpo.datasets.arrays import strata_of
+from hpo.datasets.image_set import ImageSet
 from hpo.models.backbones.layers import heads
 from hpo.models.backbones.splitting import split_at_head
 from hpo.models.kernel_head import KernelHead

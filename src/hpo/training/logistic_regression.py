@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from hpo.datasets.image_set import strata_of
+from hpo.datasets.arrays import strata_of
 from hpo.models.losses import cell_weights, image_losses
 from hpo.training.linear_head import LinearHead, feature_scales
 

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 from torch import Tensor
 
-from hpo.datasets.image_set import PixelFile, Pixels
+from hpo.datasets.arrays import PixelFile, Pixels
 from hpo.training.host_memory import HostMemory
 
 _BATCHES_AHEAD = 3

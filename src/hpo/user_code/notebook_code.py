@@ -14,7 +14,7 @@ import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from hpo.core.errors import InputError
@@ -24,7 +24,8 @@ _LARGEST_ARRAY_BYTES = 50_000_000
 
 def is_from_notebook(value: object) -> bool:
     is_code = inspect.isfunction(value) or inspect.isclass(value)
-    return is_code and value.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__")
+    has_file = Path(getattr(sys.modules["__main__"], "__file__", "")).is_file()  # At a prompt, it may be `<stdin>`.
+    return is_code and value.__module__ == "__main__" and not has_file
 
 
 def source_of(function: Callable[..., Any]) -> str:
@@ -68,7 +69,10 @@ def _definition(value: Any) -> str:
         for node in reversed(nodes):
             if isinstance(node, ast.ClassDef) and node.name == value.__name__:
                 return ast.unparse(node)
-    raise InputError(f"The source of {value.__name__} cannot be found. Move it into a file, and import it from there.")
+    raise InputError(
+        f"The source of {value.__name__} cannot be found, as when it was typed at a plain Python prompt. "
+        "Move it into a file, and import it from there."
+    )
 
 
 def _global_names(scope: symtable.SymbolTable) -> Iterator[str]:

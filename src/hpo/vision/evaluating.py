@@ -11,10 +11,11 @@ from hpo.config.settings import Data
 from hpo.core.errors import InputError
 from hpo.datasets.image_set import ImageSet
 from hpo.datasets.source import ProgressCallback
-from hpo.inference.model_folder import StoredModel, model_at
+from hpo.inference.model_folder import StoredModel
 from hpo.inference.seen_images import images_to_score, overlap_with
 from hpo.storage.folder import SPLIT
 from hpo.storage.ledger import Ledger
+from hpo.vision.finding import model_at
 from hpo.vision.images import load_images, stored_document
 from hpo.vision.starter.images import settings_for_images
 
@@ -104,7 +105,7 @@ def classify_own_split(stored: StoredModel, images: ImageSet, split: str, progre
 
     classifier = classifier_on_best_device(stored.as_validated() if split == "val" else stored)
     classified = classify_split(classifier, images, split, progress)
-    return classified.without_seen(~np.isin(images.splits[split], stored.seen_test_rows()))
+    return classified.without_seen(~np.isin(images.splits[split], stored.seen_test_rows))
 
 
 def classify_own(

@@ -12,21 +12,18 @@ from typing import Any
 from hpo.config.document import Document
 from hpo.config.settings import Settings
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import Rows
+from hpo.datasets.decoded import DecodedImages, ShotFinder, ShotsUncheckedError
 from hpo.datasets.detection.groups import find_groups_in_paths
 from hpo.datasets.detection.misreading import misreading_warnings
-from hpo.datasets.image_set import ImageSet, Rows
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.inventory import Inventory
 from hpo.datasets.levels import require_same_levels
 from hpo.datasets.loading import load
 from hpo.datasets.manifest import Manifest
+from hpo.datasets.opening import open_source
 from hpo.datasets.readers.files import groups_in_paths
-from hpo.datasets.source import (
-    DecodedImages,
-    ProgressCallback,
-    ShotFinder,
-    ShotsUncheckedError,
-    Source,
-)
+from hpo.datasets.source import ProgressCallback, Source
 from hpo.datasets.sources import list_sources
 from hpo.datasets.split_record import NOT_SEARCHED, SplitRecord
 from hpo.datasets.splitting import assign_folds
@@ -38,7 +35,7 @@ from hpo.vision.shots import before_split
 
 _GROUPS_UNUSED = (
     "The paths seem to name patients, videos or other groups that have images in several splits. If so, the splits "
-    "leak, and the scores are too high. `hpo check` on the sweep file shows the names, and what to set."
+    "leak, and the scores are too high. A check of the sweep file shows the names, and what to set."
 )
 _NO_GROUPS = "If they are no groups, set `groups: []` in `data`."
 
@@ -62,7 +59,7 @@ def load_images(
     """
     assert settings.data is not None
     source = replace(
-        Source.of(settings.data, document.folder),
+        open_source(settings.data, document.folder),
         largest_trial_size=max(extreme_values(document, settings, TRAINING["image_size"]), default=0),
         keep_uncropped=any(scale < 1 for scale in extreme_values(document, settings, TRAINING["crop_scale"])),
         train_on_all=settings.refit is not None or not is_split,

@@ -32,11 +32,15 @@ def as_jpeg(image: Image.Image) -> str:
 
 
 def with_pictures(images: ImageSet, suspects: Iterable["Suspect"], most: int) -> dict[str, Any]:
-    """What a page shows of an audit: the `counts` by problem, and as `suspects` the first `most` of each problem."""
+    """What a page shows of an audit: the `counts` by problem, and as `suspects` the first `most` of each problem.
+
+    Copies share the number in `picture`.
+    """
     counts, shown = Counter[str](), []
     for suspect in suspects:
         counts[suspect.problem] += 1
         if counts[suspect.problem] <= most:
             picture = {"label": images.label_of(suspect.row), "jpeg": thumbnail(images, suspect.row)}
-            shown.append(asdict(suspect) | picture)
+            copies = suspect.row if images.copies is None else int(images.copies[suspect.row])
+            shown.append(asdict(suspect) | picture | {"picture": copies})
     return {"counts": dict(counts), "suspects": shown}

@@ -14,7 +14,8 @@ from hpo.core.hashing import digest
 from hpo.core.hyperparameter import Config
 from hpo.core.trial import Trial, TrialState
 from hpo.datasets.loading import load
-from hpo.datasets.source import ProgressCallback, Source
+from hpo.datasets.opening import open_source
+from hpo.datasets.source import ProgressCallback
 from hpo.datasets.sources import detect_and_list
 from hpo.inference.model_folder import StoredModel
 from hpo.models.card import builder_file
@@ -75,7 +76,7 @@ def refit_document(
         given, _ = detect_and_list(given, warn)
         content["data"] = given.model_dump(exclude_defaults=True)
     with document.blame("data"):
-        source = Source.of(given, document.folder)
+        source = open_source(given, document.folder)
         if source.path and not source.path.exists():
             raise InputError(f"The sweep's images are not at {source.path}. Say where they are with --data.")
         keeps_uncropped = winner.config.get("crop_scale", 1) < 1  # As the run will, so that it finds them cached.

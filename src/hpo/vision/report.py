@@ -10,7 +10,7 @@ from hpo.inference.scores import class_scores, confusion_rows
 from hpo.results.report.page import template_environment
 
 
-def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
+def render_sections(classes: Sequence[str], winner: Trial | None, place: str) -> str:
     """The winner's worst mistakes, its confusion matrix, its scores, its calibration, and any suspect images."""
     if winner is None or winner.test is None:
         return ""
@@ -19,6 +19,7 @@ def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
     template = template_environment(__package__).get_template("winner.html")
     return template.render(
         number=winner.number,
+        place=place,
         test=winner.test,
         classes=classes,
         scores=scores,
@@ -32,9 +33,10 @@ def render_sections(classes: Sequence[str], winner: Trial | None) -> str:
     )
 
 
-def render_audit(name: str, description: str, audit: Mapping[str, Any], warnings: Sequence[str]) -> str:
+def render_audit(name: str, description: str, audit: Mapping[str, Any], warnings: Sequence[str], arguments: str) -> str:
+    """`arguments` are those of the command that has made the audit."""
     template = template_environment(__package__).get_template("audit.html")
-    return template.render(name=name, description=description, audit=audit, warnings=warnings)
+    return template.render(name=name, description=description, audit=audit, warnings=warnings, arguments=arguments)
 
 
 def _trade_off_charts(curves: Mapping[str, Any], classes: Sequence[str]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def ship(
     images = _images_to_score_on(model, options, progress) if int8 or options.has_promise else None
 
     with tempfile.TemporaryDirectory() as scratch:
-        history, before = model.history(), (model.history()["training"] or {}).get("test")
+        history, before = dict(model.history), (model.history["training"] or {}).get("test")
         if isinstance(images, ImageSet) and options.has_promise:
             held_out = None if int8 else _cross_validated(model, images)
             if held_out is None:  # The head that is shipped must be one that has not seen the validation images.
@@ -63,7 +63,7 @@ def ship(
         model = quantised(model, Path(scratch)) if int8 else model
         if images is not None:
             history = _scored_again(model, images, history, progress)
-        files = export(replace(model, changed_history=history), destination.absolute(), format=format)
+        files = export(replace(model, history=history), destination.absolute(), format=format)
 
     described = description_in(destination)
     for warning in described["warnings"]:

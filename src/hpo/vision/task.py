@@ -15,8 +15,9 @@ from hpo.core.errors import InputError
 from hpo.core.hyperparameter import Config
 from hpo.core.task import VISION, Cluster, JobRunner, RunnerFactory, TaskRecord, WorkerResources
 from hpo.core.trial import Evaluation
+from hpo.datasets.arrays import PixelFile
 from hpo.datasets.feature_cache import limit_bytes
-from hpo.datasets.image_set import ImageSet, PixelFile
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.source import ProgressCallback
 from hpo.inference.model_folder import base_weights_name
 from hpo.models.architectures import is_backbone, weights_key
@@ -171,9 +172,9 @@ class VisionTask:
         return {**weights, SPLIT: self.inventory.record.to_bytes()}
 
     def with_paths(self, test: Evaluation) -> Evaluation:
-        details = {**test.details, "mistakes": self.inventory.with_paths(self.images, test.details["mistakes"])}
+        details = {**test.details, "mistakes": self.inventory.with_paths(test.details["mistakes"])}
         if audit := details.get("audit"):
-            details["audit"] = audit | {"suspects": self.inventory.with_paths(self.images, audit["suspects"])}
+            details["audit"] = audit | {"suspects": self.inventory.with_paths(audit["suspects"])}
         return replace(test, details=details)
 
     def estimate_epoch_seconds(self, config: Config, cpus: float, gpus: float) -> float | None:

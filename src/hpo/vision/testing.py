@@ -14,7 +14,7 @@ from torch import nn
 
 from hpo.core.job import CheckpointIO, Heartbeat, Job, Phase
 from hpo.core.trial import Evaluation
-from hpo.datasets.image_set import Labels
+from hpo.datasets.arrays import Labels
 from hpo.devices.backend_flags import true_fp32
 from hpo.inference.calibration import trade_offs
 from hpo.inference.heat_maps import heat_map, overlay

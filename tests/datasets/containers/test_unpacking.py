@@ -20,7 +20,7 @@ from hpo.datasets.cache import cache_folder
 from hpo.datasets.containers.unpacking import is_container
 from hpo.datasets.detection.detection import find_layout
 from hpo.datasets.loading import load
-from hpo.datasets.source import Source
+from hpo.datasets.opening import open_source
 from hpo.vision.starter.images import settings_for_images
 from tests.support.sweeps import garments
 
@@ -33,7 +33,7 @@ SPLITS = {"train": ~IS_TEST, "test": IS_TEST}
 def loaded(path):
     data, _ = find_layout(settings_for_images(path, ()).data, print)
     assert data.path == str(path), "The sweep file names the user's file, so that the cache may be deleted."
-    return load(Source.of(data, path))
+    return load(open_source(data, path))
 
 
 def content_of(images):
@@ -154,7 +154,7 @@ def test_every_kind_gives_the_same_and_again_once_the_cache_is_deleted(kind, tmp
 @pytest.mark.parametrize("kind", ["npz", "the hub's shards"])
 def test_a_sweep_file_needs_only_the_path(kind, tmp_path):
     path = KINDS[kind](tmp_path)
-    assert load(Source.of(Data(path=str(path)), tmp_path)).fingerprint == loaded(path).fingerprint
+    assert load(open_source(Data(path=str(path)), tmp_path)).fingerprint == loaded(path).fingerprint
 
 
 def test_a_table_of_pixels_may_have_other_columns_and_a_missing_pixel_is_named(tmp_path):
@@ -212,7 +212,7 @@ def test_a_bomb_a_damaged_archive_and_a_pickle_are_refused(tmp_path):
 def test_minus_one_in_an_npz_with_classes_is_no_label(tmp_path):
     numbers = np.where(IS_TEST, -1, np.arange(20) // 10)
     np.savez(path := tmp_path / "a.npz", images=PIXELS, labels=numbers, classes=["größe", "sandal"])
-    for images in (loaded(path), load(Source.of(Data(path=str(path)), tmp_path))):
+    for images in (loaded(path), load(open_source(Data(path=str(path)), tmp_path))):
         assert list(map(images.label_of, range(len(images.labels)))) == LABELS[~IS_TEST].tolist()
         assert "6 row(s) have no label" in images.warnings[0]
 
@@ -222,8 +222,8 @@ def test_paths_name_the_members_and_only_the_content_decides_what_is_cached(kind
     monkeypatch.setenv("HPO_CACHE", str(tmp_path / "cache"))
     path, listed = KINDS[kind](tmp_path), tmp_path / "list.txt"
     data, _ = find_layout(Data(path=str(path)), print)
-    images = load(Source.of(data, tmp_path))
-    shown = [row["path"] for row in images.inventory.rows(images)]
+    images = load(open_source(data, tmp_path))
+    shown = [row["path"] for row in images.inventory.rows(images.label_of)]
     assert shown[0] == f"{path}/{'images/0000000.tif' if 'npz' in kind else 'set/test/größe/7.png'}"
     listed.write_text(shown[3], encoding="utf-8")
     del images  # Pixels that are in use stay in the cache.
@@ -233,7 +233,7 @@ def test_paths_name_the_members_and_only_the_content_decides_what_is_cached(kind
 
     def left_out(place):
         keys = data.model_copy(update={"path": str(place), "leave_out": str(listed)})
-        return load(Source.of(keys, tmp_path)).inventory.listed.tolist()
+        return load(open_source(keys, tmp_path)).inventory.listed.tolist()
 
     before = cached()
     path.chmod(0o600)

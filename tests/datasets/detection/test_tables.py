@@ -130,7 +130,6 @@ def test_lists_without_labels_divide_class_folders(tmp_path):
         ("is_test", ("0", "1"), "test"),
         ("is_training_image", ("1", "0"), "test"),
         ("train", ("yes", "no"), "test"),
-        ("split", ("0", "1"), "val"),
         ("Usage", ("Training", "PublicTest"), "test"),
         ("stage", ("TRAIN", "dev"), "val"),
     ],
@@ -142,7 +141,14 @@ def test_a_split_column_is_known_by_its_header_or_its_values(header, values, hel
     )
 
 
-def test_split_numbers_in_no_usual_order_are_offered(tmp_path):
+def test_of_two_test_sets_either_may_be_for_validation(tmp_path):
+    usage = ("Training", "Training", "PublicTest", "PrivateTest")
+    write(tmp_path, "{n}.png", **{"l.csv": lines("x,label,Usage", lambda n, kind: f"{n},{kind},{usage[n // 2]}")})
+    with_val = in_splits("train", each=2) | in_splits("val", "test", each=1)
+    assert each_reading(tmp_path) == [with_val, with_val, in_splits("train", "test", each=2), TRAIN]
+
+
+def test_split_numbers_are_asked_about(tmp_path):
     write(tmp_path, "{n}.png", **{"l.csv": lines("x,y,split", lambda n, kind: f"{n},{kind},{(2, 2, 0, 1)[n // 2]}")})
     assert each_reading(tmp_path) == [in_splits("train", each=2) | in_splits("val", "test", each=1)] * 2 + [TRAIN]
 
@@ -151,8 +157,6 @@ def test_split_numbers_in_no_usual_order_are_offered(tmp_path):
     ("file", "text"),
     [
         ("l.csv", lines("x,y", lambda n, kind: f"{n},{kind}{';wet' * wet(n)}")),
-        ("l.csv", lines("x;y", lambda n, kind: f"{n};{kind}{', wet' * wet(n)}")),
-        ("l.csv", lines("x,tags", lambda n, kind: f"{n},{'wet ' * wet(n)}{kind}")),
         ("l.csv", lines("x,y", lambda n, kind: f'{n},"{[kind, *["wet"] * wet(n)]}"')),
         ("l.csv", lines("x,fox,owl,wet", lambda n, kind: f"{n},{kind == 'fox'},{kind == 'owl'},{wet(n)}")),
         ("l.json", records(lambda n, kind: {"x": f"{n}.png", "y": [kind, *["wet"] * wet(n)]})),
@@ -160,6 +164,13 @@ def test_split_numbers_in_no_usual_order_are_offered(tmp_path):
 )
 def test_several_labels_for_an_image(file, text, tmp_path):
     assert read(write(tmp_path, "{n}.png", **{file: text}))[0] == SEVERAL
+
+
+@pytest.mark.parametrize("separator", [", ", " "])
+def test_a_comma_or_a_space_may_be_part_of_a_name_so_the_user_is_asked(separator, tmp_path):
+    text = lines("x;tags", lambda n, kind: f"{n};{kind}{f'{separator}wet' * wet(n)}")
+    several, single = each_reading(write(tmp_path, "{n}.png", **{"l.csv": text}))
+    assert several == SEVERAL and f"train:fox{separator}wet" in single
 
 
 def test_one_hot_columns_may_have_any_names(tmp_path):

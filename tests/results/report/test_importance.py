@@ -4,7 +4,7 @@ from dataclasses import replace
 import optuna
 
 from hpo.results.report.importance import effects
-from hpo.search.schedulers.rungs import percentiles_of
+from hpo.search.rungs import percentiles_of
 from hpo.vision.metrics import METRICS
 from tests.support.invented import invented_search, invented_trial, likes_high_lr
 

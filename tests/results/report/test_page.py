@@ -1,11 +1,14 @@
 import math
 import random
 import re
+import shlex
 import shutil
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
+from hpo.cli.commands import app
 from hpo.config.domains import Choice, Range
 from hpo.core.trial import SavedFile, TrialState
 from hpo.results.report import page as report
@@ -138,11 +141,8 @@ def test_the_page_grows_linearly_with_the_parameters(sweep_of):
 
 
 def test_on_a_phone_a_swipe_scrolls_and_the_confusion_matrix_is_whole(finished, page, tmp_path):
-    classes, ledger = [f"a long name {index}" for index in range(10)], Ledger(finished.folder)
-    winner = ledger.trials[finished.best.number]
-    details = {"confusion": [[a, b, 900 if a == b else 11] for a in range(10) for b in range(10)], "mistakes": []}
-    sweep = replace(ledger.sweep, task=replace(ledger.sweep.task, details={"classes": classes}))
-    Ledger(tmp_path).write(replace(winner, number=0, test=replace(winner.test, details=details)), sweep=sweep)
+    confusion = [[a, b, 900 if a == b else 11] for a in range(10) for b in range(10)]
+    with_test(finished, tmp_path, [f"a long name {index}" for index in range(10)], confusion)
     phone = page.context.browser.new_page(viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
     visit(phone, write_sweep_report(Sweep(tmp_path)))
 
@@ -187,12 +187,98 @@ def test_a_functions_sweep_shows_its_own_metrics(tmp_path, page):
     assert page.locator("#curves .ytitle, #losses .ytitle").all_text_contents() == ["loss", "size"]
     assert page.locator("#front td:first-child").all_inner_texts() == [str(trial.number) for trial in sweep.front]
     assert page.locator("#size, #confusion").count() == 0
+    assert "size" in page.locator("#leaderboard th").nth(2).inner_text()
+    sizes = [sweep.snapshot.ranking.values(trial)["size"] for trial in sweep.snapshot.ranking.front]
+    assert [float(text.replace(",", "")) for text in page.locator("#front td:last-child").all_inner_texts()] == (
+        pytest.approx(sizes, rel=1e-5)
+    )
+    # More size is better, so a step of the front drops before it runs on to the next trial.
+    assert page.evaluate("document.getElementById('objective-1').data[0].line.shape") == "vh"
 
 
-def test_a_failed_trial_shows_its_error(sweep_of):
-    (trial,) = invented_search(1, likes_high_lr)
-    failed = replace(trial, state=TrialState.FAILED, error="Traceback\nKeyError: <oops>")
-    assert "Trial 0: KeyError: &lt;oops&gt;" in render(sweep_of([failed]))
+def test_failures_are_grouped_by_cause_so_that_a_rare_one_is_listed(sweep_of, page):
+    def failed(trial):
+        line, message = (
+            (7, f"MemoryError: {trial.number} MB\nTry less.") if trial.number != 20 else (9, "KeyError: <a>")
+        )
+        error = f'Traceback (most recent call last):\n  File "nets.py", line {line}, in build\n    x\n{message}\n'
+        return replace(trial, state=TrialState.FAILED, error=error)
+
+    visit(page, write_sweep_report(sweep_of(list(map(failed, invented_search(25, likes_high_lr))))))
+    summaries = page.locator("#leaderboard summary").all_inner_texts()
+    assert summaries == ["24 trials: MemoryError: 0 MB", "Trial 20: KeyError: <a>"]
+
+
+def test_every_part_of_the_page_shows_the_number_that_decided(sweep_of, page):
+    """A probe that is credited for its refit beats a trial with a higher score."""
+
+    def trial(number, *accuracies, **fields):
+        results = (invented_result(n, each, finished_at=10 * number + n) for n, each in enumerate(accuracies, 1))
+        return invented_trial(number, {"lr": 0.1}, 0, history=tuple(replace(each, **fields) for each in results))
+
+    trials = [trial(0, 0.5), trial(1, 0.9, 0.6, single_pass=True, margin=0.05), trial(2, 0.55, 0.62)]
+    visit(page, write_sweep_report(sweep_of(trials)))
+    assert page.locator("#leaderboard td:nth-child(2)").all_inner_texts() == ["0.6500", "0.6200", "0.5000"]
+    curve = page.evaluate("document.getElementById('progress').data[0].y")
+    assert curve == sorted(curve) and curve[-1] == pytest.approx(0.65)
+    assert "It is ranked as 0.6500" in page.inner_text("#headline") and "flat" not in page.inner_text("body")
+
+
+def with_test(finished, folder, classes, confusion, metric="val_accuracy", **fields):
+    """A sweep of only the winner, with another test result."""
+    ledger = Ledger(finished.folder)
+    winner, record = ledger.trials[finished.best.number], ledger.sweep
+    settings = type(record.settings).model_validate(
+        record.settings.resolved() | {"metric": {"name": metric, "mode": "max"}}
+    )
+    record = replace(record, settings=settings, task=replace(record.task, details={"classes": classes}))
+    test = replace(winner.test, details={"confusion": confusion, "mistakes": []}, **fields)
+    Ledger(folder).write(replace(winner, number=0, test=test), sweep=record)
+    return Sweep(folder)
+
+
+def test_on_uneven_classes_the_sweeps_metric_leads_beside_a_constant_answer(finished, page, tmp_path):
+    confusion, metrics = [[0, 0, 71], [1, 0, 6], [1, 1, 23]], {"accuracy": 0.94, "balanced_accuracy": 0.8966}
+    sweep = with_test(
+        finished, tmp_path, ["good", "bad"], confusion, "val_balanced_accuracy", metrics=metrics, samples=100
+    )
+    visit(page, write_sweep_report(sweep))
+    assert re.search(
+        r"89\.7% balanced accuracy.*one class gives 50\.0%.*94\.0%.*one class gives 71\.0%",
+        page.inner_text("#headline"),
+        re.DOTALL,
+    )
+    assert "test balanced accuracy" in page.inner_text("#summary").lower()
+
+
+def test_long_class_names_can_be_told_apart_and_a_cut_test_is_explained(finished, page, tmp_path):
+    classes = [f"Tomato___leaf_with_a_very_long_name_of_a_disease_{kind}" for kind in ("early", "late")]
+    visit(page, write_sweep_report(with_test(finished, tmp_path, classes, [[0, 0, 9], [1, 1, 9]], cut_short=True)))
+    assert page.locator(".matrix thead th").all_inner_texts() == ["1", "2"]
+    rows = page.locator(".matrix tbody th")
+    assert rows.all_inner_texts() == [f"{classes[0]} 1", f"{classes[1]} 2"]
+    assert rows.evaluate_all("all => all.every(cell => cell.scrollWidth <= cell.clientWidth)")
+    assert "only the test images that there was time for" in page.inner_text("#headline")
+
+
+def test_a_sweep_that_ended_early_says_why(finished, page, tmp_path):
+    record = Ledger(finished.folder).sweep
+    settings = type(record.settings).model_validate(record.settings.resolved() | {"budget": {"time": "1h"}})
+    result = invented_result(1, 1.0)
+    result = replace(result, metrics={**result.metrics, "cv_accuracy": 1.0}, single_pass=True)
+    probe = replace(invented_trial(0, {"epochs": "auto"}, 0, history=(result,)), done=True)
+    Ledger(tmp_path).write(probe, sweep=replace(record, settings=settings))
+    visit(page, write_sweep_report(Sweep(tmp_path)))
+    assert "ended before its time: the winner is right on 100.0%" in page.inner_text("#headline")
+
+
+def test_the_commands_on_a_page_work_when_pasted(finished, page, tmp_path, monkeypatch):
+    visit(page, finished.folder / "report.html")
+    commands = [text for text in page.locator("code").all_inner_texts() if text.startswith("hpo ")]
+    monkeypatch.chdir(tmp_path)
+    for command in commands:
+        assert CliRunner().invoke(app, shlex.split(command)[1:]).exit_code == 0, command
+    assert commands and not re.search(r"`|\ba acc", page.inner_text("body"))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 import hpo
-from hpo.datasets.source import ShotsUncheckedError
+from hpo.datasets.decoded import ShotsUncheckedError
 from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.vision.shots import before_split
@@ -29,7 +29,7 @@ def test_the_score_is_that_of_the_images_without_a_seen_shot(kind, tmp_path):
     data = {"path": str(tmp_path / "photos"), "test_fraction": 0.4}
     settings = backbone_sweep(PROBE | kind, data=data, budget={"trials": 1})
     task = make_plan(*read_sweep(settings, ()), Notes()).task
-    rows = list(task.inventory.rows(task.images))
+    rows = list(task.inventory.rows(task.images.label_of))
     seen = {scene_of[row["path"]] for row in rows if row["split"] != "test"}
     tested = [row["path"] for row in rows if row["split"] == "test"]
     unseen = [path for path in tested if scene_of[path] not in seen]

@@ -29,7 +29,7 @@ def sweep_of(photos, **budget):
 def checked(photos, **budget):
     """The rows of `check --csv` by path, and the warnings about the scores as one text."""
     task = make_plan(*read_sweep(sweep_of(photos, **budget), ()), Notes()).task
-    return {row["path"]: row for row in task.inventory.rows(task.images)}, " ".join(task.record.warnings)
+    return {row["path"]: row for row in task.inventory.rows(task.images.label_of)}, " ".join(task.record.warnings)
 
 
 def test_turned_crops_stay_together_and_are_searched_for_once(tmp_path, monkeypatch):

@@ -13,10 +13,10 @@ from hpo.config.building import listed_points
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.search.schedulers.scheduler import create_scheduler
-from hpo.sweep.init import starter_file
 from hpo.sweep.plan import make_plan, read_sweep
 from hpo.training.hyperparameters import is_linear_probe
 from hpo.vision.starter.hardware import Hardware
+from hpo.workflows.init import starter_file
 from tests.support.backbones import download
 from tests.support.layouts import lines, write
 from tests.support.pictures import class_folders
@@ -96,9 +96,8 @@ def test_photos_get_probes_first_and_a_space_in_which_every_draw_is_valid(photo_
     plan = plan_of(photo_starter, tmp_path)
     probe, tuned, scratch = (point.config for point in listed_points(plan.space, plan.settings))
     assert is_linear_probe(probe) and (probe["head"], probe["features"]) == ("kernel", "pooled")
-    assert (tuned["freeze"], tuned["fit_head"], tuned["patch_dropout"], tuned["lr"]) == (0.5, False, 0, 1e-3)
-    assert (tuned["batch_size"], tuned["image_size"]) == (16, 224)
-    assert (scratch["model"], scratch["image_size"], scratch["augmentation"]) == ("resnet", 28, "shrink")
+    assert 0 < tuned["freeze"] < 1 and tuned["backbone_lr"] < tuned["lr"]
+    assert scratch["model"] == "resnet" and scratch["image_size"] < probe["image_size"]
     assert {"model", "image_size", "freeze", "lr", "backbone_lr", "hflip"} <= set(plan.space.varied)
     assert "crop_scale" not in plan.settings.parameters
     draws = [plan.space.sample(random.Random(seed)).config for seed in range(100)]

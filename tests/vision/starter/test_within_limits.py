@@ -9,8 +9,8 @@ from hpo.core.errors import InputError
 from hpo.inference.footprint import Footprint
 from hpo.models.backbones.catalogue import DINOV2_SMALL, MOBILENET_LARGE, MOBILENET_SMALL, VIT_TINY
 from hpo.sweep.plan import make_plan, read_sweep
-from hpo.sweep.starter import sweep_file_for
 from hpo.vision import limits
+from hpo.workflows.starter import sweep_file_for
 from tests.support.backbones import download
 from tests.support.pictures import class_folders
 from tests.support.sweeps import Notes

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from hpo.core.errors import InputError
-from hpo.datasets.containers.allowance import Allowance
+from hpo.datasets.allowance import Allowance
 
 _UTF_8_FLAG, _UNICODE_PATH_FIELD = 0x800, 0x7075
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

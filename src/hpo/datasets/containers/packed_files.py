@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpo.core.errors import InputError
-from hpo.datasets.containers.allowance import Allowance
+from hpo.datasets.allowance import Allowance
 from hpo.datasets.containers.records import Record, array_records, class_name
 from hpo.datasets.decoding import SUFFIXES
 from hpo.datasets.readers.listing import suffix_of

@@ -21,8 +21,8 @@ from filelock import FileLock
 
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
+from hpo.datasets.allowance import Allowance
 from hpo.datasets.cache import cache_folder
-from hpo.datasets.containers.allowance import Allowance
 from hpo.datasets.containers.archives import extract, is_archive
 from hpo.datasets.containers.packed_files import has_images_inside, records_in
 from hpo.datasets.containers.records import write_records

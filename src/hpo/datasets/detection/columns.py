@@ -7,8 +7,8 @@ from itertools import chain, permutations
 from pathlib import Path
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import SPLITS
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading, some_of
-from hpo.datasets.image_set import SPLITS
 from hpo.datasets.manifest import SPLIT_NAMES, clean
 from hpo.datasets.readers.names import is_only_a_split, split_in, subject_of, words_in
 from hpo.datasets.readers.tables import (
@@ -25,13 +25,14 @@ from hpo.datasets.source import Source
 Columns = Mapping[str, Sequence[str]]
 """The cells of each column, by header."""
 LABEL_WORDS = {"label", "labels", "class", "classes", "category", "categories", "target", "choice", "choices", "tags"}
-_PLURAL_WORDS = {"labels", "tags", "classes", "categories", "choices", "targets", "genres", "findings"}
 _BOOKKEEPING_WORDS = {
     *("fold", "kfold", "width", "height", "annotator", "created", "updated", "completed", "time", "date", "index"),
     *("unlabeled", "unlabelled", "url", "license", "licence", "filesize", "unnamed", "split"),
 }
 _BOOKKEEPING_FLAGS = ("fold", "kfold", "annotator", "unlabeled", "unlabelled", "annotationscompletedby")
 _SPLIT_HEADERS = (*HEADERS["split"], "dataset", "usage", "phase")
+_NEVER_IN_NAMES = "|;"
+"""Signs that join labels beyond doubt. A comma or a space may be part of a class's name, so the user is asked."""
 _MOST_UNLABELLED_FRACTION = 0.1
 """If more rows than this have no 1 in any label's column, having no label is taken to be an answer."""
 
@@ -69,9 +70,10 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
     by_words = {value: split for value in counts if (split := split_in(value))}
     are_all_splits = len(counts) > 1 and all(map(is_only_a_split, counts)) and "train" in by_words.values()
     if by_words and (says_split or are_all_splits):
-        if list(by_words.values()).count("test") > 1 and "val" not in by_words.values():
-            # A competition's public test set is the one that entrants chose their models on.
-            by_words |= {value: "val" for value in by_words if "public" in words_in(value)}
+        tests = [value for value, split in by_words.items() if split == "test"]
+        if len(tests) > 1 and "val" not in by_words.values():
+            options = [*(by_words | {value: "val"} for value in tests), by_words]
+            raise _which_split(f"The column '{name}' of {file} has several test sets, and no val.", name, options)
         return by_words
     flagged = split_in(name) if is_named or subject_of(name) <= {"is", "in", "for", "split"} else None
     if flagged and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
@@ -81,14 +83,9 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         return {yes: flagged, no: "train"} if counts[yes] <= counts[no] or is_named else {}
     if not (says_split and len(counts) > 1 and all(re.fullmatch(r"-?\d+", value) for value in counts)):
         return {}
-    # Numbers rise from train to test if the lowest is the most frequent. Otherwise only the user can say, and so too
-    # under a header such as `train_test_split`, where 1 often means "yes, for training".
     in_header = [split for split in SPLITS if split in map(split_in, words_in(name))]
     numbers, is_by_header = sorted(counts, key=int), len(in_header) == len(counts)
     order = in_header if is_by_header else SPLITS
-    is_lowest_most = counts[numbers[0]] > max(counts[number] for number in numbers[1:])
-    if len(numbers) <= len(order) and is_lowest_most and not is_by_header:
-        return dict(zip(numbers, order, strict=False))
     largest, *others = (number for number, _ in counts.most_common())
     if is_by_header:
         options = [dict(zip(each, order, strict=True)) for each in permutations((largest, *others))]
@@ -96,15 +93,19 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         options = [dict(zip((largest, *rest), order, strict=False)) for rest in permutations(others)]
     else:
         options = [dict.fromkeys(numbers, "train") | {numbers[0]: "val"}]
+    raise _which_split(f"The numbers in the column '{name}' of {file} do not say which split is which.", name, options)
+
+
+def _which_split(question: str, column: str, options: Sequence[Mapping[str, str]]) -> AmbiguousLayoutError:
+    """Each option gives the split of each of the column's values."""
     readings = [
         Reading(
-            ", ".join(f"{number} is {split}" for number, split in option.items()),
-            {"columns.split": name} | _by_split(option),
+            ", ".join(f"{value} is {split}" for value, split in option.items()),
+            {"columns.split": column} | _by_split(option),
         )
         for option in options
     ]
-    question = f"The numbers in the column '{name}' of {file} do not say which split is which."
-    raise AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
+    return AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
 
 
 def _flag_columns(columns: Columns) -> list[str]:
@@ -213,7 +214,7 @@ def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, gi
     cells = set(map(clean, filter(None, columns[label[0]])))
     if any(listed_labels(cell) is not None for cell in cells):
         return {"multi_label": True}
-    separator, is_certain = find_separator(cells, label[0])
+    separator = find_separator(cells, label[0])
     if separator is None:
         return {}
     keys: Keys = {"multi_label": True, "label_separator": separator}
@@ -221,7 +222,7 @@ def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, gi
     # The sign that joins labels leaves the fewest different ones. Another may be part of a label.
     rivals = [sign for sign in labels if sign != separator and len(labels[sign]) <= len(labels[separator])]
     rivals = [sign for sign in rivals if any(sign in cell for cell in cells)]
-    if (is_certain or given.multi_label) and not rivals:
+    if (separator in _NEVER_IN_NAMES or given.multi_label) and not rivals:
         return keys
     readings = [
         Reading(f"Several of {len(labels[sign]):,} labels: {some_of(labels[sign])}", {"label_separator": sign})
@@ -231,25 +232,23 @@ def find_multi_label_keys(file: Path, label: Sequence[str], columns: Columns, gi
     raise AmbiguousLayoutError(f"A cell of the column '{label[0]}' in {file} may hold one label or several.", readings)
 
 
-def find_separator(cells: Collection[str], header: str = "") -> tuple[str | None, bool]:
-    """The sign that seems to join labels in these distinct cells, and whether it clearly does.
+def find_separator(cells: Collection[str], header: str = "") -> str | None:
+    """The sign that may join labels in these distinct cells.
 
     Joined labels recur in other company, and in varying numbers. The words of `golden retriever` do not.
     """
-    words = set(words_in(header))
     for separator in "|;, ":
         parts = [labels_in(cell, separator) for cell in cells]
-        if not any(len(each) > 1 for each in parts):
+        joined = [set(each) for each in parts if len(each) > 1]
+        if not joined:
             continue
-        uses, alone = Counter(label for each in parts for label in set(each)), {e[0] for e in parts if len(e) == 1}
+        uses = Counter(label for each in parts for label in set(each))
+        alone = {each[0] for each in parts if len(each) == 1}
         recurs, varies = max(uses.values()) > 1, len(set(map(len, parts))) > 1
-        joins_lone_labels = any(len(each) > 1 and set(each) <= alone for each in parts)
-        has_fewer_labels_than_cells = len(uses) < len(parts)
-        if separator in "|;" and (recurs or varies):
-            return separator, True
-        if recurs and words & {"tag", "tags"}:
-            return separator, True
-        if varies and (has_fewer_labels_than_cells or joins_lone_labels or (separator == "," and recurs and alone)):
-            is_likely = has_fewer_labels_than_cells and (separator == "," or bool(words & _PLURAL_WORDS))
-            return separator, is_likely or 2 * len(uses) <= len(parts)
-    return None, False
+        if separator in _NEVER_IN_NAMES and (recurs or varies):
+            return separator
+        if recurs and ({"tag", "tags"} & set(words_in(header)) or (separator == "," and alone)):
+            return separator
+        if varies and (len(uses) < len(parts) or any(each <= alone for each in joined)):
+            return separator
+    return None

@@ -22,6 +22,7 @@ from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading,
 from hpo.datasets.detection.tables import choose_tables, find_table_keys, folders_are_groups, has_labels, image_folders
 from hpo.datasets.detection.unexplained import UNREAD_TABLES, require_explained, unused_split_warnings
 from hpo.datasets.manifest import Manifest, ManifestEntry, errors_with_user_paths, user_path
+from hpo.datasets.opening import open_source
 from hpo.datasets.readers.files import list_images, require_exists, tables_of_splits
 from hpo.datasets.readers.folders import CLASS_FOLDERS, label_by_patterns
 from hpo.datasets.readers.image_lookup import ImageIndex
@@ -46,7 +47,7 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
     Raises:
         InputError: The images have no labels, or more than one reading is plausible.
     """
-    given = Source.of(data, Path())
+    given = open_source(data, Path())
     assert given.path is not None
     require_exists(given.path)
     if given.path.is_dir():
@@ -66,7 +67,7 @@ def find_layout(data: Data, warn: Callable[[str], None], known_classes: Collecti
             section[name] = value if name == "path" else section.get(name, value)
 
     def list_by_keys() -> Manifest:
-        source = replace(Source.of(Data.model_validate(section), Path()), known_classes=known_classes)
+        source = replace(open_source(Data.model_validate(section), Path()), known_classes=known_classes)
         assert source.path is not None
         return list_images(source.path, source)
 

@@ -153,10 +153,6 @@ def _path_column(table: Table, find: Find, named: str | None) -> int | None:
     if not rows or max(matches) < max(1, _FEWEST_MATCHES_FRACTION * len(rows)):
         return None
     best = [column for column, count in enumerate(matches) if count >= 0.9 * max(matches)]
-    # A row's number matches `7.jpg` too, so file names and telling headers go first.
-    with_suffix = [column for column in best if any(suffix_of(row[column]) in SUFFIXES for row in rows)]
-    unnamed = ("column ", "Unnamed: ", "index")
-    best = with_suffix or [column for column in best if not table.header[column].startswith(unnamed)] or best
     best = [column for column in columns_named(table.header, "path", None) if column in best] or best
     if len({found[column] for column in best}) > 1:
         readings = [Reading(table.header[column], {"columns.path": table.header[column]}) for column in best]

@@ -34,9 +34,9 @@ def _better_keys(source: Source, classes: set[str]) -> tuple[Keys | None, bool]:
     """None if the default reading seems right, and empty if it seems wrong and no better one is clear."""
     assert source.path is not None
     if not source.path.is_dir():
-        separator, is_certain = find_separator(classes)
+        separator = find_separator(classes)
         is_open = separator and not (source.multi_label or source.is_single_label)
-        return ({"label_separator": separator}, is_certain and separator == "|") if is_open else (None, False)
+        return ({"label_separator": separator}, separator == "|") if is_open else (None, False)
     if source.splits or source.exclude:
         return None, False
     everything = list_files(source.path)

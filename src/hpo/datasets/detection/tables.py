@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import SPLITS
 from hpo.datasets.detection.columns import (
     LABEL_WORDS,
     Columns,
@@ -19,7 +20,6 @@ from hpo.datasets.detection.columns import (
 )
 from hpo.datasets.detection.matching import ImageTable
 from hpo.datasets.detection.readings import AmbiguousLayoutError, Keys, Reading
-from hpo.datasets.image_set import SPLITS
 from hpo.datasets.readers.listing import folder_of
 from hpo.datasets.readers.names import is_a_part, is_generic, split_in, words_in
 from hpo.datasets.readers.tables import FOLDER_LABEL, columns_named, header_key

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import SPLITS
 from hpo.datasets.decoding import FORMAT_NAMES
-from hpo.datasets.image_set import SPLITS
 from hpo.datasets.manifest import INIT_ADVICE, SPLIT_NAMES, Manifest, ManifestEntry, clean
 from hpo.datasets.readers.listing import CLASS, Listing, class_in, compile_pattern, escape, list_files
 from hpo.datasets.readers.names import is_only_a_split, split_in

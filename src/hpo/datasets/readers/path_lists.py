@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from hpo.core.errors import InputError
+from hpo.datasets.arrays import Rows
 from hpo.datasets.decoding import SUFFIXES
-from hpo.datasets.image_set import Rows
 from hpo.datasets.manifest import Manifest, clean, spelling_key, user_path
 from hpo.datasets.readers.table_formats import read_text, table_with_header, table_without_header
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpo.core.errors import InputError, suggest
-from hpo.datasets.containers.allowance import BYTES_OF_A_CELL, Allowance
+from hpo.datasets.allowance import BYTES_OF_A_CELL, Allowance
 from hpo.datasets.readers.names import is_only_a_split, split_in
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".parquet")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hpo.datasets.readers.builtin import read_idx
+from hpo.datasets.builtin import read_idx
 from hpo.datasets.splitting import cut
 
 

@@ -32,7 +32,7 @@ class Charts:
         self._scored = [trial for trial in ranking.leaderboard if ranking.metric.score(trial) is not None]
 
     def progress(self) -> Chart | None:
-        if len(steps := best_so_far(self._ranking.leaderboard, self._metric)) < 2:
+        if len(steps := best_so_far(self._ranking)) < 2:
             return None
         total = sum(trial.seconds for trial in self._ranking.leaderboard)
         unit, size = ("hours", 3600) if total > 3 * 3600 else ("minutes", 60) if total > 180 else ("seconds", 1)
@@ -101,14 +101,15 @@ class Charts:
         if not (trials := [trial for trial in self._scored if trial.number in values]):
             return None
         axis = {"title": {"text": escape(name, quote=False)}, **_log_axis(list(values.values()), count)}
-        axis["tickformat"] = "~s" if max(values.values()) >= 1000 else "~g"
+        axis["tickformat"] = "~s" if max(values.values()) >= 100_000 else ",~g"
+        is_maximised = any(each.name == name and each.maximize for each in self._ranking.objectives)
         chart = self._scatter(trials, lambda trial: values[trial.number], axis)
         front = sorted((t for t in self._ranking.front if t.number in values), key=lambda trial: values[trial.number])
         rings = {
             "x": [values[trial.number] for trial in front],
-            "y": [self._metric.score(trial) for trial in front],
+            "y": [self._metric.ranked_score(trial) for trial in front],
             "mode": "lines+markers" if len(self._ranking.objectives) == 2 else "markers",
-            "line": {"shape": "hv", "color": _FRONT, "width": 1.5},
+            "line": {"shape": "vh" if is_maximised else "hv", "color": _FRONT, "width": 1.5},
             "marker": {"symbol": "circle-open", "size": 17, "color": _FRONT},
             "hoverinfo": "skip",
         }
@@ -119,7 +120,7 @@ class Charts:
         colours = [self._colour(trial) for trial in trials]
         points = {
             "x": [x(trial) for trial in trials],
-            "y": [self._metric.score(trial) for trial in trials],
+            "y": [self._metric.ranked_score(trial) for trial in trials],
             "hovertext": [self._label(trial) for trial in trials],
             "mode": "markers",
             "marker": {"color": colours, "size": [12 if c == _WINNER else 8 for c in colours], "opacity": 0.9},
@@ -127,9 +128,10 @@ class Charts:
         return self._chart([points], axis)
 
     def _chart(self, traces: list[dict[str, Any]], axis: dict[str, Any], y_title: str | None = None) -> Chart:
+        y_title = y_title or self._metric.name + ", as ranked" * self._ranking.has_margins
         return {
             "data": [{"hoverinfo": "text", **trace} for trace in traces],
-            "layout": {"xaxis": axis, "yaxis": {"title": {"text": escape(y_title or self._metric.name, quote=False)}}},
+            "layout": {"xaxis": axis, "yaxis": {"title": {"text": escape(y_title, quote=False)}}},
         }
 
     def _colour(self, trial: Trial) -> str:

@@ -1,4 +1,8 @@
-"""Which parameters decide how trials rank, and whether chance could explain that."""
+"""Which parameters decide how trials rank, and whether chance could explain that.
+
+Optuna's importances add up to 1, and so cannot say that nothing matters. On 100 sweeps of 24 trials whose scores were
+noise, they gave one of three parameters a median of 0.67, where this finds an effect in 7.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

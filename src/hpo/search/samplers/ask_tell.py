@@ -23,8 +23,8 @@ from hpo.config.space import Point, Space
 from hpo.core.errors import InputError
 from hpo.core.metric import objective_values
 from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.search.rungs import policy_for
 from hpo.search.samplers.study import OptunaSpace, create_study
-from hpo.search.schedulers.rungs import policy_for
 from hpo.user_code.loading import file_of, load_callable, read_source
 
 _TRIES = 100
@@ -113,8 +113,7 @@ class AskTellStudy:
             self._storage.set_study_system_attr(self._storage.get_study_id_from_name(self._study.study_name), key, note)
 
     def _create_study(self, sampler: BaseSampler) -> optuna.Study:
-        directions = ["maximize" if objective.maximize else "minimize" for objective in self._objectives]
-        study = create_study(sampler, directions, self._storage)
+        study = create_study(self._objectives, sampler=sampler, storage=self._storage)
         # A sampler that has covered its space calls this, which raises outside `optimize`.
         study.stop = lambda: None  # type: ignore[method-assign]
         return study

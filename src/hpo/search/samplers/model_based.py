@@ -12,18 +12,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
-from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from hpo.config.settings import Search
 from hpo.config.space import Point, Space
 from hpo.core.trial import Trial
-from hpo.search.samplers.study import OptunaSpace, create_study
-from hpo.search.schedulers.rungs import Rungs
+from hpo.search.rungs import Rungs
+from hpo.search.samplers.study import STARTUP_TRIALS, OptunaSpace, create_study, stateless_sampler
 
-_STARTUP_TRIALS = 6
-"""Trials are drawn at random until this many have a result."""
-_RANDOM_EVERY = 2
-"""Under `auto`, one trial in this many stays random. Early ranks can mislead, and a model never finds that out."""
 _WARM_START_UNTIL = 12
 """An earlier sweep's trials are in the study until this sweep has this many results of its own."""
 _BEST_KEPT = _OTHERS_KEPT = 40
@@ -32,9 +29,10 @@ _MODEL_TRIES, _RANDOM_TRIES = 12, 100
 
 
 class ModelBasedStudy:
-    def __init__(self, sampler: str, space: Space, warm_start: Sequence[tuple[Point, float]]) -> None:
+    def __init__(self, search: Search, space: Space, warm_start: Sequence[tuple[Point, float]]) -> None:
         """`warm_start` has an earlier sweep's trials, each with its percentile there."""
-        self._sampler, self._space = sampler, OptunaSpace(space)
+        self._sampler, self._space = search.sampler, OptunaSpace(space)
+        self._ranks_early = search.early_stopping != "none"
         self._warm_start = [(self._space.describe(point.config), percentile) for point, percentile in warm_start]
         self._described: dict[int, dict[str, Any]] = {}
 
@@ -42,19 +40,13 @@ class ModelBasedStudy:
         """Suggestions for trial `number`. Taking another one means that the one before was invalid or a repeat."""
         percentiles = rungs.percentiles()
         warm_start = self._warm_start if len(percentiles) < _WARM_START_UNTIL else []
-        stays_random = self._sampler == "auto" and number % _RANDOM_EVERY == _RANDOM_EVERY - 1
-        if len(percentiles) + len(warm_start) >= _STARTUP_TRIALS and not stays_random:
-            study = create_study(self._create_sampler(seed), ["minimize"])
+        sampler = stateless_sampler(self._sampler, number, seed, ranks_early=self._ranks_early)
+        if len(percentiles) + len(warm_start) >= STARTUP_TRIALS and not isinstance(sampler, RandomSampler):
+            study = create_study(sampler=sampler)
             study.add_trials(create_trial(value=percentile, **params) for params, percentile in warm_start)
             study.add_trials(self._observations(rungs, percentiles, random.Random(seed)))
             yield from self._ask(study, _MODEL_TRIES)
-        yield from self._ask(create_study(RandomSampler(seed), ["minimize"]), _RANDOM_TRIES)
-
-    def _create_sampler(self, seed: int) -> BaseSampler:
-        with warnings.catch_warnings(action="ignore"):
-            if self._sampler == "gp":
-                return GPSampler(seed=seed, n_startup_trials=0, warn_independent_sampling=False)
-            return TPESampler(seed=seed, n_startup_trials=0, multivariate=True, group=True)
+        yield from self._ask(create_study(sampler=RandomSampler(seed)), _RANDOM_TRIES)
 
     def _observations(self, rungs: Rungs, percentiles: dict[int, float], rng: random.Random) -> Iterator[FrozenTrial]:
         ranked = sorted((t for t in rungs.trials if t.number in percentiles), key=lambda t: percentiles[t.number])

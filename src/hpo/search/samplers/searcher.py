@@ -10,8 +10,8 @@ from hpo.config.settings import Settings
 from hpo.config.space import Point, Space, identity
 from hpo.core.hashing import derive_seed
 from hpo.core.trial import Trial
+from hpo.search.rungs import Rungs
 from hpo.search.samplers.warm_start import nearest_point
-from hpo.search.schedulers.rungs import Rungs
 from hpo.storage.records import WarmStartTrial
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Searcher:
 
     def __init__(self, settings: Settings, space: Space, warm_start_trials: Sequence[WarmStartTrial] = ()) -> None:
         self.space, self._sampler, self._seed = space, settings.search.sampler, settings.search.seed
+        self._search = settings.search
         rng = random.Random(derive_seed(self._seed, "warm start"))
         self._warm_start = [(nearest_point(each.params, space, rng), each.percentile) for each in warm_start_trials]
         self._listed = [point for point in listed_points(space, settings) if point is not None]
@@ -112,4 +113,4 @@ class Searcher:
         # Imported on first use, so that a finished sweep and a trial with `start` values do not wait for Optuna.
         from hpo.search.samplers.model_based import ModelBasedStudy
 
-        return ModelBasedStudy(self._sampler, self.space, self._warm_start)
+        return ModelBasedStudy(self._search, self.space, self._warm_start)

@@ -1,23 +1,43 @@
-"""The search space in Optuna's terms: each parameter with its own values, scale and step."""
+"""The sweep in Optuna's terms: its samplers, its studies, and each parameter with its own values, scale and step."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.samplers import BaseSampler
-from optuna.storages import BaseStorage
+from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 
 from hpo.config.domains import Choice, Domain, Range
 from hpo.config.parameters import Case
 from hpo.config.space import Point, Space
 from hpo.core.hyperparameter import Config
+from hpo.core.metric import Metric
+
+STARTUP_TRIALS = 6
+"""Trials are drawn at random until this many have a result."""
 
 
-def create_study(sampler: BaseSampler, directions: Sequence[Any], storage: BaseStorage | None = None) -> optuna.Study:
-    """An in-memory study. The ledger is what is stored."""
+def stateless_sampler(name: str, number: int, seed: int, *, ranks_early: bool) -> BaseSampler:
+    """The sampler that `auto`, `tpe`, `gp` or `random` means for trial `number`.
+
+    `auto` is TPE. Where it learns from the ranks of unfinished trials, every second trial stays random, since early
+    ranks can mislead and a model never finds that out.
+    """
+    if name == "random" or (name == "auto" and ranks_early and number % 2 == 1):
+        return RandomSampler(seed)
+    with warnings.catch_warnings(action="ignore"):
+        if name == "gp":
+            return GPSampler(seed=seed, n_startup_trials=STARTUP_TRIALS, warn_independent_sampling=False)
+        return TPESampler(seed=seed, n_startup_trials=STARTUP_TRIALS, multivariate=True, group=True)
+
+
+def create_study(objectives: Sequence[Metric] = (), **options: Any) -> optuna.Study:
+    """An in-memory study, since the ledger is what is stored. Without `objectives`, it minimises one value."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.create_study(sampler=sampler, directions=directions, storage=storage)
+    directions: list[Any] = ["maximize" if objective.maximize else "minimize" for objective in objectives]
+    with warnings.catch_warnings(action="ignore"):
+        return optuna.create_study(directions=directions or ["minimize"], **options)
 
 
 class OptunaSpace:
@@ -30,7 +50,7 @@ class OptunaSpace:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._distributions = {
-            case.key: (".".join(map(str, case.key[1:])) if len(p.cases) > 1 else p.name, _distribution(case.domain))
+            case.key: (".".join(map(str, case.key[1:])) if len(p.cases) > 1 else p.name, distribution_of(case.domain))
             for p in space.parameters
             for case in p.cases
             if case.domain.size > 1
@@ -85,7 +105,7 @@ def _as_param(value: Any, domain: Domain, distribution: Any) -> Any:
     return min(domain.snap(value), distribution.high) if domain.step else value
 
 
-def _distribution(domain: Domain) -> BaseDistribution:
+def distribution_of(domain: Domain) -> BaseDistribution:
     if isinstance(domain, Choice):
         return CategoricalDistribution([as_choice(value) for value in domain])
     high = domain.snap(domain.high) if domain.step else domain.high

@@ -11,7 +11,7 @@ from hpo.config.space import Point, Space
 from hpo.core.hyperparameter import Config
 from hpo.core.metric import Metric
 from hpo.core.trial import Trial
-from hpo.search.schedulers.rungs import percentiles_of
+from hpo.search.rungs import percentiles_of
 from hpo.storage.records import WarmStartTrial
 
 _BEST_KEPT = 20

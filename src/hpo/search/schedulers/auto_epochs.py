@@ -12,10 +12,10 @@ from dataclasses import replace
 from hpo.core.auto_epochs import next_rung_seconds, solved_accuracy
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.search.rungs import Rungs, TimeHalvingPolicy
 from hpo.search.schedulers.base import BaseScheduler
 from hpo.search.schedulers.catching_up import can_catch_up
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.rungs import Rungs, TimeHalvingPolicy
 from hpo.search.schedulers.slow_trials import slow_trials_to_extend
 from hpo.search.schedulers.time_budget import TimeLeft
 

@@ -9,10 +9,10 @@ from hpo.config.settings import Settings
 from hpo.config.space import Point
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState
+from hpo.search.policy import SchedulerPolicy
+from hpo.search.rungs import HalvingPolicy, RungCache, Rungs
 from hpo.search.samplers.searcher import Searcher
 from hpo.search.schedulers.decisions import Continue, Decision, Evaluate, Start
-from hpo.search.schedulers.policy import SchedulerPolicy
-from hpo.search.schedulers.rungs import HalvingPolicy, RungCache, Rungs
 from hpo.search.schedulers.time_budget import TimeLeft, confirmation_seconds, test_seconds
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from hpo.config.settings import Settings
 from hpo.core.trial import RESUMABLE, Trial, TrialState
-from hpo.search.schedulers.rungs import HALVING_POLICIES
+from hpo.search.rungs import HALVING_POLICIES
 
 
 def seconds_left(settings: Settings, trials: Sequence[Trial], seconds: float, workers: int) -> float | None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from hpo.core.ranking import Ranking
 from hpo.core.trial import RESUMABLE, Trial, TrialState, full_length
+from hpo.search.rungs import Rungs, full_seconds
 from hpo.search.schedulers.base import BaseScheduler
 from hpo.search.schedulers.decisions import Continue, Start
-from hpo.search.schedulers.rungs import Rungs, full_seconds
 from hpo.search.schedulers.time_budget import TimeLeft
 
 

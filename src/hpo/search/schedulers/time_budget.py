@@ -7,7 +7,7 @@ from statistics import median
 
 from hpo.core.ranking import Ranking
 from hpo.core.trial import Trial
-from hpo.search.schedulers.policy import SchedulerPolicy
+from hpo.search.policy import SchedulerPolicy
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hpo.config.settings import Settings
 from hpo.core.hyperparameter import defaults_of
-from hpo.datasets.image_set import ImageSet, Rows
+from hpo.datasets.arrays import Rows
+from hpo.datasets.image_set import ImageSet
 from hpo.datasets.source import ProgressCallback
 from hpo.devices.setup import best_device
 from hpo.models.backbones.catalogue import DINOV2_BASE, DINOV2_LARGE, DINOV2_SMALL

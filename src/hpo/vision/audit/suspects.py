@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpo.datasets.image_set import ImageSet, Rows
+from hpo.datasets.arrays import Rows
+from hpo.datasets.image_set import ImageSet
 from hpo.models.losses import probabilities_of
 from hpo.training.linear_head import feature_scales
 from hpo.training.ridge_regression import fit_ridge

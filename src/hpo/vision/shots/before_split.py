@@ -9,9 +9,10 @@ import numpy as np
 from hpo.core.errors import NoResultError
 from hpo.core.formatting import duration
 from hpo.core.hashing import digest
+from hpo.datasets.arrays import PixelFile, Pixels, Rows
+from hpo.datasets.decoded import DecodedImages, ShotsUncheckedError
 from hpo.datasets.feature_cache import FeatureCache
-from hpo.datasets.image_set import PixelFile, Pixels, Rows
-from hpo.datasets.source import DecodedImages, ProgressCallback, ShotsUncheckedError
+from hpo.datasets.source import ProgressCallback
 from hpo.models.backbones.catalogue import DINOV2_SMALL
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued

@@ -13,7 +13,7 @@ from einops import rearrange
 from safetensors import safe_open
 from torch import Tensor
 
-from hpo.datasets.image_set import Pixels
+from hpo.datasets.arrays import Pixels
 from hpo.inference.resizing import resized
 from hpo.models.backbones.catalogue import IMAGENET_MEAN, IMAGENET_STD
 from hpo.models.backbones.dinov2 import DinoV2, published_name

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpo.datasets.arrays import PixelFile, Pixels, Rows
 from hpo.datasets.duplicates import connect, equal_pairs
-from hpo.datasets.image_set import PixelFile, Pixels, Rows
 from hpo.datasets.source import ProgressCallback, no_progress
 from hpo.vision.shots.alignment import are_same_scene
 

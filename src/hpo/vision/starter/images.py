@@ -17,13 +17,14 @@ from hpo.config.settings import Data, Search, Settings, parse_settings
 from hpo.config.yaml_lines import comment, flow, setting, shortest_form
 from hpo.core.auto_epochs import most_validated_images
 from hpo.core.formatting import printable
+from hpo.datasets.arrays import SPLITS, Rows, class_counts
 from hpo.datasets.detection.groups import find_groups_in_paths
-from hpo.datasets.image_set import SPLITS, Rows, class_counts
 from hpo.datasets.manifest import annotate
+from hpo.datasets.opening import open_source
 from hpo.datasets.own_images import read_shapes, similar_class_warnings
-from hpo.datasets.source import Annotations, Source, no_progress
+from hpo.datasets.source import Annotations, no_progress
 from hpo.datasets.sources import detect_and_list
-from hpo.datasets.splitting import complete_splits
+from hpo.datasets.splitting import complete_splits, planned_sizes
 from hpo.models.backbones.catalogue import RESNET18, STARTER_BACKBONES
 from hpo.models.backbones.hub import HubError
 from hpo.models.backbones.published import fetch_catalogued
@@ -77,7 +78,7 @@ def starter_for_images(
     """
     assert settings.data is not None
     data, manifest = detect_and_list(settings.data, warn)
-    seconds, source = settings.budget.time or DEFAULT_SECONDS, Source.of(data, Path.cwd())
+    seconds, source = settings.budget.time or DEFAULT_SECONDS, open_source(data, Path.cwd())
     assert source.path is not None
     annotations = annotate(source.path, manifest.entries, multi_label=source.multi_label)
     given = data.model_dump(exclude_unset=True, exclude_none=True)
@@ -85,8 +86,7 @@ def starter_for_images(
     if guess and not guess.is_named and given.get("groups") == [guess.pattern]:
         del given["groups"]  # They may be exposures or cameras. A run finds them again, and checks them by the pixels.
     source = source if "val_fraction" in given else replace(source, val_fraction=_val_fraction(annotations))
-    splits = complete_splits(annotations, source)
-    counts = {split: len(rows) for split, rows in splits.items()}
+    counts = planned_sizes(annotations, source)
     files = manifest.files()
     shapes = read_shapes(random.Random(0).sample(files, min(len(files), _SAMPLED_HEADERS)), no_progress)
     if not data.bands and shapes.banded and (shapes.banded.pages, shapes.banded.bands) == (3, 1):
@@ -94,7 +94,7 @@ def starter_for_images(
     elif not data.bands:
         shapes.warnings_about_bands()  # Only to ask now. The run gives the warnings.
     if not is_for_a_run:
-        note(_counts_table(annotations, splits))
+        note(_counts_table(annotations, complete_splits(annotations, source)))
         note("These counts change if some images are copies of others. `hpo check` looks for those.")
         for warning in (*manifest.warnings, *similar_class_warnings(annotations.classes)):
             warn(warning)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from hpo.cli.live import progress_view
-from hpo.cli.tables import console
 from hpo.core.job import Heartbeat
 from hpo.core.trial import Trial
+from hpo.display.live import progress_view
+from hpo.display.tables import console
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepRecord
 from hpo.sweep.reporter import ProgressReporter

@@ -22,6 +22,8 @@ class SchedulerPolicy:
     """The most of the budget that is reserved for `confirm`."""
 
     # With `epochs: auto`
+    first_rung_fraction: float = 1 / 60
+    """A new trial pauses at the rung that is nearest to this fraction of the budget."""
     listed_job_factor: float = 0.6
     """A listed point's first job gets at least this times the root of the budget's seconds, so 7 s of two minutes.
     Such points differ in kind, and none shows its worth during its warm-up."""

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hpo.core.errors import InputError
-from hpo.sweep.submit import submit
+from hpo.workflows.submit import submit
 from tests.support.processes import free_port
 
 

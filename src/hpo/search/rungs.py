@@ -23,6 +23,7 @@ from hpo.core.auto_epochs import RUNG_SECONDS
 from hpo.core.metric import Metric, objective_losses
 from hpo.core.pareto import Losses, layers, pareto_order
 from hpo.core.trial import BROKEN, Trial, TrialState
+from hpo.search.policy import SchedulerPolicy
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,7 @@ HALVING_POLICIES = {
 }
 
 
-_FIRST_RUNG_OF_BUDGET = 1 / 60
-
-
-def policy_for(settings: Settings, space: Space) -> HalvingPolicy:
+def policy_for(settings: Settings, space: Space, scheduling: SchedulerPolicy | None = None) -> HalvingPolicy:
     if space.schema.is_define_by_run:  # Optuna's pruner stops such trials.
         return HALVING_POLICIES["none"]
     if not space.has_auto_epochs:
@@ -112,7 +110,7 @@ def policy_for(settings: Settings, space: Space) -> HalvingPolicy:
     assert settings.budget.time is not None
     if settings.search.early_stopping == "none":
         return TimeHalvingPolicy()
-    wanted = _FIRST_RUNG_OF_BUDGET * settings.budget.time
+    wanted = (scheduling or SchedulerPolicy()).first_rung_fraction * settings.budget.time
     return TimeHalvingPolicy(first_rung_seconds=min(RUNG_SECONDS, key=lambda rung: abs(math.log(rung / wanted))))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hpo.core.trial import Trial, TrialState
-from hpo.search.schedulers.rungs import HALVING_POLICIES, RungCache, Rungs, percentiles_of
+from hpo.search.rungs import HALVING_POLICIES, RungCache, Rungs, percentiles_of
 from hpo.vision.metrics import METRICS
 from tests.support.invented import invented_result, invented_trial
 from tests.support.searching import trained

@@ -16,11 +16,12 @@ from filelock import FileLock
 from hpo.config.datasets import SAMPLE
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
+from hpo.datasets.arrays import PixelFile, Pixels, Rows
 from hpo.datasets.cache import Index, cache_folder, cached_pixels, require_room
+from hpo.datasets.decoded import DecodedImages
 from hpo.datasets.decoding import from_array, to_pixels
 from hpo.datasets.duplicates import ImageKeys
-from hpo.datasets.image_set import PixelFile, Pixels, Rows
-from hpo.datasets.source import TORCHVISION, Annotations, DecodedImages, ProgressCallback, Source
+from hpo.datasets.source import TORCHVISION, Annotations, ProgressCallback, Source
 
 _DIGITS = [str(digit) for digit in range(10)]
 _GARMENTS = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]

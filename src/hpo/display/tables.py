@@ -12,18 +12,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hpo.cli.output import echo
-from hpo.core.formatting import abridged, count, duration, printable, show, show_config, show_epochs, show_score
-from hpo.core.intervals import score_intervals
+from hpo.core.formatting import (
+    abridged,
+    duration,
+    printable,
+    show,
+    show_config,
+    show_epochs,
+    show_objective,
+    show_score,
+)
+from hpo.core.intervals import headline_metrics, one_class_score, score_intervals
 from hpo.core.ranking import Ranking
 from hpo.core.task import VISION
 from hpo.core.trial import BROKEN, Evaluation, Trial, TrialState
+from hpo.display.output import echo
 from hpo.results.sweep import Best, Sweep
 from hpo.storage.folder import REPORT, output_folder
 from hpo.storage.records import OrderKind
 
 _STATUS_ROWS = 50
 _SUMMARY_ROWS = 5
+_WIDEST_LEADERBOARD = 130
+"""A pipe has no width of its own, and `status --csv` has every column."""
 _STYLES = {
     TrialState.RUNNING: "cyan",
     TrialState.PAUSED: "dim",
@@ -69,17 +80,17 @@ def leaderboard(ranking: Ranking, trials: Sequence[Trial], varied: Sequence[str]
         headers.insert(2, "ranked as")
         cells.insert(2, [show_score(ranking.metric.ranked_score(trial)) for trial in trials])
     sizes = [trial.measurements.get("num_parameters") for trial in trials]
-    quantities = [("size", sizes)] if any(sizes) else []
+    if any(sizes):
+        headers.append("size")
+        cells.append([show_objective("num_parameters", size) for size in sizes])
     for name in (objective.name for objective in ranking.objectives[1:]):
         if not (name == "num_parameters" and any(sizes)):
-            quantities.append((name, [ranking.values(trial)[name] for trial in trials]))
-    for name, numbers in quantities:
-        headers.append(name)
-        cells.append(["" if number is None else count(number) for number in numbers])
+            headers.append(name)
+            cells.append([show_objective(name, ranking.values(trial)[name]) for trial in trials])
     for name in varied:
         values = [printable(show(trial.params[name])) if name in trial.params else "" for trial in trials]
         needed = sum(2 + max(map(len, [h, *c])) for h, c in zip([*headers, name], [*cells, values], strict=True))
-        if any(values) and needed <= width:
+        if any(values) and needed <= min(width, _WIDEST_LEADERBOARD):
             headers, cells = [*headers, name], [*cells, values]
     board = table(*headers, text=["state"])
     for trial, *row in zip(trials, *cells, strict=True):
@@ -211,18 +222,18 @@ def _about_limits(sweep: Sweep, trial: Trial) -> dict[str, str]:
 
 
 def _describe_test(test: Evaluation, metric: str) -> str:
-    intervals = score_intervals(test)
-    low, high = intervals["accuracy"]
-    is_multi_label = "thresholds" in test.details
-    remark = f"{'all labels right; ' * is_multi_label}95% interval {low:.3f} to {high:.3f}"
-    text = f"accuracy {test.metrics['accuracy']:.4f} ({remark})"
-    others = dict.fromkeys([metric.removeprefix("val_"), *["f1"] * is_multi_label])
-    for name in (name for name in others if name not in ("accuracy", "loss")):
-        text += f", {name} {show_score(test.metrics.get(name)) or 'undefined'}"
-        text += " ({:.3f} to {:.3f})".format(*intervals[name]) if name in intervals else ""
-    return (
-        text + f", on the {test.samples:,} images that there was time for. Run again to test on all." * test.cut_short
-    )
+    intervals, is_multi_label, parts = score_intervals(test), "thresholds" in test.details, []
+    for name in dict.fromkeys([*headline_metrics(test, metric), *["f1"] * is_multi_label]):
+        remarks = ["all labels right"] * (is_multi_label and name == "accuracy")
+        if name in intervals:
+            remarks.append("95% interval {:.3f} to {:.3f}".format(*intervals[name]))
+        if (baseline := one_class_score(test, name)) is not None:
+            remarks.append(f"always one class: {baseline:.3f}")
+        value = show_score(test.metrics.get(name)) or "undefined"
+        parts.append(f"{name} {value}" + (f" ({'; '.join(remarks)})" if remarks else ""))
+    if test.cut_short:
+        parts.append(f"on the {test.samples:,} images that there was time for. Run again to test on all.")
+    return ", ".join(parts)
 
 
 def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
@@ -235,9 +246,7 @@ def _val_accuracy(ranking: Ranking, trial: Trial) -> str:
 def _state(trial: Trial) -> str:
     if trial.replica_of is not None:
         return f"confirms {trial.replica_of}"
-    if trial.state is TrialState.COMPLETED and trial.history and not trial.is_eligible:
-        return "infeasible"
-    return str(trial.state) if trial.in_space else f"{trial.state}, outside"
+    return trial.shown_state if trial.in_space else f"{trial.shown_state}, outside"
 
 
 def _short(path: Path) -> str:

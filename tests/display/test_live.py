@@ -2,8 +2,8 @@ import io
 
 from rich.console import Console
 
-from hpo.cli.live import LiveReporter
 from hpo.core.job import Heartbeat, Phase
+from hpo.display.live import LiveReporter
 from hpo.storage.ledger import Ledger
 from tests.support.sweeps import Notes, run_here, small_sweep
 

@@ -13,10 +13,10 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from hpo.cli.tables import console, leaderboard
 from hpo.core.formatting import duration
 from hpo.core.job import Heartbeat
 from hpo.core.trial import Trial, TrialState
+from hpo.display.tables import console, leaderboard
 from hpo.search.schedulers.eta import seconds_left
 from hpo.storage.ledger import Ledger
 from hpo.storage.records import SweepRecord

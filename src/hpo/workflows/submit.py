@@ -9,8 +9,8 @@ from hpo.config.secrets import redact
 from hpo.core.errors import InputError
 from hpo.core.hashing import digest
 from hpo.engine.job_server import JobServer
-from hpo.sweep.packaging import pack
 from hpo.sweep.plan import read_sweep
+from hpo.workflows.packaging import pack
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from hpo.core.errors import InputError
-from hpo.sweep.packaging import pack
 from hpo.sweep.plan import read_sweep
+from hpo.workflows.packaging import pack
 
 
 def packed(folder, files, model, data="{dataset: mnist}"):

@@ -3,7 +3,7 @@ import pytest
 from pyarrow import parquet
 
 from hpo.core.errors import InputError
-from hpo.datasets.containers import allowance
+from hpo.datasets import allowance
 from hpo.datasets.containers.unpacking import unpacked
 from hpo.datasets.readers.sheets import as_csv
 

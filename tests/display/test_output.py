@@ -1,7 +1,7 @@
 import csv
 import io
 
-from hpo.cli.output import print_csv
+from hpo.display.output import print_csv
 
 
 def test_no_line_break_in_a_name_starts_a_row_or_lets_a_formula_through(capsys):

@@ -7,10 +7,10 @@ from hpo.core.errors import InputError
 from hpo.core.task import VISION, ExportOptions
 from hpo.engine.interface import Engine
 from hpo.inference.export import require_replaceable
-from hpo.inference.model_folder import found_model
 from hpo.results.sweep import Sweep, open_sweep
 from hpo.sweep.reporter import ProgressReporter
 from hpo.sweep.runner import run_sweep
+from hpo.vision.finding import found_model
 from hpo.vision.refit import refit_document
 from hpo.vision.shipping import ship
 

@@ -5,8 +5,8 @@ import pytest
 import hpo
 from hpo.core.errors import InputError
 from hpo.storage.ledger import Ledger
-from hpo.sweep.refit import refit
 from hpo.training.gradient_descent import GradientDescent
+from hpo.workflows.refit import refit
 from tests.support.backbones import backbone_sweep
 from tests.support.builders import builder_sweep
 from tests.support.sweeps import (

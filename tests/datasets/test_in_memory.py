@@ -11,9 +11,9 @@ from torchvision.datasets import ImageFolder
 import hpo
 from hpo.api.inputs import plain_sweep
 from hpo.core.errors import InputError
-from hpo.datasets.containers.in_memory import records_of
+from hpo.datasets.in_memory import records_of
 from hpo.datasets.loading import load
-from hpo.datasets.source import Source
+from hpo.datasets.opening import open_source
 from hpo.sweep.plan import read_sweep
 from tests.support.sweeps import GARMENTS, Notes, garments, run_here, small_folder, small_sweep
 
@@ -48,7 +48,7 @@ KINDS = {
 
 def loaded(data, folder):
     _, settings = read_sweep(plain_sweep(small_sweep(data=data), folder, Notes()), ())
-    return load(Source.of(settings.data, folder))
+    return load(open_source(settings.data, folder))
 
 
 @pytest.mark.parametrize("kind", KINDS)

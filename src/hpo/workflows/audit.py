@@ -1,5 +1,6 @@
 """`hpo audit`: looks for suspect images in whatever `run` takes, and writes a page of them."""
 
+import shlex
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpo.config.document import Document
+from hpo.config.secrets import redact
 from hpo.config.settings import Settings
 from hpo.core.errors import DeviceError, InputError, StorageError
 from hpo.models.backbones.hub import HubError
@@ -19,10 +21,10 @@ from hpo.storage.folder import STARTER, StrPath, find_sweep, output_folder
 from hpo.storage.ledger import Ledger
 from hpo.sweep.plan import read_sweep
 from hpo.sweep.reporter import ProgressReporter
-from hpo.sweep.starter import data_about, is_image_path
 from hpo.vision.images import load_images, stored_document
 from hpo.vision.pictures import with_pictures
 from hpo.vision.starter.images import settings_for_images, starter_for_images
+from hpo.workflows.starter import data_about, is_image_path
 
 COLUMNS = ("path", "label", "problem", "suggestion", "score", "copy_of")
 _PICTURES_OF_EACH_PROBLEM = 96
@@ -61,15 +63,17 @@ def audit(path: Path, output: StrPath | None, overrides: Sequence[str], reporter
             "this where huggingface.co can be reached, or with HF_HOME at a cache that has it."
         )
     reporter.phase("Looking for suspects")
-    suspects, paths = find_suspects(images, rows, features), images.inventory.paths(images)
+    suspects, paths = find_suspects(images, rows, features), images.inventory.paths()
     shown = with_pictures(images, suspects, _PICTURES_OF_EACH_PROBLEM)
     shown["images"] = len(rows)
-    shown["suspects"] = images.inventory.with_paths(images, shown["suspects"])
+    shown["suspects"] = images.inventory.with_paths(shown["suspects"])
+    arguments = [str(path.absolute() if path.exists() else path)]
+    arguments += [word for each in overrides for word in ("--set", redact(each))]
     page = output_folder(output) / f"{settings.name}-audit.html"
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         description = f"{images.name}: {len(rows):,} images in {len(images.classes):,} classes"
-        text = render_audit(settings.name, description, shown, reporter.warnings)
+        text = render_audit(settings.name, description, shown, reporter.warnings, shlex.join(arguments))
         write_atomically(page, text.encode(errors="replace"))
     except OSError as error:
         raise StorageError.at(page, error.strerror) from None

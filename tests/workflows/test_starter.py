@@ -3,7 +3,7 @@ import pytest
 from hpo.core.errors import InputError
 from hpo.models.backbones.catalogue import DINOV2_SMALL, RESNET18
 from hpo.sweep.plan import read_sweep
-from hpo.sweep.starter import sweep_file_for
+from hpo.workflows.starter import sweep_file_for
 from tests.support.backbones import download
 from tests.support.pictures import class_folders
 from tests.support.sweeps import Notes, run_here, small_sweep

@@ -1,0 +1,1 @@
+"""What the commands and the Python functions do around a sweep: start, audit, refit, export and submit one."""

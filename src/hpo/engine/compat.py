@@ -41,8 +41,19 @@ def loopback_only() -> Iterator[None]:
 
 @contextmanager
 def dashboard_started_with(variables: Mapping[str, str]) -> Iterator[None]:
-    """Adds to the environment of the dashboard's process, which a head starts even with the dashboard off."""
-    with patch.object(services, "start_api_server", environment(variables)(services.start_api_server)):
+    """Adds to the environment of the dashboard's process, if a script asks for a dashboard.
+
+    Otherwise that process is not started. Ray would start it all the same, for its usage statistics.
+    """
+
+    def start(include_dashboard: bool | None, *arguments: Any, **options: Any) -> Any:
+        if include_dashboard is False:
+            return "", None
+        with environment(variables):
+            return start_api_server(include_dashboard, *arguments, **options)
+
+    start_api_server = services.start_api_server
+    with patch.object(services, "start_api_server", start):
         yield
 
 
@@ -65,6 +76,7 @@ def start_local_ray(temp_dir: Path, seconds: float, options: Mapping[str, Any]) 
     with (
         patch.object(services, "get_node", wait_for_node),
         patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", int(seconds)),
+        patch.object(Node, "start_monitor", lambda node: None),  # The autoscaler, which one machine does not need.
     ):
         defaults = {
             "num_cpus": usable_cores(),  # Ray's own count ignores CPU affinity, and all cgroups but the root.

@@ -3,6 +3,7 @@ import logging
 import os
 import time
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,9 @@ from hpo.vision.starter.hardware import _time_here
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
 os.environ.update(QUIET, OMP_NUM_THREADS="1")
+_STARTUP = str(Path(__file__).parent / "support/startup")
+if _STARTUP not in os.getenv("PYTHONPATH", ""):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _STARTUP]))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -135,6 +135,7 @@ def test_torchrun_gets_a_process_for_each_gpu_and_a_port_of_its_own(tmp_path, mo
         dist.all_reduce(total := torch.ones(1))
         if dist.get_rank() == 0:
             print(f"loss={total.item()}")
+        dist.destroy_process_group()
         """
     monkeypatch.setattr("tests.support.sweeps.WorkerResources", lambda scratch, **_: WorkerResources(1, 2, scratch))
     with socket.socket() as another_trials:

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils
 from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -76,6 +76,7 @@ def start_local_ray(temp_dir: Path, seconds: float, options: Mapping[str, Any]) 
     with (
         patch.object(services, "get_node", wait_for_node),
         patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", int(seconds)),
+        nullcontext() if options.get("include_dashboard", False) is not False else _minimal_agent(),
         patch.object(Node, "start_monitor", lambda node: None),  # The autoscaler, which one machine does not need.
     ):
         defaults = {
@@ -86,6 +87,11 @@ def start_local_ray(temp_dir: Path, seconds: float, options: Mapping[str, Any]) 
             "_skip_env_hook": True,  # Under `uv run`, the hook uploads the working directory.
         }
         return ray.init("local", **{**defaults, **options})
+
+
+def _minimal_agent() -> AbstractContextManager[Any]:
+    """Starts Ray's agent as if `ray[default]` were not installed, and so without the dashboard's statistics."""
+    return patch.object(utils, "get_dashboard_dependency_error", ImportError)
 
 
 def shut_down_ray(kill_processes: Callable[[], None]) -> None:

@@ -186,7 +186,8 @@ class Ledger:
                 database.execute("COMMIT")
         except sqlite3.OperationalError as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)  # Undecodable text has none.
-            if code == sqlite3.SQLITE_ERROR:  # A table or a text is broken.
+            # A table or a text is broken, or the file is cut off.
+            if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_IOERR_SHORT_READ):
                 raise self._damaged(str(error)[:100]) from None
             is_full = code == sqlite3.SQLITE_FULL
             raise StorageError.at(path, os.strerror(errno.ENOSPC) if is_full else error) from None

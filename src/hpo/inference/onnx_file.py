@@ -49,6 +49,8 @@ def quantise(source: Path, destination: Path) -> None:
 
     A transformer's layers then compute in integers too, which about halves their time. All other weights return to
     fp32 as the file loads: ONNX Runtime's convolution for such integers took 7 to 20 times as long as its usual one.
+
+    The last layer stays as it is. A kernel head's weights nearly cancel, and rounding them cost 7 points on flowers.
     """
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -58,9 +60,10 @@ def quantise(source: Path, destination: Path) -> None:
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
     of_tokens = [node for node in graph.node if node.op_type == "MatMul" and ranks.get(node.input[0], 0) > 2]
     multiplied = {node.input[1] for node in of_tokens}
+    linear_weights = [node.input[1] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
     for tensor in list(graph.initializer):
         is_large = tensor.data_type == tensor.FLOAT and math.prod(tensor.dims) >= _FEWEST_QUANTISED_VALUES
-        if is_large and len(tensor.dims) > 1 and tensor.name not in multiplied:
+        if is_large and len(tensor.dims) > 1 and tensor.name not in (*multiplied, *linear_weights[-1:]):
             _store_in_8_bits(graph, tensor)
     del graph.value_info[:]  # The quantiser transposes some weights, and then refuses the shapes on record.
     if not of_tokens:

@@ -141,11 +141,10 @@ def test_a_split_column_is_known_by_its_header_or_its_values(header, values, hel
     )
 
 
-def test_of_two_test_sets_either_may_be_for_validation(tmp_path):
+def test_a_competitions_public_test_set_is_for_validation(tmp_path):
     usage = ("Training", "Training", "PublicTest", "PrivateTest")
     write(tmp_path, "{n}.png", **{"l.csv": lines("x,label,Usage", lambda n, kind: f"{n},{kind},{usage[n // 2]}")})
-    with_val = in_splits("train", each=2) | in_splits("val", "test", each=1)
-    assert each_reading(tmp_path) == [with_val, with_val, in_splits("train", "test", each=2), TRAIN]
+    assert read(tmp_path)[0] == in_splits("train", each=2) | in_splits("val", "test", each=1)
 
 
 def test_split_numbers_are_asked_about(tmp_path):

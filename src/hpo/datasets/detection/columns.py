@@ -70,10 +70,9 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
     by_words = {value: split for value in counts if (split := split_in(value))}
     are_all_splits = len(counts) > 1 and all(map(is_only_a_split, counts)) and "train" in by_words.values()
     if by_words and (says_split or are_all_splits):
-        tests = [value for value, split in by_words.items() if split == "test"]
-        if len(tests) > 1 and "val" not in by_words.values():
-            options = [*(by_words | {value: "val"} for value in tests), by_words]
-            raise _which_split(f"The column '{name}' of {file} has several test sets, and no val.", name, options)
+        if list(by_words.values()).count("test") > 1 and "val" not in by_words.values():
+            # A competition's public test set is the one that entrants chose their models on.
+            by_words |= {value: "val" for value in by_words if "public" in words_in(value)}
         return by_words
     flagged = split_in(name) if is_named or subject_of(name) <= {"is", "in", "for", "split"} else None
     if flagged and len(counts) == 2 and all(value.lower() in FLAGS for value in counts):
@@ -93,19 +92,15 @@ def _split_values(file: Path, name: str, counts: Counter[str], *, is_named: bool
         options = [dict(zip((largest, *rest), order, strict=False)) for rest in permutations(others)]
     else:
         options = [dict.fromkeys(numbers, "train") | {numbers[0]: "val"}]
-    raise _which_split(f"The numbers in the column '{name}' of {file} do not say which split is which.", name, options)
-
-
-def _which_split(question: str, column: str, options: Sequence[Mapping[str, str]]) -> AmbiguousLayoutError:
-    """Each option gives the split of each of the column's values."""
     readings = [
         Reading(
-            ", ".join(f"{value} is {split}" for value, split in option.items()),
-            {"columns.split": column} | _by_split(option),
+            ", ".join(f"{number} is {split}" for number, split in option.items()),
+            {"columns.split": name} | _by_split(option),
         )
         for option in options
     ]
-    return AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
+    question = f"The numbers in the column '{name}' of {file} do not say which split is which."
+    raise AmbiguousLayoutError(question, [*readings, Reading("hpo makes its own splits", {"columns.split": ""})])
 
 
 def _flag_columns(columns: Columns) -> list[str]:

@@ -128,7 +128,7 @@ class Charts:
         return self._chart([points], axis)
 
     def _chart(self, traces: list[dict[str, Any]], axis: dict[str, Any], y_title: str | None = None) -> Chart:
-        y_title = y_title or self._metric.name + ", as ranked" * self._ranking.has_margins
+        y_title = y_title or ("ranked as" if self._ranking.has_margins else self._metric.name)
         return {
             "data": [{"hoverinfo": "text", **trace} for trace in traces],
             "layout": {"xaxis": axis, "yaxis": {"title": {"text": escape(y_title, quote=False)}}},

@@ -18,6 +18,7 @@ from hpo.vision.starter.hardware import _time_here
 
 # Before any test imports MLflow or torch, whose threads would spin against those of the other test process.
 os.environ.update(QUIET, OMP_NUM_THREADS="1")
+os.environ.setdefault("MALLOC_TOP_PAD_", str(2**26))  # So that glibc asks the kernel for memory less often.
 _STARTUP = str(Path(__file__).parent / "support/startup")
 if _STARTUP not in os.getenv("PYTHONPATH", ""):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _STARTUP]))

@@ -104,7 +104,8 @@ def _mlflow_faults(sweep, curves=("train_loss", "val_accuracy")) -> list[str]:
         faults.append(f"there are {len(runs)} MLflow runs for a sweep and its {len(sweep.trials)} trials")
     for trial in sweep.trials:
         run = client.get_run(trial.mlflow_run_id).data
-        if trial.history and (run.params.get("lr"), run.metrics["score"]) != (str(trial.params["lr"]), trial.value):
+        score = trial.value if sweep.snapshot.trials[trial.number].is_eligible else None  # A pruned trial has none.
+        if trial.history and (run.params.get("lr"), run.metrics.get("score")) != (str(trial.params["lr"]), score):
             faults.append(f"MLflow has another lr or score than trial {trial.number}")
         for name in curves:
             points = sorted((point.step, point.value) for point in client.get_metric_history(trial.mlflow_run_id, name))

@@ -3,7 +3,7 @@
     python -m experiments.speed.head_to_head RESULTS.jsonl --fashion-mnist FOLDER --cifar FOLDER [--plot FILE.png]
 
 Each finished run is appended to RESULTS.jsonl and is not run again, so the benchmark can be done in parts. Without a
-data folder, the script only reports what that file holds. docs/benchmarks.md has the method.
+data folder, the script only reports what that file holds. README.md here has the method.
 """
 
 import argparse

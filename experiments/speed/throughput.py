@@ -24,13 +24,13 @@ from timeit import timeit
 import numpy as np
 import torch
 
+from experiments.speed.peak import peak_flops_per_second
 from hpo.config.datasets import SAMPLE
 from hpo.core.hyperparameter import defaults_of
 from hpo.datasets.image_set import ImageSet
 from hpo.datasets.loading import load
 from hpo.datasets.source import Source
 from hpo.devices.setup import has_bf16, set_up_device
-from hpo.devices.timing import peak_flops_per_second
 from hpo.models.architectures import declarations_of
 from hpo.models.card import ModelAssets, ModelCard
 from hpo.models.sizes import size_of

@@ -110,8 +110,14 @@ class Controller:
             self._idle_at = situation
             return None
         trial = self._trial_for(decision)
-        self._write(trial := replace(trial, attempt=trial.attempt + 1))
-        self._only_tests &= isinstance(decision, Evaluate)
+        trial = replace(trial, attempt=trial.attempt + 1)
+        self._write(trial)
+        if not isinstance(decision, Evaluate):
+            self._only_tests = False
+        self._jobs[trial.number] = self._job_for(trial, decision, workers)
+        return self._jobs[trial.number]
+
+    def _job_for(self, trial: Trial, decision: Decision, workers: int) -> Job:
         job = Job(
             trial=trial.number,
             attempt=trial.attempt,
@@ -130,8 +136,8 @@ class Controller:
             parent=trial.parent,
             clock_origin=None if self._only_tests else time.time() - self.clock.seconds,
         )
-        ranking = self.ledger.sweep.rank(self.ledger.trials) if self._settings.budget.time else None
-        if ranking is not None and not self._only_tests:
+        if self._settings.budget.time and not self._only_tests:
+            ranking = self.ledger.sweep.rank(self.ledger.trials)
             best = ranking.metric.best_result(ranking.scored[0].history) if ranking.scored else None
             # A replica's score counts whether or not it is a record, so only its own earlier ones are to be beaten.
             to_beat = best if trial.replica_of is None else None
@@ -147,20 +153,20 @@ class Controller:
                 rungs=() if self._task.saves_every_result else self._scheduler.halving.rung_epochs(trial.epochs),
                 pause_at=None if decision.pause_after is None else time.time() + decision.pause_after,
             )
-        self._jobs[trial.number] = job
         return job
 
     def poll(self) -> None:
         """Enters the results that running trials have saved in the ledger."""
         running = [trial for number in self._jobs if (trial := self.ledger.trials[number]).state is TrialState.RUNNING]
-        advanced = [found for trial in running if (found := self._checkpoints.with_saved_results(trial)) is not trial]
+        updated = map(self._checkpoints.with_saved_results, running)
+        advanced = [after for before, after in zip(running, updated, strict=True) if after is not before]
         self.clock.has_trained |= bool(advanced)
         if advanced or self.clock.charged_seconds - self.ledger.sweep.seconds > _CLOCK_SAVED_EVERY_SECONDS:
             self._write(*advanced)
         for trial in advanced:
             self._checkpoints.trim_running(trial)
 
-    def hear(self, heartbeats: Heartbeats) -> None:
+    def note_heartbeats(self, heartbeats: Heartbeats) -> None:
         self.watchdog.update(self._jobs, heartbeats)
         self.clock.has_trained |= any(heartbeat.phase is Phase.TRAINING for heartbeat in heartbeats.values())
 
@@ -212,10 +218,7 @@ class Controller:
         elif result.status is JobStatus.NODE_LACKS_DATA:
             pass  # The trial is now paused short of its target, so it is the next to continue.
         elif result.status in WORKER_DEATHS and self._may_retry(trial, result):
-            plan = f"continues after epoch {trial.checkpoint_epoch:g}" if trial.checkpoint_epoch else "starts again"
-            plan = "continues from its last snapshot" if self.ledger.checkpoints.snapshots(trial.number) else plan
-            last_line = str(result.error).strip().rpartition("\n")[2]
-            self._reporter.warn(f"The worker of trial {trial.number} died, and the trial {plan}. {last_line}")
+            self._announce_retry(trial, result)
         elif job.is_test:
             cause = (
                 "Time ran out. Run the same command again." if result.status is JobStatus.OUT_OF_TIME else result.error
@@ -232,17 +235,30 @@ class Controller:
         else:
             trial = replace(trial, state=_STATES.get(result.status, TrialState.FAILED), error=result.error)
             failing = failing if trial.state is TrialState.DIVERGED else [*failing, trial.number]
-            has_results = any(not r.intermediate for each in (trial, *self.ledger.trials) for r in each.history)
-            if result.status is JobStatus.BAD_METRICS and not has_results:
-                self._fatal = InputError(result.error)  # Every other trial would fail in the same way.
-            else:
-                self._failures.announce(trial)
+            self._announce_failure(trial, result)
         self._record_end(trial, failing)
         self._failures.announce_warning(result.warning)
         if self._settings.data is not None:  # A function may report a metric of that name.
             self._failures.announce_micro_batches(trial, since=len(job.history))
         if not job.is_test and result.status in (JobStatus.DONE, JobStatus.PRUNED):
             self._reporter.job_ended(trial, self.ledger.sweep)
+
+    def _announce_retry(self, trial: Trial, death: JobResult) -> None:
+        if self.ledger.checkpoints.snapshots(trial.number):
+            next_step = "continues from its last snapshot"
+        elif trial.checkpoint_epoch:
+            next_step = f"continues after epoch {trial.checkpoint_epoch:g}"
+        else:
+            next_step = "starts again"
+        last_line = str(death.error).strip().rpartition("\n")[2]
+        self._reporter.warn(f"The worker of trial {trial.number} died, and the trial {next_step}. {last_line}")
+
+    def _announce_failure(self, trial: Trial, result: JobResult) -> None:
+        has_results = any(not r.intermediate for each in (trial, *self.ledger.trials) for r in each.history)
+        if result.status is JobStatus.BAD_METRICS and not has_results:
+            self._fatal = InputError(result.error)  # Every other trial would fail in the same way.
+        else:
+            self._failures.announce(trial)
 
     def finish(self) -> None:
         """Records how the sweep ended, and raises if that was without a winner."""

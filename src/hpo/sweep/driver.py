@@ -121,7 +121,7 @@ class Driver:
 
     def poll(self, heartbeats: Heartbeats) -> None:
         self.signals.check()
-        self.controller.hear(heartbeats)
+        self.controller.note_heartbeats(heartbeats)
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
             return
         self._polled_at = time.monotonic()

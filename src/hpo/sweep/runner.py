@@ -56,7 +56,7 @@ def run_sweep(
     reporter.phase("Reading the images" if settings.data else "Checking your code")
     # A sweep that has results always gets as far as naming its winner.
     deadline = None if any(t.history for t in ledger.trials) else Clock(settings.budget.time, 0, stopwatch).deadline()
-    plan = make_plan(document, settings, reporter, output, track=_within(deadline, reporter.track))
+    plan = make_plan(document, settings, reporter, output, track=_giving_up_at(deadline, reporter.track))
     obey_stop(folder, started_at)
     reporter.phase("Loading Ray")
     engine.reserve(settings.resources, document)
@@ -102,7 +102,7 @@ def _drive(driver: Driver) -> None:
         reporter.phase("")
 
 
-def _within(deadline: Deadline | None, track: Track) -> Track:
+def _giving_up_at(deadline: Deadline | None, track: Track) -> Track:
     """`track`, but it gives up on work, such as decoding images, that would outlast the time budget."""
 
     def track_within_budget(items: Iterable[Any], total: int, title: str) -> Iterator[Any]:

@@ -15,14 +15,7 @@ OPENING = """\
 # Parameters
 
 These names go under `parameters` in a [sweep file](sweep-file.md#parameters), each as a constant, a list or a range.
-One that is left out has its default. A trial has those of training, of its optimizer and of its model.
-
-```yaml
-parameters:
-  model: resnet18
-  optimizer: [adamw, sgd]
-  dropout: {min: 0, max: 0.5}
-```"""
+One that is left out has its default. A trial has those of training, of its optimizer and of its model."""
 
 
 def literal(value: Any) -> str:
@@ -89,7 +82,7 @@ def page() -> str:
         parameters(TIMM),
         "An `hf/` model has no `weights`, and its `pretrained` is `true` by default. A DINOv2 also has these:",
         parameters(DINOV2),
-        "[Backbones](backbones.md) explains them. The parameters of a [builder](own-models.md) are its arguments.",
+        "[Backbones](backbones.md) explains them. The parameters of a [builder](models.md#your-own) are its arguments.",
     ]
     return "\n\n".join(blocks) + "\n"
 

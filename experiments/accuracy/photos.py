@@ -5,7 +5,7 @@
 FOLDER has `train` and `test`, each with a folder for each class. One that `sets.py` has made gets its set's time, and
 any other needs --minutes. PYTHON is that of an environment which has the peer.
 Each finished run is appended to RESULTS.jsonl and is not run again. Without --images, the script only reports what
-that file holds. The weights must be in the Hugging Face cache. docs/benchmarks.md has the method.
+that file holds. The weights must be in the Hugging Face cache. README.md here has the method.
 """
 
 import argparse

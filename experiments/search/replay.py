@@ -4,7 +4,7 @@
 
 A table is a CSV file, which may be compressed, with a row for each configuration: its hyperparameters,
 `seconds_per_epoch` if known, and its curve in the columns acc_1, acc_2... or loss_1, loss_2...
-docs/benchmarks.md has the method.
+README.md here has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m experiments.search.replay_starter [RECORDS.jsonl] [--tables TABLE...]
 
 It prints the winner's test accuracy on each set of images, as the mean over several budgets up to the recorded one.
-`record_starter.py` makes the records, and docs/benchmarks.md has the method.
+`record_starter.py` makes the records, and README.md here has the method.
 """
 
 import argparse

@@ -33,10 +33,7 @@ def test_the_page_of_parameters_is_current():
 
 def test_the_kuberay_example_gives_the_token_where_init_containers_and_the_autoscaler_get_it():
     """KubeRay's `wait-gcs-ready` copies a worker's `env` but not its `envFrom`, and the autoscaler copies neither."""
-    (example,) = re.findall(
-        r"```yaml\n(apiVersion.*?)```", (DOCS / "cluster.md").read_text(encoding="utf-8"), re.DOTALL
-    )
-    spec = YAML(typ="safe", pure=True).load(example)["spec"]
+    spec = YAML(typ="safe", pure=True).load(DOCS.parent / "examples/cluster/kuberay.yaml")["spec"]
     groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
     for container in [spec["autoscalerOptions"], *(group["template"]["spec"]["containers"][0] for group in groups)]:
         assert "RAY_AUTH_TOKEN" in [variable["name"] for variable in container["env"]]
